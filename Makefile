@@ -35,5 +35,5 @@ images: .venv/installed
 .venv/installed: pyproject.toml requirements-test.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/pip install --requirement requirements-test.txt
-	.venv/bin/pip install --editable ".[cuda,jax,plot]"
+	.venv/bin/pip install --editable ".[jax,plot]"
 	touch $@

@@ -8,9 +8,9 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable
-from importlib import resources
 from typing import TYPE_CHECKING, Any
 
+from optgen.bundled import bundled
 from optgen.cache import cached_bytes
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def _environment() -> jinja2.Environment:
         """Keeps compiled templates on disk, since compiling them takes longer than compiling a rule."""
 
         def load(self, environment: jinja2.Environment, name: str, globals: Any = None) -> jinja2.Template:
-            source = (resources.files("optgen") / "templates" / name).read_text(encoding="utf-8")
+            source = (bundled("templates") / name).read_text(encoding="utf-8")
             key = [name, source, repr(_OPTIONS), sys.version, jinja2.__version__]
             code = cached_bytes(key, ".template", lambda: marshal.dumps(environment.compile(source, name)))
             return jinja2.Template.from_code(environment, marshal.loads(code), globals)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from importlib import resources
 from importlib.resources.abc import Traversable
 
+from optgen.bundled import bundled
 from optgen.errors import Error
 from optgen.language.limits import MAX_FILE_SIZE
 from optgen.language.syntax import Source
@@ -25,7 +25,7 @@ class Folder:
 
     @staticmethod
     def bundled(*parts: str) -> Folder:
-        return Folder(resources.files("optgen").joinpath("specs", *parts), "/".join(("specs", *parts)))
+        return Folder(bundled("specs").joinpath(*parts), "/".join(("specs", *parts)))
 
     def names(self) -> tuple[str, ...]:
         try:

@@ -45,7 +45,10 @@ def _entry(name: str, build: Callable[[], bytes]) -> Path:
     if not _is_intact(path):
         import filelock
 
-        with filelock.FileLock(f"{path}.lock"):
+        with contextlib.ExitStack() as locks:
+            # The lock only keeps processes from building the same entry, so a file system may do without it.
+            with contextlib.suppress(OSError):
+                locks.enter_context(filelock.FileLock(f"{path}.lock"))
             if not _is_intact(path):
                 content = _sealed(build())
                 write_atomically(path, lambda target: target.write_bytes(content))

@@ -5,15 +5,18 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from optgen.cache import cached, cached_bytes
 from optgen.errors import BackendError
@@ -22,19 +25,72 @@ from optgen.errors import BackendError
 CXX_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 NVRTC_FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
+# The CPU's kernels get the first of each list that the compiler can build with. Apple's clang, for one, has no OpenMP.
+_OPENMP_FLAGS = (("-fopenmp",), ("-fopenmp-simd",), ())
+_IS_X86 = platform.machine() in ("x86_64", "AMD64")
+_TARGET_FLAGS = (("-march=native", "-mprefer-vector-width=512") if _IS_X86 else ("-mcpu=native",), ())
+# This needs what the kernels need: C's headers, a builtin of GCC 11 and Clang 9, and with OpenMP its library.
+_PROBE = """
+#include <limits.h>
+extern "C" int bits(float x) { return __builtin_bit_cast(int, x); }
+#ifdef _OPENMP
+extern "C" int omp_get_max_threads();
+extern "C" int threads() { return omp_get_max_threads(); }
+#endif
+"""
 
-def find_cxx() -> list[str] | None:
-    """The command in $CXX, or else the first usual compiler on the path."""
-    commands = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["c++"], ["g++"], ["clang++"]]
-    return next((command for command in commands if command and shutil.which(command[0])), None)
+
+class Compiler(NamedTuple):
+    """A C++ compiler that has built a library which this process could load."""
+
+    command: tuple[str, ...]
+    cpu_flags: tuple[str, ...]  # the fastest that it takes
+
+
+def require_cxx() -> Compiler:
+    """The compiler in $CXX, or else the first usual one on the path that works."""
+    named = tuple(shlex.split(os.environ.get("CXX", "")))
+    commands = [named] if named else [("c++",), ("g++",), ("clang++",)]
+    faults = []
+    for command in commands:
+        if shutil.which(command[0]):
+            if isinstance(found := _probe(command), Compiler):
+                return found
+            faults.append(found)
+    if faults:
+        raise BackendError(f"the C++ compiler does not work, or is older than GCC 11: {faults[0]}")
+    hint = f"CXX names `{named[0]}`, which is not a program" if named else "install g++ or clang++, or set CXX"
+    raise BackendError(f"no C++ compiler was found: {hint}")
+
+
+def find_cxx() -> Compiler | None:
+    """As `require_cxx`, for a caller that has a slower way to go on: it warns instead of raising."""
+    try:
+        return require_cxx()
+    except BackendError as error:
+        warnings.warn(f"optgen cannot build its kernels, so NumPy or plain XLA runs the step: {error}", stacklevel=1)
+        return None
+
+
+@functools.cache
+def _probe(command: tuple[str, ...]) -> Compiler | str:
+    """The compiler with its fastest flags, or what went wrong with its plainest."""
+    for openmp, target in itertools.product(_OPENMP_FLAGS, _TARGET_FLAGS):
+        flags = ("-O3", *openmp, *target)
+        try:
+            _load(_PROBE, (*command, *CXX_FLAGS, *flags))
+        except BackendError as error:
+            fault = str(error)
+        else:
+            return Compiler(command, flags)
+    return fault
 
 
 def build_library(source: str, flags: Sequence[str]) -> ctypes.CDLL:
-    compiler = find_cxx()
-    if compiler is None:
-        raise BackendError('no C++ compiler was found: install g++ or clang++, set CXX, or use backend="numpy"')
-    command = (*compiler, *CXX_FLAGS, *flags)
+    return _load(source, (*require_cxx().command, *CXX_FLAGS, *flags))
 
+
+def _load(source: str, command: tuple[str, ...]) -> ctypes.CDLL:
     def build() -> bytes:
         with tempfile.TemporaryDirectory(prefix="optgen-") as folder:
             output = Path(folder, "kernels.so")
@@ -69,9 +125,34 @@ def cuda_module(name: str) -> Any:
         raise BackendError("the CUDA backend needs NVIDIA's Python packages: install optgen's `cuda` extra") from error
 
 
+def load_nvrtc() -> tuple[Any, tuple[int, int]]:
+    """NVIDIA's bindings for NVRTC, ready to compile, and NVRTC's version."""
+    nvrtc = cuda_module("nvrtc")
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        raise BackendError(f"NVRTC could not be loaded; install optgen's `cuda` extra ({error})") from error
+    _load_builtins(major, minor)
+    return nvrtc, (major, minor)
+
+
+@functools.cache
+def _load_builtins(major: int, minor: int) -> None:
+    """NVRTC opens this library by its bare name, and the wheel of 13.0 does not tell the loader to look beside NVRTC.
+
+    NVIDIA's bindings load it only if they are the first to load NVRTC, and JAX's plugin often comes before them.
+    """
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    if nvrtc_path := load_nvidia_dynamic_lib("nvrtc").abs_path:
+        builtins = Path(nvrtc_path).with_name(f"libnvrtc-builtins.so.{major}.{minor}")
+        if builtins.exists():
+            ctypes.CDLL(str(builtins))
+
+
 def build_cuda(source: str, architecture: str, flags: Sequence[str] = ()) -> bytes:
     """A cubin for an architecture such as "sm_90", or PTX for one such as "compute_90". Needs no GPU."""
-    nvrtc = cuda_module("nvrtc")
+    nvrtc, version = load_nvrtc()
     options = [*NVRTC_FLAGS, *flags, f"--gpu-architecture={architecture}"]
 
     def checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -95,8 +176,4 @@ def build_cuda(source: str, architecture: str, flags: Sequence[str] = ()) -> byt
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    try:
-        version = checked(nvrtc.nvrtcVersion())
-    except RuntimeError as error:
-        raise BackendError(f"NVRTC could not be loaded; install optgen's `cuda` extra ({error})") from error
     return cached_bytes([source, *options, str(version)], ".cubin", build)

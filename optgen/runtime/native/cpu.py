@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import platform
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,22 +16,15 @@ from optgen.process import is_forked
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.launches import Launch
 from optgen.runtime.native.runner import Kernels, NativeBackend, Words
-from optgen.runtime.toolchain import build_library
+from optgen.runtime.toolchain import build_library, require_cxx
 
-_IS_X86 = platform.machine() in ("x86_64", "AMD64")
-_HAS_OPENMP = sys.platform != "darwin"  # Apple's clang comes without it
-FLAGS = (
-    "-O3",
-    "-fopenmp" if _HAS_OPENMP else "-fopenmp-simd",
-    *(("-march=native", "-mprefer-vector-width=512") if _IS_X86 else ("-mcpu=native",)),
-)
 _ELEMENTS_PER_THREAD = 2**17  # less is done sooner than a thread wakes, above all beside a spinning BLAS pool
 _SPARSE_KERNELS = ("sort", "merge", "directory")
 
 
 @functools.lru_cache(maxsize=128)
 def build(schedule: Schedule) -> ctypes.CDLL:
-    module = build_library(emit_cpp(schedule), FLAGS)
+    module = build_library(emit_cpp(schedule), require_cxx().cpu_flags)
     module.optgen_run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int)
     module.optgen_run.restype = None
     return module
@@ -45,10 +36,10 @@ def launch_table(schedule: Schedule, launches: Sequence[Launch]) -> Words:
 
 
 def thread_count(module: ctypes.CDLL, wanted: int, elements: int) -> int:
-    """With `wanted` 0, OpenMP decides."""
+    """With `wanted` 0, OpenMP decides. A module that was built without OpenMP has one thread."""
     most = elements // _ELEMENTS_PER_THREAD
     # OpenMP's threads do not survive a fork, and it would wait for them.
-    is_serial = most <= 1 or not _HAS_OPENMP or is_forked()
+    is_serial = most <= 1 or is_forked() or not hasattr(module, "optgen_threads")
     return 1 if is_serial else min(wanted or module.optgen_threads(), most)
 
 

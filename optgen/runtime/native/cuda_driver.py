@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.errors import BackendError
-from optgen.runtime.toolchain import cuda_module
+from optgen.runtime.toolchain import cuda_module, load_nvrtc
 
 # What torch, CuPy and PyCUDA mean by stream 0, whereas the bindings can be set to read 0 as a stream for each thread.
 LEGACY_STREAM = 1
@@ -82,15 +82,12 @@ class Driver:
 
     def architecture(self, capability: int) -> str:
         """What NVRTC should compile for. Given a GPU newer than itself it emits PTX, and the driver does the rest."""
-        nvrtc = cuda_module("nvrtc")
-        try:
-            (_, major, _), (_, known) = nvrtc.nvrtcVersion(), nvrtc.nvrtcGetSupportedArchs()
-        except RuntimeError as error:
-            raise BackendError(f"NVRTC could not be loaded; install optgen's `cuda` extra ({error})") from error
+        nvrtc, (major, _) = load_nvrtc()
+        _, known = nvrtc.nvrtcGetSupportedArchs()
         if (supported := self.cuDriverGetVersion() // 1000) < major:
             raise BackendError(
                 f"this NVIDIA driver runs CUDA {supported}, but NVRTC is from CUDA {major}: update the driver, "
-                f"or install cuda-bindings and NVRTC {supported}"
+                f"or install `cuda-bindings[all]=={supported}.*` and uninstall nvidia-cuda-nvrtc"
             )
         if capability < min(known):
             raise BackendError(

@@ -29,7 +29,7 @@ class Admitted(NamedTuple):
     input_shapes: Mapping[str, tuple[int, ...]]  # of the step's inputs that are finer than the model
 
 
-def admit(spec: Spec, case: Case, keywords: Mapping[str, Any]) -> list[Admitted]:
+def admit(spec: Spec, case: Case, keywords: Mapping[str, Any], on_gpu: bool = False) -> list[Admitted]:
     """For each tensor, in a step with these keywords. Raises where the rule or the runtime would refuse."""
     hypers, inputs = all_settings(spec, "hyper"), all_settings(spec, "input")
     refuse_unknown(keywords, [*hypers, *inputs], "step()")
@@ -40,6 +40,7 @@ def admit(spec: Spec, case: Case, keywords: Mapping[str, Any]) -> list[Admitted]
         grouped: resolve_live_settings(spec, {**case.settings, **(case.group if grouped else {})}) | overrides
         for grouped in {tensor.grouped for tensor in case.tensors}
     }
+    device = "cuda:0" if on_gpu else HOST  # It decides the default precision of products.
     admitted = []
     for key, tensor in zip(case.keys, case.tensors, strict=True):
         settings = with_runtime_defaults(spec, groups[tensor.grouped])
@@ -50,13 +51,13 @@ def admit(spec: Spec, case: Case, keywords: Mapping[str, Any]) -> list[Admitted]
             o.name: operand_shape(o, tensor.shape, known.viewed(program)) for o in program.operands if o.role == "input"
         }
         shapes = {name: read.get(name, tensor.shape) for name, level in given.items() if level != "model"}
-        grad: Layout | RowsSignature = _layout(tensor.shape, tensor.grad_dtype)
+        grad: Layout | RowsSignature = _layout(tensor.shape, tensor.grad_dtype, device)
         if tensor.id_dtype is not None:
             if not tensor.shape:
                 raise SettingError("a tensor without axes has no rows")
-            grad = RowsSignature(0, tensor.id_dtype, tensor.grad_dtype, HOST)
-        layouts = {name: _layout(shape, tensor.grad_dtype) for name, shape in shapes.items()}
-        binding = bind(spec, variant, runtime, known, _layout(tensor.shape, tensor.dtype), grad, layouts)
+            grad = RowsSignature(0, tensor.id_dtype, tensor.grad_dtype, device)
+        layouts = {name: _layout(shape, tensor.grad_dtype, device) for name, shape in shapes.items()}
+        binding = bind(spec, variant, runtime, known, _layout(tensor.shape, tensor.dtype, device), grad, layouts)
         admitted.append(Admitted(binding, {**known.hypers, **shared, SEED: seed_word(runtime.seed)}, shapes))
     link(_programs(admitted))
     if len(groups) > 1:
@@ -85,5 +86,5 @@ def _require_agreement(admitted: list[Admitted]) -> None:
                 raise SettingError(f"`{hyper.name}` goes into a value for the whole model, but groups differ in it")
 
 
-def _layout(shape: tuple[int, ...], dtype: str) -> Layout:
-    return Layout(shape, dense_strides(shape), dtype, HOST)
+def _layout(shape: tuple[int, ...], dtype: str, device: str) -> Layout:
+    return Layout(shape, dense_strides(shape), dtype, device)

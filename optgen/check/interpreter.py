@@ -79,7 +79,9 @@ class Interpreter:
             for argument, value in zip(node.arguments, arguments, strict=True)
         ]
         if node.op in REDUCTIONS:
-            return cast(self._reduce(node, arguments[0]), grid if node in self._after_products else grid_of("float64"))
+            return cast(
+                self._reduce(node, arguments[0], grid), grid if node in self._after_products else grid_of("float64")
+            )
         if node.op in PRODUCT_OPS:
             return cast(self._rearrange(node, arguments), grid)
         is_square = node.op == "mul" and node.arguments[0] is node.arguments[1]
@@ -91,11 +93,12 @@ class Interpreter:
             self._matrix if node in self._after_products else self._grid(node.level)
         )
 
-    def _reduce(self, node: Node, value: Interval) -> Interval:
+    def _reduce(self, node: Node, value: Interval, grid: Grid) -> Interval:
         if node.op == "sum_squares":
             value = self._arithmetic.round("mul", intervals.square(value), [value, value], grid_of("float64"))
         axes = tuple(axis for axis, bits in ((-3, BATCH_AXIS), (-2, DOWN), (-1, ACROSS)) if not node.level & bits)
-        return combine(REDUCTIONS[node.op], value.broadcast(shape_at(node.attribute, self._extents)), axes)
+        terms, how = value.broadcast(shape_at(node.attribute, self._extents)), REDUCTIONS[node.op]
+        return self._arithmetic.total(terms, axes, grid) if how == "add" else combine(how, terms, axes)
 
     def _rearrange(self, node: Node, arguments: list[Interval]) -> Interval:
         levels = node.attribute if node.op == "matmul" else (node.attribute,)

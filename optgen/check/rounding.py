@@ -9,6 +9,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from optgen.check import intervals
 from optgen.check.intervals import Array, Interval
 
 # Units in the last place. Division and roots may be approximate, or become products with a reciprocal.
@@ -47,6 +48,24 @@ class Arithmetic:
     """What one backend is allowed beyond IEEE 754."""
 
     flushes: bool = False  # whether subnormal numbers may become zero
+    float32_terms: int = 0  # how many float32 terms a reduction may add in float32, before they join its float64 total
+
+    @classmethod
+    def of(cls, backend: str) -> Arithmetic:
+        return cls(flushes=backend == "xla", float32_terms=32 if backend in ("cuda", "emulated") else 0)
+
+    def total(self, terms: Interval, axes: tuple[int, ...], grid: Grid) -> Interval:
+        """A reduction's sum, of terms that were computed in this grid."""
+        exact = intervals.total(terms, axes)
+        if not self.float32_terms or grid == grid_of("float64"):
+            return exact
+        # A term is rounded at most n times by u, squaring included, which changes it by nu / (1 - nu) at most.
+        roundings = np.minimum(np.count_nonzero(terms.magnitude, axes, keepdims=True), self.float32_terms)
+        share = roundings * grid_of("float32").eps / 2
+        low, high = (
+            np.nan_to_num(share / (1 - share) * np.abs(x).sum(axes, keepdims=True), posinf=0) for x in terms[:2]
+        )
+        return Interval(exact.low - low, exact.high + high, exact.nan)
 
     def cast(self, a: Interval, grid: Grid) -> Interval:
         low, high, nan = grid.outward(a)

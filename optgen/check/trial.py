@@ -43,7 +43,7 @@ class _Trial:
     def __init__(self, spec: Spec, backend: str, case: Case, tally: Tally) -> None:
         self._spec, self._case, self._tally = spec, case, tally
         self._on_gpu = backend == "cuda"
-        self._arithmetic = Arithmetic(flushes=backend == "xla")
+        self._arithmetic = Arithmetic.of(backend)
         self._params = [
             Placed(draw_values(t.values, t.shape, t.dtype, np.random.default_rng(t.seed)), t.layout, self._on_gpu)
             for t in case.tensors
@@ -61,7 +61,7 @@ class _Trial:
 
     def step(self, index: int) -> None:
         keywords = self._case.steps[index]
-        admitted = admit(self._spec, self._case, keywords)
+        admitted = admit(self._spec, self._case, keywords, self._on_gpu)
         given = [self._draw(position, index, each) for position, each in enumerate(admitted)]
         memory_before, before = self._memory(given), self._variables()
         subjects = {p: _subject(p, admitted[p], before[p], arrays) for p, arrays in enumerate(given) if arrays}

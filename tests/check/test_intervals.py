@@ -128,3 +128,13 @@ def test_blocks_allow_their_own_underflow_only(dtype, underflow):
     allowed = storage.stored(codec, point([[1.0, 0.3, 1e-20, *[0.0] * 29]])).map(lambda part: part[0, :4])
     assert allowed.holds(np.array([1, 0.3125, underflow, 0])).all()
     assert not allowed.holds(np.array([1.125, 0.25, 1e-9 if dtype == "int8" else 0, 1e-30])).any()
+
+
+def test_only_the_cuda_kernels_may_add_short_runs_in_float32():
+    terms = np.float32([1, *[2**-24] * 31])  # Each addition is a tie that rounds down.
+    found = np.add.accumulate(terms)[-1]
+    for backend, is_allowed in {"cuda": True, "emulated": True, "cpu": False, "numpy": False, "xla": False}.items():
+        total = Arithmetic.of(backend).total(point(terms), (0,), grid_of("float32"))
+        assert total.holds(found) == is_allowed
+        assert not total.holds(1 - 2.0**-23)
+        assert not Arithmetic.of(backend).total(point(terms), (0,), grid_of("float64")).holds(found)

@@ -1,8 +1,12 @@
-"""Prepares a rule to run on the touched rows of a table alone, or says at which line it cannot."""
+"""Decides whether a rule runs on the touched rows of a table alone, and prepares it to or says why it cannot."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from optgen.ir.node import ROW_AXIS, TRUE, Level, Node, Operand, find, in_order, load
+from optgen.errors import SettingError
+from optgen.ir.evaluate import Known
+from optgen.ir.node import ROW_AXIS, TRUE, Level, Node, Operand, apply, const, find, in_order, load, rewrite
 from optgen.ir.ops import PRODUCT_OPS, REDUCTIONS
 from optgen.ir.program import FLAG_SUFFIX, Access, Program
 from optgen.language.diagnostics import SpecError
@@ -12,40 +16,127 @@ from optgen.lowering.values import fault
 _ACCUMULATE = "set use_gradient_accumulation=True"
 
 
-def split_lazy(lowered: Lowered, access: Access) -> tuple[Program, Program | None]:
-    """The step, which takes every row's state as initialized, and the dense program that makes it so."""
-    program = lowered.program
-    starts = {state: start for state, start in lowered.starts.items() if not state.level.within(Level.TENSOR)}
+class RowStarts(NamedTuple):
+    """How the states that have a computed first value get it under lazy access."""
 
+    values: Mapping[Operand, Node]  # what a pass over the whole table stores, before the first step
+    preset: Mapping[Node, Operand]  # the nodes of the step that read this result instead of computing their own
+
+
+def sparse_access(lowered: Lowered, known: Known, lazy: bool | None, accumulates: bool) -> tuple[Lowered, Access]:
+    """Chooses the rows that a sparse gradient updates. With `lazy=None`, it is lazy where that changes no result.
+
+    That choice depends on hypers, so the rule comes back with a guard for each question that was asked about them.
+    """
+    if lazy is None:
+        guards = dict(lowered.program.guards)
+
+        def holds(condition: Node) -> bool:
+            return bool(guards.setdefault(condition, known.decide(condition)))
+
+        lazy = _refusal(lowered, Access.LAZY) is None and _ignores_untouched_rows(lowered, holds)
+        lowered = replace(lowered, program=replace(lowered.program, guards=guards))
+    if accumulates:
+        return lowered, Access.LAZY if lazy else Access.SCATTERED
+    if not lazy:
+        raise SettingError("use_gradient_accumulation=False applies ids one by one, which needs lazy=True")
+    return lowered, Access.REPEATED
+
+
+def split_lazy(lowered: Lowered, access: Access) -> tuple[Program, Program | None]:
+    """The step for the touched rows, and the dense program that gives every row's state its first value."""
+    if (refusal := _refusal(lowered, access)) is not None:
+        raise refusal
+    program, (values, preset) = lowered.program, row_starts(lowered, access)
+    initialization = replace(program, stores=values, applied=TRUE, reports={}, contributions={}) if values else None
+    return program.substituted({start: load(state) for start, state in preset.items()}), initialization
+
+
+def row_starts(lowered: Lowered, access: Access) -> RowStarts:
+    """An untouched row's weight is not decayed or otherwise changed, so its state starts from the stored weight."""
+    starts = {state: start for state, start in lowered.starts.items() if not state.level.within(Level.TENSOR)}
+    stored = next(load(operand) for operand in lowered.program.stores if operand.role == "param")
+    changed = (weight for weight in lowered.weights if stored in find([weight], ["load"]))
+    untouched = rewrite(starts.values(), lambda node: node, dict.fromkeys(changed, stored))
+    # A touched row starts as it would in a dense step, except where the step runs again for each repeat of its id.
+    preset = {start: state for state, start in starts.items()} if access is Access.REPEATED else {}
+    return RowStarts({state: untouched[start] for state, start in starts.items()}, preset)
+
+
+def _refusal(lowered: Lowered, access: Access) -> SpecError | None:
+    """The error to raise if the rule has no meaning on some rows alone."""
+    program = lowered.program
     conditional = {state.name for state, value in program.stores.items() if value.op != "const"}
 
     def refuse(node: Node, reason: str, help: str = "pass lazy=False to update every row") -> SpecError:
         return fault("not-lazy", f"{program.name} cannot update rows lazily: {reason}", lowered.origins[node], help)
 
-    for state, start in starts.items():
-        if any(operand.role in ("grad", "input") for operand in _loaded(start)) or find([start], ["gather"]):
-            raise refuse(start, f"the first value of `{state.name}` reads the gradient")
+    for state, start in lowered.starts.items():
+        reads_gradient = any(node.attribute.role in ("grad", "input") for node in find([start], ["load"]))
+        if not state.level.within(Level.TENSOR) and (reads_gradient or find([start], ["gather"])):
+            return refuse(start, f"the first value of `{state.name}` reads the gradient")
     for state, value in program.stores.items():
         if state.name + FLAG_SUFFIX in conditional and not state.level.within(Level.TENSOR):
-            raise refuse(load(state), f"whether `{state.name}` is reached depends on a schedule or a device scalar")
+            return refuse(load(state), f"whether `{state.name}` is reached depends on a schedule or a device scalar")
         if access is Access.REPEATED and state.level == Level.ROW and value is not load(state):
-            raise refuse(load(state), "it has state for each row, so repeated ids must be summed", _ACCUMULATE)
-    stored = {start: load(state) for state, start in starts.items()}
+            return refuse(load(state), "it has state for each row, so repeated ids must be summed", _ACCUMULATE)
     for node in in_order(program.roots):
         if node.op in PRODUCT_OPS and node in lowered.origins:
-            raise refuse(node, "it takes a matrix product")
-        if node.op in REDUCTIONS and not node.level & ROW_AXIS:
-            (argument,) = node.arguments
-            parts = in_order([argument], stop=lambda part: not part.level & ROW_AXIS)
+            return refuse(node, "it takes a matrix product")
+        if _spans_rows(node):
+            parts = in_order(node.arguments, stop=lambda part: not part.level & ROW_AXIS)
             loads = [part.attribute for part in parts if part.op == "load" and part.level & ROW_AXIS]
             if {operand.role for operand in loads} != {"grad"}:
-                raise refuse(node, "it reduces something other than the gradient across rows")
+                return refuse(node, "it reduces something other than the gradient across rows")
         elif node.op in REDUCTIONS and access is Access.REPEATED:
-            raise refuse(node, "it reduces a row, so repeated ids must be summed", _ACCUMULATE)
-
-    initialization = replace(program, stores=starts, applied=TRUE, reports={}, contributions={}) if starts else None
-    return program.substituted(stored), initialization
+            return refuse(node, "it reduces a row, so repeated ids must be summed", _ACCUMULATE)
+    return None
 
 
-def _loaded(root: Node) -> list[Operand]:
-    return [node.attribute for node in find([root], ["load"])]
+def _spans_rows(node: Node) -> bool:
+    return node.op in REDUCTIONS and not node.level & ROW_AXIS
+
+
+def _ignores_untouched_rows(lowered: Lowered, holds: Callable[[Node], bool]) -> bool:
+    """Whether a row whose gradient is zero keeps its weights and its state, and adds nothing to any reduction."""
+    program = lowered.program
+    totals = list(filter(_spans_rows, in_order(program.roots)))
+    if any(REDUCTIONS[total.op] != "add" for total in totals):
+        return False
+    firsts = row_starts(lowered, Access.LAZY).values
+    pairs = [(value, firsts.get(o, load(o))) for o, value in program.stores.items() if o.level & ROW_AXIS]
+    terms = [total.arguments[0] for total in totals]
+    roots = [*terms, *(node for pair in pairs for node in pair)]
+    # A total also covers the touched rows, so it stays an unknown number.
+    folded = rewrite(roots, lambda node: _without_gradient(node, holds), {total: total for total in totals})
+    return all(_equals(folded[term], 0) for term in terms) and all(folded[new] is folded[old] for new, old in pairs)
+
+
+def _without_gradient(node: Node, holds: Callable[[Node], bool]) -> Node:
+    """Simplifies a node for a row whose gradient is zero, taking every other value to be finite."""
+    zero = const(0)
+    match node.op, node.arguments:
+        case "load", _ if node.attribute.role == "grad":
+            return zero
+        # A warm-up starts from a rate of zero, which should not compile a kernel of its own.
+        case "hyper", _ if node.attribute.name != "lr" and holds(apply("eq", node, 0)):
+            return zero
+        case "mul" | "div", (a, _) if _equals(a, 0):
+            return zero
+        case "mul", (_, a) if _equals(a, 0):
+            return zero
+        case "add" | "sub" | "mul" | "div", (x, a) if _equals(a, float(node.op in ("mul", "div"))):
+            return x
+        case "add" | "mul", (a, x) if _equals(a, float(node.op == "mul")):
+            return x
+        case "max", (a, limit) if _equals(a, 0) and limit.op == "hyper" and holds(apply("le", limit, 0)):
+            return zero
+        case "min", (a, limit) if _equals(a, 0) and limit.op == "hyper" and holds(apply("le", 0, limit)):
+            return zero
+        case op, (a,) if op in REDUCTIONS and _equals(a, 0):
+            return zero
+    return zero if _equals(node, 0) and node.type is zero.type else node  # so that -0 and 0 are one node
+
+
+def _equals(node: Node, number: float) -> bool:
+    return node.op == "const" and node.attribute == number

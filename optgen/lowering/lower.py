@@ -177,8 +177,11 @@ class _Lowering:
         if _EVALUATE not in self.scope.current:
             return None
         param, value = load(self.scope.param), self.scope.current[_EVALUATE]
-        flags = (self.states.get(node.attribute.name + FLAG_SUFFIX) for node in find([value], ["load"]))
-        is_ready = self.scope.all_of([truth(load(operand)) for operand in (STEP, *flags) if operand])
+        shares = [program.contributions[gather] for gather in self.evaluation_gathers]
+        states = (node.attribute for node in find([value, *shares], ["load"]) if node.attribute.role == "state")
+        # A state has a value of its own once its flag is set, or without a flag once a step has applied.
+        flags = dict.fromkeys(self.states.get(s.name + FLAG_SUFFIX, STEP) for s in states if s != _EVALUATE)
+        is_ready = self.scope.all_of([truth(load(flag)) for flag in flags])
         evaluation = replace(
             program,
             stores={self.scope.param: apply("select", is_ready, value, param)},

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from importlib import resources
 from typing import Any, NamedTuple
 
 import jax
@@ -13,16 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optgen.bundled import bundled
 from optgen.compiler import FLOATS
 from optgen.errors import SettingError
 from optgen.language.resolve import load_spec
-from optgen.language.settings import all_settings
 from optgen.language.spec import Spec
-from optgen.optax.factory import Factory, decay_masks, make_factory
+from optgen.optax.factory import Factory, decay_masks, make_factory, setting_names
 from optgen.optax.rule import Mask, Rule
 from optgen.optax.transformation import Transformation, transformation_of
 from optgen.optax.wrappers import with_hessian_estimates, with_longest_axes_last
-from optgen.runtime.groups import RuntimeSettings
 
 Arguments = dict[str, Any]
 Wrapper = Callable[[Transformation], Transformation] | None
@@ -103,14 +101,14 @@ ALIASES = {
 
 @functools.cache
 def _spec(name: str) -> Spec:
-    return load_spec(str(resources.files("optgen") / "specs" / "optax" / name) if name.endswith(".opt") else name)
+    return load_spec(str(bundled("specs") / "optax" / name) if name.endswith(".opt") else name)
 
 
 def alias_factory(name: str) -> Factory:
     alias = ALIASES[name]
     spec = _spec(alias.spec)
     original = inspect.signature(getattr(optax, name, None) or getattr(optax.contrib, name)).parameters
-    known = {*all_settings(spec, "hyper", "option"), *RuntimeSettings._fields}
+    known = set(setting_names(spec))
 
     def build(arguments: Arguments) -> Transformation:
         wrap = alias.adapt(arguments)

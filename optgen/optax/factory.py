@@ -28,6 +28,11 @@ class _Unset:
 UNSET = _Unset()
 
 
+def setting_names(spec: Spec) -> list[str]:
+    """All that a `Rule` takes."""
+    return [*all_settings(spec, "hyper", "option"), *RuntimeSettings._fields, "partition_specs"]
+
+
 def make_factory(
     name: str,
     doc: str,
@@ -38,8 +43,7 @@ def make_factory(
 ) -> Factory:
     """A function of the `own` parameters, and by keyword of every other setting that is not `hidden`."""
     parameters = {parameter.name: parameter for parameter in own}
-    settings = [*all_settings(spec, "hyper", "option"), *RuntimeSettings._fields]
-    others = [each for each in settings if each not in {*parameters, *hidden}]
+    others = [each for each in setting_names(spec) if each not in {*parameters, *hidden}]
     unspellable = list(filter(keyword.iskeyword, others))
     extra = [Parameter(each, Parameter.KEYWORD_ONLY, default=UNSET) for each in others if each not in unspellable]
     signature = inspect.Signature([*parameters.values(), *extra])

@@ -143,7 +143,9 @@ def test_step_reuses_the_buffers_that_it_is_given():
     assert not grads[0].is_deleted()
 
 
-@pytest.mark.parametrize("access", [{"lazy": False}, {"lazy": True}, {"use_gradient_accumulation": False}])
+@pytest.mark.parametrize(
+    "access", [{"lazy": False}, {"lazy": True}, {"lazy": True, "use_gradient_accumulation": False}]
+)
 def test_step_takes_rows_beside_dense_gradients(plain_xla, access):
     settings = {"lr": 0.1, "initial_accumulator_value": 0.3, "max_grad_norm": 2.0, "ema_decay": 0.5} | access
     opt = optgen.load("adagrad")(draw(SHAPES, 0), backend="numpy", **settings)

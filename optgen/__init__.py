@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from optgen import process  # noqa: F401  # it must see the process that imports optgen
 from optgen.errors import ArrayError, BackendError, CheckpointError, Error, SettingError, UsageError
-from optgen.rows import Rows
+from optgen.rows import PADDING_ID, Rows
 
 if TYPE_CHECKING:
     from optgen.language.diagnostics import SpecError
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from optgen.optimizer import Optimizer, load
 
 __all__ = [
+    "PADDING_ID",
     "ArrayError",
     "BackendError",
     "CheckpointError",

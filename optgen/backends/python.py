@@ -148,6 +148,7 @@ def _fresh(program: Program, suffix: str) -> Function:
 
 
 def _allocation(operand: Operand) -> str:
-    shapes = {Level.ELEMENT: "param", Level.ROW: "reduced(view, 1)", Level.COLUMN: "reduced(view, 2)"}
+    reduced_axes = {Level.ROW: "1", Level.COLUMN: "2", Level.MATRIX: "1, 2"}
+    shapes = {Level.ELEMENT: "param"} | {level: f"reduced(view, {axes})" for level, axes in reduced_axes.items()}
     dtype = "int32" if operand.name == "step" else operand.dtype
     return f"full({shapes.get(operand.level, '()')}, {literal(operand.fill)}, {quoted(dtype)})"

@@ -15,9 +15,11 @@ from optgen.ir.link import Unit
 from optgen.ir.node import ROW_AXIS, Node, Operand, find
 from optgen.ir.ops import BLOCK, IDENTITIES, REDUCTIONS
 from optgen.ir.program import Access, Program
+from optgen.rows import PADDING_ID
 
 Flavor = Literal["numpy", "jax"]
 _COMBINERS = {"add": "add", "max": "maximum", "min": "minimum"}
+_CALL = re.compile(r"(?<![\w.])((?:math\.)?\w+)\(")
 
 
 class Function(NamedTuple):
@@ -92,9 +94,10 @@ class _Emitter:
             variants=variants,
             gathers=[(_COMBINERS[combine], literal(IDENTITIES[combine])) for combine in combines],
             accesses={variant.access for variant in variants} - {Access.DENSE.value},
-            calls={call for function in functions for line in function.lines for call in re.findall(r"(\w+)\(", line)},
+            calls={call for function in functions for line in function.lines for call in _CALL.findall(line)},
             has_bfloat16="bfloat16" in dtypes,
             block=BLOCK,
+            padding_id=PADDING_ID,
             standalone=standalone,
         )
 
@@ -105,7 +108,7 @@ class _Emitter:
             dtype=program.dtype,
             matmul_dtype=program.matmul_dtype,
             has_matrices=program.is_tiled or program.has_products,
-            has_padding=self.is_jax and program.access is Access.LAZY,
+            has_padding=self.is_jax and program.access.is_lazy,
         )
 
         def define(name: str, doc: str, lines: list[str]) -> str:

@@ -11,12 +11,12 @@ import keyword
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 from optgen.backends.render import Names
-from optgen.ir.node import ACROSS, COLUMN_AXIS, DOWN, ROW_AXIS, Level, Node, Operand, in_order
+from optgen.ir.node import ACROSS, COLUMN_AXIS, DOWN, ROW_AXIS, Level, Node, Operand, find, in_order
 from optgen.ir.ops import IDENTITIES, OPS, REDUCTIONS, Type
 
 Binds = IntEnum("Binds", "COMPARISON OR XOR AND SHIFT SUM PRODUCT UNARY POWER ATOM")
@@ -62,7 +62,7 @@ SPELLINGS: dict[str, Code] = {
 _CASTS = {"float32": "f32", "float64": "f64"}
 _MODULE_NAMES = """math np jnp computed_once f32 f64 u32 tensor model batch rows columns shape name hypers axis_length
 matrices named pattern from_pattern positions block_max per_element per_block product sum_of sum_squares_of amax_of
-amin_of touched is_known across_rows"""
+amin_of touched is_known across_rows rounded maximum minimum"""
 RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_MODULE_NAMES.split()])
 _WIDEST = 7  # names and numbers in one expression, past which a part of it gets a line of its own
 
@@ -95,6 +95,12 @@ def _split_values(roots: Sequence[Node]) -> set[Node]:
     return {node.arguments[0] for node in patterns if node in roots or node.arguments[0] in roots or node in scaled}
 
 
+def _reduced_extremes(roots: Sequence[Node]) -> frozenset[Node]:
+    """Each `min` and `max` of arrays that XLA may fuse into a reduction or a product, where it drops their NaNs."""
+    extremes = find(find(roots, [*REDUCTIONS, "matmul"]), ["min", "max"])
+    return frozenset(node for node in extremes if not node.level.within(Level.TENSOR))
+
+
 class Body(NamedTuple):
     lines: list[str]
     results: list[str]
@@ -110,10 +116,15 @@ class Printer:
     has_matrices: bool = False  # whether arrays are seen as (*batch, rows, columns)
     has_padding: bool = False  # whether some rows are only there to keep shapes static
     on_host: bool = False  # whether the function takes `shape`, `name` and `hypers` in place of a tensor
+    extremes: frozenset[Node] = frozenset()  # those that need a spelling of their own to keep a NaN
 
     def body(self, roots: Sequence[Node]) -> Body:
         """Statements, and an expression for each root."""
-        split = _split_values(roots) if self.xp == "jnp" else set()
+        if self.xp == "jnp":
+            return replace(self, extremes=_reduced_extremes(roots))._body(roots, _split_values(roots))
+        return self._body(roots, set())
+
+    def _body(self, roots: Sequence[Node], split: set[Node]) -> Body:
         statements, last_use = self._statements(roots, split)
         names = Names(RESERVED)
         holders: dict[str, list[Node]] = {}
@@ -257,6 +268,7 @@ class Printer:
         else:
             texts = [argument.within(binds + index) for index, argument in enumerate(arguments)]
         text = pattern.format(*texts, xp=self.xp, real=real)
+        text = text.removeprefix("jnp.") if node in self.extremes else text
         is_untyped = node.op == "select" and all(side.op == "const" for side in node.arguments[1:])
         is_narrower = node.op == "from_pattern" and self._dtype(node.level) != "float32"
         return Code(f"{real}({text})") if is_untyped or is_narrower else Code(text, binds)
@@ -276,6 +288,8 @@ class Printer:
             return f"{node.op}_of({x}{axis})"
         if node.op == "matmul":
             return f"{self._cast(node.level)}(product({x}, {others[0]}, {quoted(self.matmul_dtype)}))"
+        if node.op == "rounded":
+            return f"{self._cast(node.level)}(rounded({self._cast(node.level)}({x}), {quoted(self.matmul_dtype)}))"
         if node.op == "block_max":
             return f"block_max({x})"
         if node.arguments[0].op == "const" or self._dtype(node.arguments[0].level) != self._dtype(node.level):

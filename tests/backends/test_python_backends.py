@@ -88,7 +88,7 @@ def test_a_skipped_step_writes_nothing(backend):
 
 @both
 @pytest.mark.parametrize("matmul_dtype", ["float32", "bfloat16"])
-def test_products_round_to_the_matmul_dtype(backend, matmul_dtype):
+def test_only_the_factors_of_a_product_are_rounded(backend, matmul_dtype):
     (grad,) = draw([(2, 3, 5)], 0)
     opt = optimizer("param = grad @ transpose(grad) @ grad", [np.zeros_like(grad)], backend, matmul_dtype=matmul_dtype)
     opt.step([grad])
@@ -96,7 +96,7 @@ def test_products_round_to_the_matmul_dtype(backend, matmul_dtype):
     def rounded(x):
         return x.astype(matmul_dtype).astype(float)
 
-    expected = rounded(rounded(rounded(grad) @ rounded(grad).mT) @ rounded(grad))
+    expected = rounded(rounded(grad) @ rounded(grad).mT) @ rounded(grad)
     np.testing.assert_allclose(opt.params[0], expected, rtol=1e-5)
 
 

@@ -6,7 +6,7 @@ becomes a float64 one, since that is the precision that such values have.
 
 from dataclasses import replace
 
-from optgen.ir.node import Level, Node, Operand, apply, load
+from optgen.ir.node import Level, Node, Operand, apply, load, make
 from optgen.ir.ops import REDUCTIONS
 from optgen.ir.program import Program
 
@@ -21,6 +21,8 @@ def collapse(program: Program) -> Program:
         if node.op in REDUCTIONS and node.level != Level.TENSOR:
             (value,) = node.arguments
             return apply("mul", value, value) if node.op == "sum_squares" else value
+        if node.op in REDUCTIONS:
+            return make(node.op, node.arguments, Level.ELEMENT, node.level)
         return load(flat(node.attribute)) if node.op == "load" else node
 
     program = program.rewritten(rule)

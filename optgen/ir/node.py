@@ -45,7 +45,7 @@ class Level(IntEnum):
     CONSTANT = 0
     MODEL = 1
     TENSOR = 3
-    MATRIX = TENSOR | BATCH_AXIS  # no spec names it: it is what reducing a row value per column leaves
+    MATRIX = TENSOR | BATCH_AXIS
     ROW = MATRIX | ROW_AXIS
     COLUMN = MATRIX | COLUMN_AXIS
     ELEMENT = ROW | COLUMN

@@ -13,6 +13,7 @@ from optgen.ir.node import (
     BATCH_AXIS,
     COLUMN_AXIS,
     COLUMNS_DOWN,
+    ROW_AXIS,
     TRUE,
     Level,
     Node,
@@ -24,7 +25,7 @@ from optgen.ir.node import (
     in_order,
     rewrite,
 )
-from optgen.ir.ops import PRODUCT_OPS
+from optgen.ir.ops import PRODUCT_OPS, REDUCTIONS
 
 STEP = Operand("state", "step", Level.TENSOR, "float64")  # the updates applied so far
 MODEL_STEP = replace(STEP, level=Level.MODEL)
@@ -91,8 +92,9 @@ class Program:
 
     @functools.cached_property
     def is_tiled(self) -> bool:
-        """Whether any value is per row or per column, so that a pass has to know where an element lies."""
+        """Whether any value is per row, column or matrix, so that a pass has to know where an element lies."""
         levels = {node.level for node in in_order(self.roots)} | {operand.level for operand in self.stores}
+        levels |= {node.attribute for node in find(self.roots, REDUCTIONS)}
         return bool(levels & {Level.MATRIX, Level.ROW, Level.COLUMN})
 
     def substituted(self, replacements: Mapping[Node, Node]) -> Program:
@@ -145,5 +147,9 @@ def operand_shape(operand: Operand, shape: tuple[int, ...], viewed: tuple[int, .
         return shape
     if level.within(Level.TENSOR):
         return ()
-    reduced = len(viewed) - (1 if level == Level.ROW else 2)
-    return tuple(1 if axis == reduced else length for axis, length in enumerate(viewed))
+    return tuple(length if level & axis_bit(axis, len(viewed)) else 1 for axis, length in enumerate(viewed))
+
+
+def axis_bit(axis: int, ndim: int) -> int:
+    """Which of batch, rows and columns an axis belongs to."""
+    return {1: COLUMN_AXIS, 2: ROW_AXIS}.get(ndim - axis, BATCH_AXIS)

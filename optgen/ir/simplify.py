@@ -12,9 +12,7 @@ from optgen.ir.program import Program, elements_per_value
 
 def simplify(program: Program) -> Program:
     def rule(node: Node) -> Node:
-        if node.op in REDUCTIONS and node.attribute == Level.ELEMENT:
-            return _narrow_reduction(node, program)
-        return _arithmetic(node)
+        return _narrow_reduction(node, program) if node.op in REDUCTIONS else _arithmetic(node)
 
     return program.rewritten(rule)
 
@@ -44,13 +42,20 @@ def _narrow_reduction(node: Node, program: Program) -> Node:
     (value,) = node.arguments
     source = Level(value.level | Level.TENSOR)
     if source == node.attribute:
-        return node
+        return _reduction(node.op, value, source, node.level)
     target = Level(node.level & source)
     if source != target:
-        reduced = make(node.op, (value,), source, target)
+        reduced = _reduction(node.op, value, source, target)
     else:
         reduced = apply("mul", value, value) if node.op == "sum_squares" else value
     repeats = elements_per_value(program.view, node.attribute, Level(node.level | source))
     if REDUCTIONS[node.op] == "add":
         reduced = _arithmetic(apply("mul", reduced, repeats))
     return apply("select", apply("lt", 0, repeats), reduced, IDENTITIES[REDUCTIONS[node.op]])
+
+
+def _reduction(op: str, value: Node, source: Level, target: Level) -> Node:
+    """A pass over the elements cannot reduce each matrix, so it reduces the rows, and those are reduced in turn."""
+    if (source, target) == (Level.ELEMENT, Level.MATRIX):
+        return make(op.removesuffix("_squares"), (make(op, (value,), source, Level.ROW),), Level.ROW, target)
+    return make(op, (value,), source, target)

@@ -2,7 +2,7 @@
 
 import math
 
-LEVELS = ("element", "row", "column", "tensor", "model")
+LEVELS = ("element", "row", "column", "matrix", "tensor", "model")
 CONSTANTS = {"inf": math.inf, "pi": math.pi}
 VALUES = ("param", "grad", "step", "shape", "ndim", "numel", "rows", "columns", "machine_eps")
 REDUCTIONS = ("sum", "mean", "norm", "rms", "amax", "amin")

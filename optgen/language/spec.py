@@ -8,6 +8,9 @@ from typing import Literal
 
 from optgen.language import syntax
 
+# Version 1, of optgen 0.1, broadcast a reduction's argument to the whole tensor. Its compiled packages still do.
+LANGUAGE = 2
+
 Constant = bool | int | float | str | tuple["Constant", ...] | None
 
 
@@ -62,3 +65,4 @@ class Spec:
     callees: Mapping[syntax.Call, syntax.Function]  # the calls of a `def`, in every file; the rest are built in
     source: syntax.Source
     libraries: Mapping[str, syntax.Source]  # every imported file, by module name
+    language: int = LANGUAGE  # the version that it was written in

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from optgen.ir.node import COLUMN_AXIS, FALSE, ROW_AXIS, TRUE, Level, Node, Operand, apply, const, fact
+from optgen.ir.node import COLUMN_AXIS, FALSE, ROW_AXIS, TRUE, Level, Node, Operand, const, fact
 from optgen.ir.program import axis_length
 from optgen.language import builtins, syntax
 from optgen.language.spec import Spec
 from optgen.lowering.functions import call_builtin
 from optgen.lowering.products import matmul
-from optgen.lowering.scope import Frame, Scope
+from optgen.lowering.scope import Frame, Scope, Side
+from optgen.lowering.shapes import apply
 from optgen.lowering.values import Shape, Unusable, Value, describe, fault, from_constant, number, truth, whole_number
 
 MAX_EXPRESSIONS = 50_000  # after inlining and unrolling
@@ -33,6 +34,12 @@ def declares_state(spec: Spec, tree: syntax.Syntax) -> bool:
         or (isinstance(node, syntax.Call) and node in spec.callees and declares_state(spec, spec.callees[node]))
         for node in syntax.walk(tree)
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def _assigned_names(tree: syntax.Syntax) -> frozenset[str]:
+    targets = tuple(node.target for node in syntax.walk(tree) if isinstance(node, syntax.Assign))
+    return frozenset(node.text for node in syntax.walk(targets) if isinstance(node, syntax.Name))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,9 +77,10 @@ class Expressions:
     def number(self, tree: syntax.Expression) -> Node:
         return number(self.value(tree), tree.span)
 
-    def condition(self, tree: syntax.Expression, guarded: syntax.Syntax) -> Node:
+    def branch(self, tree: syntax.If | syntax.Conditional, then: Side, otherwise: Side) -> Value:
         """A state exists or not for a whole step, so a condition that guards one is put to the host."""
-        return self.scope.settle(truth(self.value(tree)), ask_host=declares_state(self.scope.frame.spec, guarded))
+        condition, has_state = truth(self.value(tree.condition)), declares_state(self.scope.frame.spec, tree)
+        return self.scope.branch(condition, then, otherwise, _assigned_names(tree), ask_host=has_state)
 
     def value(self, tree: syntax.Expression) -> Value:
         self.spend(tree.span)
@@ -107,8 +115,7 @@ class Expressions:
             case syntax.IsNone():
                 return TRUE if self.value(tree.operand) is None else FALSE
             case syntax.Conditional():
-                condition = self.condition(tree.condition, tree)
-                return self.scope.branch(condition, lambda: self.value(tree.then), lambda: self.value(tree.otherwise))
+                return self.branch(tree, lambda: self.value(tree.then), lambda: self.value(tree.otherwise))
             case syntax.Call():
                 return self._call(tree)
 

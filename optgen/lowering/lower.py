@@ -20,6 +20,7 @@ from optgen.language.settings import Structure, Variant, all_settings, input_nam
 from optgen.language.spec import Constant, Spec
 from optgen.lowering.expressions import MAX_EXPRESSIONS, Expressions, level_named
 from optgen.lowering.scope import Decide, Frame, Requirement, Scope
+from optgen.lowering.shapes import bare, broadcast
 from optgen.lowering.values import Shape, Unusable, Value, describe, fault, from_constant, number, truth, whole_number
 
 MAX_ROUNDS = 1000  # of one loop
@@ -115,7 +116,8 @@ class _Lowering:
     def __init__(self, spec: Spec, variant: Variant, decide: Decide) -> None:
         self.spec = spec
         self.variant = variant
-        self.scope = Scope(self._frame(step_options(), site=0), decide, variant.dtype)
+        self.scope = Scope(self._frame(step_options(), site=0), decide, variant.dtype, spec.language)
+        self.scope.recorders.append(self)
         self.expressions = Expressions(self.scope, self.block)
         self.states: dict[str, Operand] = {}
         self.starts: dict[Operand, Node] = {}
@@ -145,7 +147,7 @@ class _Lowering:
     def run(self) -> Lowered:
         scope = self.scope
         self.block(scope.frame.body)
-        stores = {operand: scope.read(operand) for operand in (scope.param, *self.states.values())}
+        stores = {operand: bare(scope.read(operand)) for operand in (scope.param, *self.states.values())}
         program = Program(
             self.spec.name,
             scope.dtype,
@@ -207,8 +209,8 @@ class _Lowering:
         return None
 
     def _if(self, statement: syntax.If, rest: syntax.Block) -> Value:
-        return self.scope.branch(
-            self.expressions.condition(statement.condition, statement),
+        return self.expressions.branch(
+            statement,
             lambda: self.block(statement.then + rest),
             lambda: self.block(statement.otherwise + rest),
         )
@@ -232,7 +234,7 @@ class _Lowering:
                 self._need_static_path("a report", statement.span)
                 value = self._fit(expressions.number(statement.value), Level.MODEL, "a report", statement.value.span)
                 self.reports[statement.name.text] = value
-                self._assign(statement.name, value, statement.span)
+                self._assign(statement.name, broadcast(value, Level.MODEL), statement.span)
             case syntax.Skip():
                 reached = self._fit(scope.all_of(scope.conditions), Level.MODEL, "`skip`", statement.span)
                 self.skipped = apply("or", self.skipped, reached)
@@ -254,6 +256,7 @@ class _Lowering:
                 self.weights.add(value)
         else:
             scope.frame.names[target.text] = value
+            value = bare(value) if isinstance(value, Node) else value
         if isinstance(value, Node) and (value.arguments or (value.op == "hyper" and value.attribute.path)):
             self.labels.setdefault(value, target.text)
 
@@ -272,10 +275,9 @@ class _Lowering:
         value = self.scope.promote(value) if level == Level.MODEL else self.scope.squared(value)
         for found, subject in ((self.scope.condition_level(), "a condition above it"), (value.level, "this value")):
             if not found.within(level):
-                found = Level.TENSOR if found == Level.MATRIX else found
                 message = f"{what} is one value per {level}, but {subject} is per {found}"
                 raise fault("level-mismatch", message, span, f"reduce it first, as in `mean(x, per={level})`")
-        return value
+        return bare(value)
 
     def _need_static_path(self, what: str, span: syntax.Span) -> None:
         if self.scope.conditions:
@@ -303,7 +305,7 @@ class _Lowering:
             raise fault("duplicate-state", message, statement.span, "give each its own name")
         scope.frame.names[statement.name.text] = operand
         scope.origins[load(operand)] = statement.span
-        self.labels.setdefault(scope.read(operand), statement.name.text)
+        self.labels.setdefault(bare(scope.read(operand)), statement.name.text)
 
     def _for(self, statement: syntax.For) -> None:
         frame = self.scope.frame
@@ -324,7 +326,7 @@ class _Lowering:
         if scope.tensor_used or scope.view is not None:
             raise fault("late-view", "`view` must come once, before any use of the tensor", statement.span)
         value = self.expressions.value(statement.shape)
-        lengths = [number(length, span) for length in (value if isinstance(value, tuple) else (value,))]
+        lengths = [bare(number(length, span)) for length in (value if isinstance(value, tuple) else (value,))]
         if any(scope.reads(length) - {"shape"} for length in lengths) or lengths.count(const(-1)) > 1:
             raise fault("bad-view", "a view's lengths come from the shape and options, with at most one -1", span)
 
@@ -357,7 +359,7 @@ class _Lowering:
         frame = replace(scope.frame, names=names | dict.fromkeys(inputs, gone))
         current, step, states = scope.current, scope.step, len(self.states)
         scope.current, scope.step, gathers = {}, load(STEP), len(scope.contributions)
-        value = scope.within(frame, lambda: scope.squared(self.expressions.number(statement.value)))
+        value = scope.within(frame, lambda: bare(scope.squared(self.expressions.number(statement.value))))
         shares = list(scope.contributions.values())[gathers:]
         if load(scope.grad) in find([value, *shares], ["load"]) or len(self.states) > states:
             raise fault("unusable-value", gone.reason, statement.value.span)

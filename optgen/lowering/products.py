@@ -2,6 +2,7 @@
 
 from optgen.ir.node import ACROSS, COLUMN_AXIS, COLUMNS_DOWN, DOWN, ROW_AXIS, ROWS_ACROSS, Level, Node, make
 from optgen.lowering.scope import Scope
+from optgen.lowering.shapes import bare, broadcast
 from optgen.lowering.values import fault
 
 _SWAPPED = {ROW_AXIS: ROWS_ACROSS, ROWS_ACROSS: ROW_AXIS, COLUMN_AXIS: COLUMNS_DOWN, COLUMNS_DOWN: COLUMN_AXIS, 0: 0}
@@ -9,12 +10,12 @@ _LENGTHS = {ROW_AXIS: "rows", ROWS_ACROSS: "rows", COLUMN_AXIS: "columns", COLUM
 
 
 def transpose(scope: Scope, x: Node) -> Node:
-    if x.level.within(Level.TENSOR):
+    if x.level.within(Level.MATRIX):
         return x
     if x.op == "transpose":
-        return x.arguments[0]
+        return broadcast(x.arguments[0], x.attribute)
     level = Level(Level.MATRIX | _SWAPPED[x.level & DOWN] | _SWAPPED[x.level & ACROSS])
-    node = make("transpose", (x,), x.level, level)
+    node = make("transpose", (bare(x),), x.level, level)
     scope.origins[node] = scope.span
     return node
 
@@ -27,7 +28,7 @@ def matmul(scope: Scope, left: Node, right: Node) -> Node:
     if len(inner) > 1:
         scope.require_square()
     level = Level(Level.MATRIX | left.level & DOWN | right.level & ACROSS)
-    node = make("matmul", (left, right), (left.level, right.level), level)
+    node = make("matmul", (bare(left), bare(right)), (left.level, right.level), level)
     scope.origins[node] = scope.span
     return node
 

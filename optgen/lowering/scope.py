@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -18,7 +20,6 @@ from optgen.ir.node import (
     Level,
     Node,
     Operand,
-    apply,
     fact,
     find,
     join,
@@ -28,10 +29,13 @@ from optgen.ir.node import (
 from optgen.ir.ops import Type
 from optgen.ir.program import STEP, axis_length
 from optgen.language import syntax
-from optgen.language.spec import Spec
+from optgen.language.diagnostics import SpecError
+from optgen.language.spec import LANGUAGE, Spec
+from optgen.lowering.shapes import apply, bare, broadcast
 from optgen.lowering.values import Builder, Unusable, Value, fault, number, truth
 
 Decide = Callable[[Node], bool | None]
+Side = Callable[[], Value]
 Result = TypeVar("Result")
 
 
@@ -59,8 +63,9 @@ class Frame:
 
 
 class Scope(Builder):
-    def __init__(self, frame: Frame, decide: Decide, dtype: str) -> None:
+    def __init__(self, frame: Frame, decide: Decide, dtype: str, language: int = LANGUAGE) -> None:
         super().__init__()
+        self.language = language
         self.frame = frame
         self.dtype = dtype
         self.param = Operand("param", "param", Level.ELEMENT, dtype)
@@ -75,7 +80,9 @@ class Scope(Builder):
         self.contributions: dict[Node, Node] = {}
         self.span: syntax.Span = frame.body[0].span  # of the expression or statement in hand
         self.origins: dict[Node, syntax.Span] = {}
+        self.recorders: list[object] = [self]  # whose attributes hold what lowering has done so far
         self._decide = decide
+        self._is_rehearsal = False
 
     def apply(self, op: str, *operands: Node | float) -> Node:
         axes = functools.reduce(operator.or_, (x.level for x in operands if isinstance(x, Node)), 0)
@@ -89,7 +96,7 @@ class Scope(Builder):
             return value
         self.require_square()
         axes = (ROW_AXIS if value.level & DOWN else 0) | (COLUMN_AXIS if value.level & ACROSS else 0)
-        square = make("square", (number(value, self.span),), value.level, Level(Level.MATRIX | axes))
+        square = make("square", (bare(number(value, self.span)),), value.level, Level(Level.MATRIX | axes))
         return truth(square) if value.type is Type.BOOL else square
 
     def require_square(self) -> None:
@@ -99,10 +106,11 @@ class Scope(Builder):
 
     def read(self, operand: Operand) -> Node:
         self.tensor_used |= not operand.level.within(Level.TENSOR)
-        return self.current.get(operand, load(operand))
+        value = self.current.get(operand, load(operand))
+        return value if self.language == 1 else broadcast(value, operand.level)
 
     def require(self, condition: Node, message: str, span: syntax.Span) -> None:
-        holds = apply("or", apply("not", self.all_of(self.conditions)), condition)
+        holds = bare(apply("or", apply("not", self.all_of(self.conditions)), condition))
         if not self.is_static(holds):
             raise fault(
                 "not-static",
@@ -116,10 +124,17 @@ class Scope(Builder):
     def settle(self, condition: Node, ask_host: bool = False) -> Node:
         """The condition as a constant where the variant can depend on it: always for shapes, on request for hypers."""
         reads = self.reads(condition)
-        if reads != {"shape"} and not (reads and ask_host and self.is_static(condition)):
+        if reads != {"shape"} and not (reads and ask_host and self.is_static(condition) and not self._is_rehearsal):
             return condition
-        outcome = self.guards[condition] = self._decide(condition)
-        return {True: TRUE, False: FALSE, None: condition}[outcome]
+        outcome = self.guards[bare(condition)] = self._decide(bare(condition))
+        if outcome is None:
+            return condition
+        settled = TRUE if outcome else FALSE
+        return broadcast(settled, condition.level) if condition.op == "broadcast" else settled
+
+    def is_stack(self) -> bool:
+        """Whether the tensor has axes before its last two."""
+        return len(self.view) > 2 if self.view is not None else self.has_axis(2)
 
     def has_axis(self, axis: int) -> bool:
         return self.settle(apply("lt", axis if axis >= 0 else -axis - 1, fact("ndim"))) is TRUE
@@ -128,10 +143,53 @@ class Scope(Builder):
         levels = (self.promote(condition).level for condition in self.conditions)
         return join(level if level.within(Level.ELEMENT) else Level.ELEMENT for level in levels)
 
-    def branch(self, condition: Node, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
-        """Runs the side that a constant picks; or else both, and selects between all that they did."""
-        if condition.op == "const":
-            return then() if condition is TRUE else otherwise()
+    def branch(
+        self, condition: Node, then: Side, otherwise: Side, assigned: Iterable[str] = (), ask_host: bool = False
+    ) -> Value:
+        """Runs the side that the variant picks; or else both, and selects between all that they did.
+
+        The result and the `assigned` names have at least the condition's shape, even where both sides agree.
+        """
+        settled = self.settle(condition, ask_host)
+        shapes: Value = None
+        names: Mapping[str, Value | Operand] = {}
+        if bare(settled).op != "const":
+            result = self._both(settled, then, otherwise)
+        else:
+            if "hyper" in self.reads(condition) and self.language > 1:
+                # A schedule would have left both sides, and no shape may depend on how a hyper is given.
+                with self._rehearsal():
+                    shapes, names = self.branch(condition, then, otherwise, assigned), self.frame.names
+            result = then() if bare(settled) is TRUE else otherwise()
+        for name in assigned:
+            if not isinstance(value := self.frame.names.get(name), Operand | None):
+                self.frame.names[name] = self._widened(value, settled, names.get(name))
+        return self._widened(result, settled, shapes)
+
+    def _widened(self, value: Value, condition: Node, like: Value | Operand) -> Value:
+        if isinstance(value, tuple):
+            likes = like if isinstance(like, tuple) and len(like) == len(value) else (None,) * len(value)
+            return tuple(self._widened(item, condition, other) for item, other in zip(value, likes, strict=True))
+        if not isinstance(value, Node):
+            return value
+        if isinstance(like, Node) and value.level.within(like.level) and self.promote(like) is like:
+            value = broadcast(value, like.level)
+        return value if condition.level.within(Level.TENSOR) else self.apply("select", condition, value, value)
+
+    @contextlib.contextmanager
+    def _rehearsal(self) -> Iterator[None]:
+        """Undoes all that is lowered inside, faults too. Only the guards that it needed are kept."""
+        saved = [(owner, dict(vars(owner))) for owner in (*self.recorders, self.frame)]
+        for owner, attributes in saved:
+            changing = {k: v for k, v in attributes.items() if isinstance(v, dict | list | set) and k != "guards"}
+            vars(owner).update({name: copy.copy(value) for name, value in changing.items()})
+        self._is_rehearsal = True
+        with contextlib.suppress(SpecError):
+            yield
+        for owner, attributes in saved:
+            vars(owner).update(attributes)
+
+    def _both(self, condition: Node, then: Side, otherwise: Side) -> Value:
         names, current = self.frame.names, self.current
         sides = []
         for holds, run in ((condition, then), (apply("not", condition), otherwise)):
@@ -150,7 +208,7 @@ class Scope(Builder):
             values = (side.get(operand, load(operand)) for side in (current, other_current))
             merged = self.select(self.promote(condition) if operand.level == Level.MODEL else condition, *values)
             assert isinstance(merged, Node)
-            self.current[operand] = merged
+            self.current[operand] = bare(merged)
         return self.select(condition, result, other_result)
 
     def _merge_name(self, condition: Node, then: Value | Operand, otherwise: Value | Operand) -> Value | Operand:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from optgen.ir.node import FALSE, TRUE, Level, Node, apply, const, load, make, rewrite
+from optgen.ir.node import FALSE, TRUE, Level, Node, const, join, load, make, rewrite
 from optgen.ir.ops import Type
 from optgen.ir.program import MODEL_STEP, STEP
 from optgen.language.diagnostics import Diagnostic, SpecError
 from optgen.language.spec import Constant
 from optgen.language.syntax import Span
+from optgen.lowering.shapes import apply, bare
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def truth(value: Value) -> Node:
 
 
 def whole_number(value: Value, span: Span, what: str) -> int:
-    node = number(value, span)
+    node = bare(number(value, span))
     if node.op != "const" or not node.attribute.is_integer():
         raise fault("not-an-integer", f"{what} must be a whole number that is a constant or an option", span)
     return int(node.attribute)
@@ -95,12 +96,12 @@ class Builder:
         return node
 
     def apply(self, op: str, *operands: Node | float) -> Node:
-        """Like `node.apply`, but settings that meet a model-level value stay at the model level with it."""
-        node = apply(op, *operands)
-        if node.level == Level.TENSOR and any(argument.level == Level.MODEL for argument in node.arguments):
-            promoted = apply(node.op, *map(self.promote, node.arguments)) if node.op == op else node
-            return promoted if promoted.level == Level.MODEL else node
-        return node
+        """Like `shapes.apply`, but settings that meet a model-level value stay at the model level with it."""
+        if any(isinstance(x, Node) and x.level == Level.MODEL for x in operands):
+            promoted = [self.promote(x) if isinstance(x, Node) else x for x in operands]
+            if join(x.level for x in promoted if isinstance(x, Node)) == Level.MODEL:
+                return apply(op, *promoted)
+        return apply(op, *operands)
 
     def all_of(self, conditions: list[Node]) -> Node:
         return functools.reduce(lambda a, b: self.apply("and", a, b), conditions, TRUE)

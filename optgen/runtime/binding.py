@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from optgen.compiler import FLOATS, Specialized, Storage, has_blocks, specialize, working_dtype
 from optgen.errors import ArrayError, SettingError
 from optgen.ir.evaluate import Known
-from optgen.ir.node import BATCH_AXIS, COLUMN_AXIS, ROW_AXIS, Operand
-from optgen.ir.program import Access, operand_shape
+from optgen.ir.node import BATCH_AXIS, Operand
+from optgen.ir.program import Access, axis_bit, operand_shape
 from optgen.language.settings import Variant
 from optgen.language.spec import Spec
 from optgen.lowering.lower import Lowered
@@ -41,8 +41,7 @@ class Binding:
         return operand_shape(operand, self.param.shape, self.viewed)
 
     def axis_bit(self, axis: int) -> int:
-        """Which of batch, rows and columns a split axis belongs to."""
-        return {1: COLUMN_AXIS, 2: ROW_AXIS}.get(len(self.viewed) - axis, BATCH_AXIS)
+        return axis_bit(axis, len(self.viewed))
 
     @functools.cached_property
     def has_unit_matrices(self) -> bool:
@@ -126,7 +125,9 @@ def _check_table(label: str, shape: tuple[int, ...], tiled: tuple[int, ...] | No
     if shape[0] > MAX_TABLE_ROWS:
         raise ArrayError(f"{label} has {shape[0]:,} rows; a table with sparse gradients can have {MAX_TABLE_ROWS:,}")
     if tiled is not None and (len(tiled) != 2 or tiled[0] != shape[0]):
-        raise ArrayError(f"the rule has values per row or column, so a sparse {label} must be a matrix, not {tiled}")
+        raise ArrayError(
+            f"the rule has values per row, column or matrix, so a sparse {label} must be a matrix, not {tiled}"
+        )
 
 
 def _local_view(

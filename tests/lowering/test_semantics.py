@@ -41,7 +41,7 @@ def value_of(expression, grad, **settings):
         ("sqrt(grad * 2) if grad >= 0 else 9", [9, 0, 2]),
         ("(1, 2, 3)[-1] + numel + shape[0] + ndim + rows", [11, 11, 11]),
         ("machine_eps", [2**-52] * 3),
-        ("amax(grad) - amin(grad) + sum(1)", [8, 8, 8]),
+        ("amax(grad) - amin(grad) + sum(1)", [6, 6, 6]),
         ("norm(grad)", [math.sqrt(13)] * 3),
     ],
 )
@@ -58,7 +58,7 @@ def test_rows_and_columns_are_the_last_two_axes():
     grad = np.arange(12.0).reshape(2, 2, 3)
     assert value_of("sum(grad, per=row)", grad) == (grad * 0 + grad.sum(-1, keepdims=True)).tolist()
     assert value_of("mean(grad, per=column)", grad) == (grad * 0 + grad.mean(-2, keepdims=True)).tolist()
-    assert value_of("sum(sum(grad, per=row))", grad) == (grad * 0 + 3 * grad.sum()).tolist()
+    assert value_of("sum(sum(grad, per=row))", grad) == (grad * 0 + grad.sum()).tolist()
 
 
 def test_view_reshapes_the_rule_but_not_the_state():

@@ -1,0 +1,24 @@
+"""Keeps a value's shape when the value varies along fewer axes than it has, as a state that was assigned 0 does.
+
+Such a value is a `broadcast` node around what is computed. Operations move that node outwards, so it is only ever the
+outermost one. Whatever puts a value into the program takes it off with `bare`, and no pass or backend sees one.
+"""
+
+from optgen.ir import node
+from optgen.ir.node import Level, Node, join, make
+
+
+def bare(value: Node) -> Node:
+    return value.arguments[0] if value.op == "broadcast" else value
+
+
+def broadcast(value: Node, level: Level) -> Node:
+    inner, level = bare(value), join([value.level, level])
+    return inner if level == inner.level else make("broadcast", (inner,), None, level, inner.type)
+
+
+def apply(op: str, *operands: Node | float) -> Node:
+    """Like `node.apply`, but the result has its operands' shape even where constants settle it."""
+    result = node.apply(op, *(bare(x) if isinstance(x, Node) else x for x in operands))
+    shaped = [x for x in operands if isinstance(x, Node) and (x.op == "broadcast" or not x.level.within(Level.TENSOR))]
+    return broadcast(result, join(x.level for x in shaped))

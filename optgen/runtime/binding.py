@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from optgen.compiler import FLOATS, Specialized, Storage, has_blocks, specialize, working_dtype
-from optgen.errors import ArrayError, SettingError
+from optgen.errors import ArrayError
 from optgen.ir.evaluate import Known
 from optgen.ir.node import BATCH_AXIS, Operand
 from optgen.ir.program import Access, axis_bit, operand_shape
 from optgen.language.settings import Variant
 from optgen.language.spec import Spec
+from optgen.lowering.lazy import sparse_access
 from optgen.lowering.lower import Lowered
 from optgen.lowering.variants import select_variant
 from optgen.runtime.gradients import RowsSignature
@@ -74,7 +75,9 @@ def bind(
     program = lowered.program
     whole = known.viewed(program)
     viewed = _local_view(whole, known.shape, param.shape, shard, label)
-    access = _access(runtime, grad)
+    guarded, access = lowered, Access.DENSE
+    if isinstance(grad, RowsSignature):
+        guarded, access = sparse_access(lowered, known, runtime.lazy, runtime.use_gradient_accumulation)
     _check_array(f"the gradient of {label}", grad, param.shape, param.device)
     for operand in program.operands:
         if operand.role == "input" and operand.name in inputs:
@@ -97,17 +100,7 @@ def bind(
     order = tuple(range(len(param.shape)))
     if access is Access.DENSE and not (program.is_tiled or storage.has_blocks or program.has_products):
         order = param.order
-    return Binding(lowered, specialize(lowered, storage, access), known, param, grad, inputs, viewed, order, shard)
-
-
-def _access(runtime: RuntimeSettings, grad: Layout | RowsSignature) -> Access:
-    if isinstance(grad, Layout):
-        return Access.DENSE
-    if runtime.use_gradient_accumulation:
-        return Access.LAZY if runtime.lazy else Access.SCATTERED
-    if not runtime.lazy:
-        raise SettingError("use_gradient_accumulation=False applies ids one by one, which needs lazy=True")
-    return Access.REPEATED
+    return Binding(guarded, specialize(lowered, storage, access), known, param, grad, inputs, viewed, order, shard)
 
 
 def _check_array(what: str, given: Layout | RowsSignature, shape: tuple[int, ...], device: str) -> None:

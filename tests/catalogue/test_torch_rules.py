@@ -9,7 +9,6 @@ import torch
 import optgen
 from optgen.ir.program import FLAG_SUFFIX
 from optgen.language.resolve import load_spec
-from optgen.lowering.defaults import with_runtime_defaults
 from tests.support.peers import Pair
 
 CLASSES = {
@@ -77,14 +76,11 @@ def test_asgd_evaluates_with_its_average():
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "lazy"),
-    [("sgd", {}, True), ("sgd", {"momentum": 0.9}, False), ("adagrad", {"lr_decay": 0.1}, True)],
-    ids=str,
+    ("name", "settings"), [("sgd", {}), ("sgd", {"momentum": 0.9}), ("adagrad", {"lr_decay": 0.1})], ids=str
 )
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-def test_sparse_gradients_give_what_torch_gives(name, settings, lazy):
+def test_sparse_gradients_give_what_torch_gives(name, settings):
     pair = Pair(name, settings, lambda tensors: CLASSES[name](tensors.values(), **settings), {"table": (9, 2)})
-    assert with_runtime_defaults(pair.opt.spec, pair.opt.groups[0])["lazy"] == lazy
     for _ in range(5):
         ids, values = pair.random.integers(9, size=4), pair.random.normal(size=(4, 2))
         pair.tensors["table"].grad = torch.sparse_coo_tensor(torch.tensor(ids[None]), torch.tensor(values), (9, 2))

@@ -88,13 +88,13 @@ def _refusal(lowered: Lowered, access: Access) -> SpecError | None:
             loads = [part.attribute for part in parts if part.op == "load" and part.level & ROW_AXIS]
             if {operand.role for operand in loads} != {"grad"}:
                 return refuse(node, "it reduces something other than the gradient across rows")
-        elif node.op in REDUCTIONS and access is Access.REPEATED:
+        elif node.op in REDUCTIONS and node.level & ROW_AXIS and access is Access.REPEATED:
             return refuse(node, "it reduces a row, so repeated ids must be summed", _ACCUMULATE)
     return None
 
 
 def _spans_rows(node: Node) -> bool:
-    return node.op in REDUCTIONS and not node.level & ROW_AXIS
+    return node.op in REDUCTIONS and bool(node.attribute & ~node.level & ROW_AXIS)
 
 
 def _ignores_untouched_rows(lowered: Lowered, holds: Callable[[Node], bool]) -> bool:

@@ -18,6 +18,7 @@ from optgen.runtime.engine import Engine
 from optgen.runtime.groups import RuntimeSettings
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array
+from optgen.runtime.patterns import warn_of_unmatched_patterns
 from optgen.runtime.tensor import State, Tensor
 
 Tree = Mapping[Any, Any] | Iterable[Any]
@@ -62,6 +63,7 @@ class Optimizer:
         ]
         self._engine = Engine(self.spec, tensors, backend)
         self._engine.allocate(self.groups)
+        warn_of_unmatched_patterns(self.spec, self.groups, [tensor.name for tensor in tensors])
 
     def step(self, grads: Tree, /, *, stream: Any = None, **overrides: Any) -> Any:
         """Applies one update, and returns whether it did: a bool, or an array of one if the device decided.

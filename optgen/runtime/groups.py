@@ -26,14 +26,15 @@ class RuntimeSettings(NamedTuple):
     state_dtype: str | None = None
     master_weights: bool = False
     matmul_dtype: str | None = None
-    lazy: bool = False
+    lazy: bool | None = None  # None is lazy where that changes no result
     use_gradient_accumulation: bool = True
 
 
 _CHOICES = {
     "state_dtype": (None, "float32", "bfloat16", "int8"),
     "matmul_dtype": (None, "float64", "float32", "bfloat16"),
-    **dict.fromkeys(("master_weights", "lazy", "use_gradient_accumulation"), (False, True)),
+    "lazy": (None, False, True),
+    **dict.fromkeys(("master_weights", "use_gradient_accumulation"), (False, True)),
 }
 
 

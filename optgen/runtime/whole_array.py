@@ -13,7 +13,7 @@ from optgen.compiler import optimize
 from optgen.errors import ArrayError, BackendError, SettingError
 from optgen.ir.link import link
 from optgen.ir.node import Hyper, Level, Node, find
-from optgen.rows import Rows
+from optgen.rows import PADDING_ID, Rows
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.runner import Backend, Call, Member, Outcome, Runner
 from optgen.runtime.tensor import State
@@ -67,6 +67,7 @@ def nested(hypers: Iterable[Hyper], numbers: Mapping[Hyper, Any]) -> dict[Any, A
 
 
 def check_ids(ids: Any, length: int, label: str) -> None:
+    ids = ids[ids != PADDING_ID]
     if ids.size and not (ids.min() >= 0 and int(ids.max()) < length):
         bad = ids.min() if ids.min() < 0 else ids.max()
         raise ArrayError(f"{label} has {length:,} rows, so {bad} is not a row id")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optgen.ir.program import Access
-from optgen.rows import Rows
+from optgen.rows import PADDING_ID, Rows
 from optgen.runtime.gradients import RowsSignature
 from optgen.runtime.libraries.base import HOST
 from optgen.runtime.runner import Member, Outcome
@@ -30,15 +30,15 @@ def _placed_like(new: Any, old: Any) -> Any:
 
 
 def _padded(member: Member, tensor: Any) -> Any:
-    """A sparse gradient grows to the plan's capacity, with ids past the table, so that batch sizes share a trace."""
+    """A sparse gradient grows to the plan's capacity, with padding ids, so that batch sizes share a trace."""
     if member.program.access is Access.DENSE or not isinstance(signature := member.binding.grad, RowsSignature):
         return tensor
     xp: Any = np if signature.device == HOST else jnp  # which compiles its few operations for each size
     ids, row = np.asarray(tensor.grad.indices, np.int64).ravel(), tensor.shape[1:]
     room = (0, signature.capacity - len(ids))
     values = xp.pad(xp.asarray(tensor.grad.values).reshape(len(ids), *row), [room, *[(0, 0)] * len(row)])
-    rows = Rows(np.pad(ids, room, constant_values=tensor.shape[0]), values)
-    return dataclasses.replace(tensor, grad=rows, has_checked_ids=True)
+    rows = Rows(np.pad(ids, room, constant_values=PADDING_ID), values)
+    return dataclasses.replace(tensor, grad=rows)
 
 
 class XlaRunner(WholeArrayRunner):

@@ -26,7 +26,12 @@ def load(spec: str | os.PathLike[str]) -> type[Optimizer]:
     """The optimizer class for a catalogue name, such as "adamw", or for the path of a `.opt` file."""
     if isinstance(spec, str) and spec in catalogue():
         return _catalogue_class(spec)
-    return _text_class(*_texts(load_spec(spec)))
+    return spec_class(load_spec(spec))
+
+
+def spec_class(spec: Spec) -> type[Optimizer]:
+    """The optimizer class for a spec that may have no file."""
+    return _text_class(*_texts(spec))
 
 
 def class_name(spec_name: str) -> str:

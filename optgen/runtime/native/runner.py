@@ -57,6 +57,10 @@ class NativeBackend(ABC):
         """Within this, kernels can be loaded and launched."""
         return nullcontext()
 
+    def scratch(self, words: int) -> Array:
+        """Memory for a runner's tables and temporary values. Its contents are arbitrary."""
+        return self.library.full(self.like, (words,), "float64", None)
+
     def shared_words(self, count: int) -> tuple[Words, int]:
         """Zeroed memory that kernels write and the host reads without a sync, and its address for the kernels."""
         words = np.zeros(count, np.int64)
@@ -98,7 +102,7 @@ class NativeRunner:
         self._products = (
             MatrixProducts(self._library, backend.like, blueprint.waves) if blueprint.waves.batches else None
         )
-        self._block = self._library.full(backend.like, (blueprint.size,), "float64", None)
+        self._block = backend.scratch(blueprint.size)
         (self._base,) = self._library.addresses([self._block])
 
         self._live = np.zeros(blueprint.tensors_at, np.int64)

@@ -31,12 +31,12 @@ def link_dependencies(distribution, site):
             link_dependencies(dependency, site)
 
 
-def install(requirement, folder):
+def install(folder, *requirement):
     """Gives a function that runs Python in an empty folder, where only what was installed can be imported."""
     site, work = folder / "site", folder / "work"
     work.mkdir()
     offline = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir")
-    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, requirement, cwd=folder)
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, *requirement, cwd=folder)
     link_dependencies(next(importlib.metadata.distributions(name="optgen", path=[str(site)])), site)
     env = {**os.environ, "PYTHONPATH": str(site)}
 
@@ -62,7 +62,7 @@ def source(tmp_path):
 def test_a_wheel_built_from_the_sdist(source, tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", cwd=source)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
-    python, optgen = install(wheel, tmp_path)
+    python, optgen = install(tmp_path, wheel)
 
     python(optgen, "compile", "adamw")
     shutil.copy(ROOT / "examples" / "demo.py", tmp_path / "work")
@@ -78,11 +78,30 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
     assert "`jax` extra" in python(optgen, "compile", "adamw", "--backend", "stablehlo", status=1)
 
 
-def test_an_install_from_a_git_url(source, tmp_path):
-    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
+def git(*arguments, cwd):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
+    run("git", *identity, *arguments, cwd=cwd)
+
+
+def from_a_git_url(source):
+    return f"git+{source.as_uri()}"
+
+
+def from_a_zip(source):
+    git("archive", "--prefix=optgen-main/", "--output", source.parent / "main.zip", "HEAD", cwd=source)
+    return source.parent / "main.zip"
+
+
+def from_a_checkout_without_links(source):
+    git("clone", "--config", "core.symlinks=false", source, "checkout", cwd=source.parent)
+    return source.parent / "checkout"
+
+
+@pytest.mark.parametrize("fetch", [from_a_git_url, from_a_zip, from_a_checkout_without_links])
+def test_an_install_has_its_specs_and_templates(source, tmp_path, fetch):
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Sources"]):
-        run(*git, *arguments, cwd=source)
-    python, optgen = install(f"git+{source.as_uri()}", tmp_path)
+        git(*arguments, cwd=source)
+    python, optgen = install(tmp_path, fetch(source))
 
     python(optgen, "compile", "lamb")
     script = """
@@ -93,3 +112,20 @@ Optimizer(weights, lr=0.25).step([np.ones(4, np.float32)])
 print(weights[0].round(4).tolist())
 """
     assert python("-c", script).strip() == str([0.75] * 4)
+    for folder in ("specs", "templates"):
+        assert files_in(tmp_path / "site" / "optgen" / folder) == files_in(source / folder)
+
+
+def files_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_editable_install_follows_the_checkout(source, tmp_path):
+    python, _ = install(tmp_path, "--editable", source)
+    (source / "specs" / "added.opt").write_text("optimizer added:\n    param -= grad\n")
+    template = source / "templates" / "kernel.cu.j2"
+    template.write_text("// An edit.\n" + template.read_text())
+
+    script = "import site, sys; site.addsitedir(sys.argv.pop(1)); from optgen.cli import main; main()"
+    python("-c", script, tmp_path / "site", "compile", "added")
+    assert (tmp_path / "work" / "generated" / "added" / "kernel.cu").read_text().startswith("// An edit.")

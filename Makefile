@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint gpu generated images
+.PHONY: demo test lint gpu gpu-docs generated images
 
 # Compiles a spec, imports it and trains a small model, with the base install alone.
 demo: .venv-demo/installed
@@ -15,9 +15,14 @@ lint: .venv/installed
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 
-# The GPU tests and benchmarks, in the current Python. Installs nothing; writes JSON to $OUT if that is set.
+# The GPU tests and benchmarks, in the current Python. It installs nothing, and leaves reports in $OUT or build/gpu.
+# STAGES picks from smoke, tests, sanitize, targets and bench.
 gpu:
-	PYTHON="$(PYTHON)" scripts/gpu.sh
+	$(PYTHON) -m scripts.gpu $(STAGES)
+
+# Writes those reports into docs/benchmarks.md. OUT may name several folders.
+gpu-docs: .venv/installed
+	.venv/bin/python -m scripts.gpu.docs $(OUT)
 
 # Refreshes generated/ and the table in docs/catalogue.md.
 generated: .venv/installed

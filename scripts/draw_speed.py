@@ -16,14 +16,14 @@ def bars(report: dict) -> list[tuple[str, float, str]]:
     for result in report["results"]:
         details = [result["workload"], *([result["dtype"]] * (result["dtype"] != "float32"))]
         details += ["clipped"] * ("max_grad_norm" in result["settings"])
+        details += ["8-bit"] * (result["settings"].get("state_dtype") == "int8")
         for timing in result["timings"]:
             if timing["name"].startswith("opt.step") and timing["speedup"]:
                 found.append((f"{result['spec']}, {', '.join(details)}", timing["speedup"], timing["best_peer"]))
     return found
 
 
-def main(paths: list[str]) -> None:
-    reports = [json.loads(Path(path).read_text()) for path in paths]
+def chart(reports: list[dict]) -> Figure:
     names, speedups, peers = zip(
         *sorted((bar for r in reports for bar in bars(r)), key=lambda bar: bar[1]), strict=True
     )
@@ -35,8 +35,8 @@ def main(paths: list[str]) -> None:
     axes.set(title=f"Speed of a step over the fastest peer ({reports[0]['device']})", xlim=(0, 1.2 * max(speedups)))
     axes.tick_params(axis="y", labelsize="small")
     axes.margins(y=0.01)
-    plot.save(figure, IMAGES / "speed.png")
+    return figure
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    plot.save(chart([json.loads(Path(path).read_text()) for path in sys.argv[1:]]), IMAGES / "speed.png")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +16,7 @@ from optgen.bench.contenders import Lineup, contenders_of, shared_arrays
 from optgen.bench.devices import Device
 from optgen.bench.results import Result, Timing
 from optgen.bench.workloads import Workload
-from optgen.errors import Error
+from optgen.errors import BackendError, Error
 from optgen.language.resolve import load_spec
 
 _TURN_SECONDS = 0.05
@@ -135,8 +136,9 @@ def _skipping(timing: Timing) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_full = isinstance(error, MemoryError) or "out of memory" in str(error).lower()
-        if not is_full and timing.role != "peer" and not isinstance(error, Error):
+        is_full = isinstance(error, MemoryError) or bool(re.search("out.of.memory", str(error), re.IGNORECASE))
+        is_refusal = isinstance(error, Error) and not isinstance(error, BackendError)
+        if not (is_full or is_refusal or timing.role == "peer"):
             raise
         timing.skipped = _NO_ROOM if is_full else _first_line(error)
 

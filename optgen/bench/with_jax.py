@@ -15,7 +15,8 @@ from optgen.bench.case import Case, Contender, Step
 from optgen.bench.peers import accepted, optax_peer, rule_settings
 
 # On a GPU, dispatching a large tree from Python takes longer than its kernels, so the steps run in a jitted loop.
-_LOOP = {"cpu": 1, "cuda": 10}
+# It is long enough that a dispatch of several milliseconds adds little to each step.
+_LOOP = {"cpu": 1, "cuda": 100}
 
 
 def optimizer_step(case: Case, device: str) -> Step:

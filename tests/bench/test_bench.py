@@ -16,6 +16,7 @@ from optgen.bench.devices import Host
 from optgen.bench.results import Result, Timing, summarize
 from optgen.bench.workloads import WORKLOADS, Workload
 from optgen.cli import main
+from optgen.runtime.native import cpu
 
 SMALL = Workload([(6, 4, 3, 2), (8, 32), (5,), (7,), (9,)])
 TABLES = Workload([(50, 8), (9, 8)], ids=20, zipf=1.05)
@@ -119,6 +120,13 @@ def test_one_run_covers_every_interface_and_peer(tmp_path):
     assert small["moved_bytes"] == 28 * 517
     assert small["bytes_beyond_state"] > 0
     assert vast["skipped"] == "does not fit in memory"
+
+
+def test_a_backend_that_fails_is_not_passed_over_as_skipped(monkeypatch):
+    monkeypatch.setenv("CXX", "false")
+    cpu.build.cache_clear()
+    arguments = ("--interface", "step", "--backend", "numpy", "--backend", "cpu", "--peer", "none")
+    assert "compiler does not work" in bench("adamw", "-w", "8", *arguments, status=1)
 
 
 def test_a_peer_that_lacks_a_setting_is_skipped():

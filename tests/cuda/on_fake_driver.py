@@ -1,5 +1,6 @@
 """What the host asks of the driver. test_fake_driver.py runs this file in a process that has the fake one."""
 
+import collections
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from pycuda import gpuarray
 
 import optgen
 from optgen.runtime.native import cuda
+from scripts.gpu import smoke
 from tests.support.fake_driver import LEGACY_STREAM
 
 AdamW = optgen.load("adamw")
@@ -28,19 +30,26 @@ def launches_of(driver, step):
     return driver.launches[start:]
 
 
-def test_one_element_launch_covers_every_tensor_and_group(gpu, driver):
-    opt = AdamW(ones(gpu.put, 600), groups=[{"params": [0], "lr": 0.5}])
+def names(launches):
+    """With every upload under one name."""
+    return ["upload" if "upload" in each.name else each.name for each in launches]
+
+
+def test_the_launches_do_not_grow_with_tensors_or_groups_and_only_changes_are_uploaded(gpu, driver):
+    single, opt = AdamW(ones(gpu.put)), AdamW(ones(gpu.put, 600), groups=[{"params": [0], "lr": 0.5}])
     grads, moved = ones(gpu.put, 600), ones(gpu.put, 600)
+    single.step(grads[:1])
     opt.step(grads)
     np.testing.assert_allclose([gpu.get(param)[0] for param in opt.params], [0.495] + [ONE_STEP] * 599, rtol=1e-6)
-    passes = [("optgen_pass_0", 600), ("optgen_pass_1", 600)]
+    passes = names(launches_of(driver, lambda: single.step(grads[:1])))
+    assert passes and "upload" not in passes
 
     def launched(*arguments, **hypers):
-        return [(each.name, each.blocks) for each in launches_of(driver, lambda: opt.step(*arguments, **hypers))]
+        return names(launches_of(driver, lambda: opt.step(*arguments, **hypers)))
 
     assert launched(grads) == passes
-    assert launched(grads, lr=0.1) == [("optgen_upload_496", 2), *passes]
-    assert launched(moved, lr=0.1) == [("optgen_upload_4088", 16), *passes]
+    assert launched(grads, lr=0.1) == ["upload", *passes]
+    assert launched(moved, lr=0.1) == ["upload", *passes]
 
 
 def test_a_step_neither_waits_nor_allocates_through_the_driver(gpu, driver):
@@ -147,9 +156,9 @@ def test_a_jitted_loop_uploads_its_tables_once_and_never_waits(driver, xla_strea
     train, params = jax_training(20, steps=3)
     syncs, results = driver.syncs, []
     launches = launches_of(driver, lambda: results.extend(jax.block_until_ready(train(params))))
-    passes = [("optgen_pass_0", 20), ("optgen_pass_1", 40)]
-    assert [(each.name, each.blocks) for each in launches][1:] == [("optgen_index", 1), *passes * 3]
-    assert launches[0].name == "optgen_upload_4088"
+    counts = collections.Counter(names(launches))
+    assert counts["upload"] == 1
+    assert {count for name, count in counts.items() if name.startswith("optgen_pass")} == {3}
     assert {(each.context, each.stream) for each in launches} == {(driver.primary[1], xla_stream)}
     assert driver.syncs == syncs
     assert driver.calls["cuCtxPushCurrent"] == driver.calls["cuCtxPopCurrent"]
@@ -180,3 +189,8 @@ def test_lowering_for_cuda_picks_the_kernels_unless_the_gpus_differ(driver, monk
     monkeypatch.setattr(driver, "capabilities", [90, 80])
     with pytest.warns(UserWarning, match="differ in compute capability"):
         assert "custom_call" not in lowered(3)
+
+
+def test_the_smoke_test_for_jax(xla_stream, tmp_path, capsys):
+    smoke.on_jax(smoke.compile_package(tmp_path), platform="cpu")
+    assert capsys.readouterr().out.count("the loss went") == 2

@@ -12,6 +12,7 @@ import pytest
 
 import optgen
 from optgen.runtime.native import ffi_choice
+from scripts.gpu.needs import has_jax_plugin
 
 SHAPES = {"scalar": (), "empty": (0, 3), "odd": (7, 33), "matrix": (64, 96), "long": (40_000,)}
 CALL = re.compile(r"custom.call.*optgen_step_")
@@ -19,6 +20,8 @@ CALL = re.compile(r"custom.call.*optgen_step_")
 
 @pytest.fixture(autouse=True, params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
+    if request.param == "gpu" and not has_jax_plugin():
+        pytest.skip("needs JAX's CUDA plugin")
     with jax.default_device(jax.devices(request.param)[0]):
         yield
 

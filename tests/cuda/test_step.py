@@ -8,58 +8,12 @@ import pytest
 
 import optgen
 from optgen.runtime.native.cuda_driver import driver
+from tests.cuda.kinds import Pair, draw
+from tests.support.rules import rule
 
 pytestmark = pytest.mark.gpu
 
-SHAPES = [(), (0, 3), (1,), (7, 33), (64, 96), (4099,)]
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def draw(seed, shapes=SHAPES, dtype="float32"):
-    random = np.random.default_rng(seed)
-    return [np.asarray(random.standard_normal(shape), dtype) for shape in shapes]
-
-
-class Pair:
-    """One optimizer on the GPU, and the reference beside it."""
-
-    def __init__(self, gpu, name, params, **settings):
-        self.gpu = gpu
-        self.opt = optgen.load(name)(list(map(gpu.put, params)), **settings)
-        self.reference = optgen.load(name)([param.copy() for param in params], backend="numpy", **settings)
-
-    def put(self, grad):
-        if isinstance(grad, optgen.Rows):
-            return optgen.Rows(*map(self.gpu.put, grad))
-        return None if grad is None else self.gpu.put(grad)
-
-    def step(self, grads):
-        self.reference.step(grads)
-        return self.opt.step(list(map(self.put, grads)))
-
-    def check(self, tolerance=1e-5):
-        for actual, expected in zip(self.opt.params, self.reference.params, strict=True):
-            actual = self.gpu.get(actual)
-            assert actual.dtype == expected.dtype
-            np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=tolerance, atol=tolerance)
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [("adamw", {}), ("adamw", {"max_grad_norm": 1.0}), ("lamb", {}), ("adafactor", {}), ("prodigy", {}), ("sgld", {})],
-    ids=["adamw", "clipped", "lamb", "adafactor", "prodigy", "sgld"],
-)
-def test_matches_the_reference(gpu, name, settings):
-    pair = Pair(gpu, name, draw(0), lr=0.1, **settings)
-    for seed in (1, 2, 3):
-        pair.step([None if (seed, index) == (2, 3) else grad for index, grad in enumerate(draw(seed))])
-    pair.check()
-
-
-def test_float64(gpu):
-    pair = Pair(gpu, "adamw", draw(0, dtype="float64"), lr=0.1)
-    pair.step(draw(1, dtype="float64"))
-    pair.check(1e-12)
 
 
 def test_layouts(gpu):
@@ -79,6 +33,7 @@ def test_layouts(gpu):
     np.testing.assert_allclose(gpu.get(on_gpu), flat, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.whole_gpu
 def test_more_than_2_to_the_31_elements(gpu):
     import torch
 
@@ -94,33 +49,6 @@ def test_more_than_2_to_the_31_elements(gpu):
     assert bits.min() == bits.max() == np.float16(0.5).view(np.uint16)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "settings"),
-    [("bfloat16", {}), ("float16", {"master_weights": True}), ("float32", {"state_dtype": "int8"})],
-    ids=["bfloat16", "master", "int8"],
-)
-def test_narrow_storage(gpu, dtype, settings):
-    """Both sides round with the same noise, so all but a few values, which fall near a tie, are the same."""
-    shapes = [(64, 96), (4099,)]
-    pair = Pair(gpu, "adamw", draw(0, shapes, dtype), lr=0.1, **settings)
-    for seed in (1, 2):
-        pair.step(draw(seed, shapes, dtype))
-    for actual, expected in zip(pair.opt.params, pair.reference.params, strict=True):
-        error = abs(gpu.get(actual).astype(float) - expected.astype(float))
-        assert np.quantile(error, 0.99) < 1e-5
-        assert error.max() < 0.05
-
-
-@pytest.mark.parametrize("lazy", [True, False], ids=["lazy", "every_row"])
-def test_sparse_rows(gpu, lazy):
-    pair = Pair(gpu, "adamw", draw(0, [(700, 12)]), lr=0.1, lazy=lazy)
-    for seed in (1, 2):
-        ids = np.random.default_rng(seed).zipf(1.3, 3000) % 700
-        # Eighths, whose sums are exact in any order.
-        pair.step([optgen.Rows(ids, np.round(8 * draw(seed, [(3000, 12)])[0]) / 8)])
-    pair.check()
-
-
 def test_a_bad_row_id_skips_its_step_and_raises_at_a_later_one(gpu):
     pair = Pair(gpu, "adamw", draw(0, [(50, 4)]), lr=0.1, lazy=True)
     good, bad = (optgen.Rows(np.array([3, last]), *draw(1, [(2, 4)])) for last in (49, 50))
@@ -133,16 +61,16 @@ def test_a_bad_row_id_skips_its_step_and_raises_at_a_later_one(gpu):
     pair.check()
 
 
-@pytest.mark.parametrize(("matmul_dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 1e-2)])
-def test_matrix_products(gpu, matmul_dtype, tolerance):
-    shapes = [(32, 48), (32, 48), (64, 16)]
-    pair = Pair(gpu, "muon", draw(0, shapes), lr=0.2, matmul_dtype=matmul_dtype)
+def test_a_bfloat16_product_whose_result_is_not_rounded(gpu):
     if gpu.name == "pycuda":
-        with pytest.raises(optgen.BackendError, match="no matrix products"):
-            pair.step(draw(1, shapes))
-        return
-    pair.step(draw(1, shapes))
-    pair.check(tolerance)
+        pytest.skip("PyCUDA has no matrix products")
+    Optimizer, shapes = rule("param -= (grad @ transpose(grad)) @ grad"), [(16, 24), (16, 24), (40, 8)]
+    # Small integers, so that each product and the operand that it becomes are exact in bfloat16.
+    grads = [np.clip(np.round(grad), -2, 2) for grad in draw(1, shapes)]
+    opt = Optimizer([gpu.put(np.zeros_like(grad)) for grad in grads], matmul_dtype="bfloat16")
+    opt.step(list(map(gpu.put, grads)))
+    for param, grad in zip(opt.params, grads, strict=True):
+        np.testing.assert_allclose(gpu.get(param), -grad @ grad.T @ grad, rtol=2**-8)
 
 
 def test_a_checkpoint_resumes(gpu, tmp_path):

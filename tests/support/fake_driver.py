@@ -209,6 +209,14 @@ class FakeDriver:
         require(0 <= number < len(self.capabilities), INVALID_DEVICE)
         out[0] = number
 
+    @driver_call(c_void_p, c_int, c_int)
+    def cuDeviceGetName(self, out, size, device):
+        ctypes.memmove(out, b"fake driver\0", min(size, 12))
+
+    @driver_call(OUT_WORD, c_int)
+    def cuDeviceTotalMem(self, out, device):
+        out[0] = 8 * 2**30
+
     @driver_call(OUT_INT, c_int, c_int)
     def cuDeviceGetAttribute(self, out, attribute, device):
         out[0] = dict(zip((75, 76), divmod(self.capabilities[device], 10), strict=True))[attribute]

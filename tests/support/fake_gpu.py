@@ -16,9 +16,15 @@ def pytest_plugin_registered(plugin):
         plugin.has_gpu = lambda: True
 
 
-def pytest_sessionstart():
+def install():
+    """Also for a process that pytest does not run."""
     for fake in (GPU, fake_cupy, fake_pycuda):
         fake.install()
+    GPU.stack[:] = GPU.primary[:1]
+
+
+def pytest_sessionstart():
+    install()
 
 
 @pytest.fixture(autouse=True)

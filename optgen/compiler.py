@@ -87,7 +87,13 @@ def specialize(lowered: Lowered, storage: Storage, access: Access = Access.DENSE
     def stored(program: Program, stochastic: bool) -> Program:
         return replace(narrow(program, codecs, stochastic), matmul_dtype=storage.matmul or dtype)
 
-    program, initialization = split_lazy(lowered, access) if access.is_lazy else (lowered.program, None)
+    program, firsts = split_lazy(lowered, access) if access.is_lazy else (lowered.program, None)
+    initialization = None
+    if firsts is not None:
+        # Narrowed beside the step's other stores, each state is rounded with the noise that a dense step gives it.
+        whole = stored(replace(firsts, stores={**program.stores, **firsts.stores}), stochastic=True)
+        arrays = (operand for state in firsts.stores for operand in codecs.get(state, Codec(state, dtype)).operands)
+        initialization = replace(whole, stores={operand: whole.stores[operand] for operand in arrays})
     evaluation = None
     if lowered.evaluation is not None:
         evaluation = stored(lowered.evaluation, stochastic=False)
@@ -95,7 +101,7 @@ def specialize(lowered: Lowered, storage: Storage, access: Access = Access.DENSE
         evaluation = replace(evaluation, stores={o: v for o, v in evaluation.stores.items() if o.role == "param"})
     return Specialized(
         replace(stored(program, stochastic=True), access=access),
-        initialization and stored(initialization, stochastic=False),
+        initialization,
         evaluation,
         codecs,
         formats,

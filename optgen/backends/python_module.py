@@ -40,14 +40,17 @@ class VariantEntry(NamedTuple):
     across_rows: str  # for each reduction across the blocks of a table: how they combine, and one block's function
 
 
-def emit_module(unit: Unit, flavor: Flavor, /, **standalone: Any) -> str:
-    """The module's `run` steps a list of its `Tensor`s. `standalone` is the context of the API around that."""
-    return _Emitter(unit, flavor).source(standalone)
+def emit_module(unit: Unit, flavor: Flavor, has_shards: bool = False, /, **standalone: Any) -> str:
+    """The module's `run` steps a list of its `Tensor`s. `standalone` is the context of the API around that.
+
+    With `has_shards` the module runs inside `shard_map`, and each tensor says along which mesh axes it is split.
+    """
+    return _Emitter(unit, flavor, has_shards).source(standalone)
 
 
 @functools.lru_cache(maxsize=128)
-def load_module(unit: Unit, flavor: Flavor) -> types.ModuleType:
-    return execute(emit_module(unit, flavor))
+def load_module(unit: Unit, flavor: Flavor, has_shards: bool = False) -> types.ModuleType:
+    return execute(emit_module(unit, flavor, has_shards))
 
 
 @functools.lru_cache(maxsize=128)
@@ -70,11 +73,11 @@ def dict_lines(entries: Mapping[str, str], before: str = "return ", after: str =
 
 
 class _Emitter:
-    def __init__(self, unit: Unit, flavor: Flavor) -> None:
+    def __init__(self, unit: Unit, flavor: Flavor, has_shards: bool) -> None:
         self.unit = unit
         self.is_jax = flavor == "jax"
         totals = {gather: f"model.totals[{index}]" for index, gather in enumerate(unit.gathers)}
-        self.printer = Printer("jnp" if self.is_jax else "np", unit.labels, totals)
+        self.printer = Printer("jnp" if self.is_jax else "np", unit.labels, totals, has_shards=has_shards)
         self.functions: list[Function] = []
 
     def source(self, standalone: Mapping[str, Any]) -> str:
@@ -96,6 +99,7 @@ class _Emitter:
             accesses={variant.access for variant in variants} - {Access.DENSE.value},
             calls={call for function in functions for line in function.lines for call in _CALL.findall(line)},
             has_bfloat16="bfloat16" in dtypes,
+            has_shards=self.printer.has_shards,
             block=BLOCK,
             padding_id=PADDING_ID,
             standalone=standalone,

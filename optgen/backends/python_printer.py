@@ -16,7 +16,20 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from optgen.backends.render import Names
-from optgen.ir.node import ACROSS, COLUMN_AXIS, DOWN, ROW_AXIS, Level, Node, Operand, find, in_order
+from optgen.ir.node import (
+    ACROSS,
+    BATCH_AXIS,
+    COLUMN_AXIS,
+    COLUMNS_DOWN,
+    DOWN,
+    ROW_AXIS,
+    ROWS_ACROSS,
+    Level,
+    Node,
+    Operand,
+    find,
+    in_order,
+)
 from optgen.ir.ops import IDENTITIES, OPS, REDUCTIONS, Type
 
 Binds = IntEnum("Binds", "COMPARISON OR XOR AND SHIFT SUM PRODUCT UNARY POWER ATOM")
@@ -62,7 +75,7 @@ SPELLINGS: dict[str, Code] = {
 _CASTS = {"float32": "f32", "float64": "f64"}
 _MODULE_NAMES = """math np jnp computed_once f32 f64 u32 tensor model batch rows columns shape name hypers axis_length
 matrices named pattern from_pattern positions block_max per_element per_block product sum_of sum_squares_of amax_of
-amin_of touched is_known across_rows rounded maximum minimum"""
+amin_of touched is_known across_rows rounded maximum minimum across_shards"""
 RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_MODULE_NAMES.split()])
 _WIDEST = 7  # names and numbers in one expression, past which a part of it gets a line of its own
 
@@ -115,6 +128,7 @@ class Printer:
     matmul_dtype: str = "float64"
     has_matrices: bool = False  # whether arrays are seen as (*batch, rows, columns)
     has_padding: bool = False  # whether some rows are only there to keep shapes static
+    has_shards: bool = False  # whether an array may be one shard of its tensor, under shard_map
     on_host: bool = False  # whether the function takes `shape`, `name` and `hypers` in place of a tensor
     extremes: frozenset[Node] = frozenset()  # those that need a spelling of their own to keep a NaN
 
@@ -228,9 +242,10 @@ class Printer:
         if node.op == "load":
             return self._load(node.attribute, owner)
         kind, axis = node.attribute
+        shape = "tensor.whole_shape" if self.has_shards else f"{owner}shape"
         if kind == "extent":
-            return f"{self._cast(node.level)}(axis_length({owner}shape, {axis}))"
-        facts = {"ndim": f"len({owner}shape)", "numel": f"math.prod({owner}shape)", "index": "tensor.index"}
+            return f"{self._cast(node.level)}(axis_length({shape}, {axis}))"
+        facts = {"ndim": f"len({shape})", "numel": f"math.prod({shape})", "index": "tensor.index"}
         return f"{self._cast(node.level)}({facts[kind]})"
 
     def _load(self, operand: Operand, owner: str) -> str:
@@ -285,7 +300,12 @@ class Printer:
                 x = f"touched({x}, tensor, {literal(IDENTITIES[REDUCTIONS[node.op]])})"
             axes = tuple(axis for axis, bits in ((-2, DOWN), (-1, ACROSS)) if reduced & bits)
             axis = "" if node.level == Level.TENSOR else f", axis={axes[0] if len(axes) == 1 else axes}"
-            return f"{node.op}_of({x}{axis})"
+            text = f"{node.op}_of({x}{axis})"
+            if not self.has_shards:
+                return text
+            crossed = {"batch": BATCH_AXIS, "rows": ROW_AXIS | ROWS_ACROSS, "columns": COLUMN_AXIS | COLUMNS_DOWN}
+            kinds = tuple(kind for kind, bits in crossed.items() if reduced & bits)
+            return f"across_shards({text}, tensor, {quoted(REDUCTIONS[node.op])}, {literal(kinds)})"
         if node.op == "matmul":
             return f"{self._cast(node.level)}(product({x}, {others[0]}, {quoted(self.matmul_dtype)}))"
         if node.op == "rounded":

@@ -12,7 +12,7 @@ import optax
 
 from optgen.backends.python_module import load_module
 from optgen.errors import ArrayError
-from optgen.ir.program import FLAG_SUFFIX
+from optgen.ir.program import STEP
 from optgen.optax.derivatives import differentiated_as
 from optgen.optax.plan import Plan
 from optgen.optax.rewrites import DELTA
@@ -67,6 +67,8 @@ def _call(compiled: Callable[[Plan, Held, Given], Any], plan: Plan, held: Held, 
 
 
 def _advance(plan: Plan, held: Held, given: Given, platform: str | None = None, may_loop: bool = True) -> Held:
+    if plan.unit is None:  # a step with nothing to do is not a skipped one
+        held = held._replace(model=held.model | {STEP.name: optax.safe_increment(held.model[STEP.name])})
     if plan.initialization is not None:
         _, applied = _run(plan, held, given)  # XLA drops the rest of this trial
         held = _initialized(plan.initialization, held, given, applied, may_loop)
@@ -92,8 +94,8 @@ _new_params = jax.jit(differentiated_as(_evaluate, _evaluate), static_argnums=0)
 
 def _initialized(plan: Plan, held: Held, given: Given, applied: Any, may_loop: bool) -> Held:
     """Gives every row of the lazy tables its first state, in the first step that applies."""
-    flags = {operand.name for member in plan.members for operand in member.shared if operand.name.endswith(FLAG_SUFFIX)}
-    is_due = applied & jnp.any(jnp.array([held.model[flag] == 0 for flag in sorted(flags)]))
+    flags = {operand.name for member in plan.members for operand in member.shared if operand != STEP}
+    is_due = applied & jnp.any(jnp.array([held.model[flag] < 1 for flag in sorted(flags)]))
 
     def holding(tables: dict[int, Arrays]) -> Held:
         return held._replace(states=[tables.get(index, state) for index, state in enumerate(held.states)])
@@ -113,16 +115,18 @@ def _run(plan: Plan, held: Held, given: Given, platform: str | None = None) -> t
     """The new arrays, and whether the step applied."""
     if plan.unit is None:
         return held, True
-    module = load_module(plan.unit, "jax")
+    has_shards = any(member.mesh_axes for member in plan.members)
+    module = load_module(plan.unit, "jax", has_shards)
     tensors = []
-    for index, variant, view, own, shared in plan.members:
+    for index, variant, view, own, shared, mesh_axes in plan.members:
         param = held.params[index]
         state = {operand.name: held.states[index][operand.name] for operand, _ in own}
         state |= {operand.name: held.model[operand.name] for operand in shared}
         stores = plan.unit.variants[variant].stores
         state |= {operand.name: jnp.zeros_like(param, operand.dtype) for operand in stores if operand.name == DELTA}
         grad, inputs = given.grads[index], given.inputs[index]
-        tensors.append(module.Tensor(variant, index, param.shape, view, param, grad, state, given.hypers, inputs))
+        fields = (variant, index, param.shape, view, param, grad, state, given.hypers, inputs)
+        tensors.append(module.Tensor(*fields, mesh_axes) if has_shards else module.Tensor(*fields))
     run: Any = module.run if platform is None else functools.partial(ffi.run, platform, plan.bound.members)
     results, model, applied, reports = run(tensors, given.hypers, held.model)
     params, states = list(held.params), list(held.states)

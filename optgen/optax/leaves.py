@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,16 +12,26 @@ import numpy as np
 
 from optgen.errors import ArrayError, UsageError
 from optgen.optax.plan import Kind, Leaf
+from optgen.optax.shards import Split
 from optgen.rows import Rows
 from optgen.runtime.gradients import RowsSignature
 from optgen.runtime.libraries.base import Layout, dense_strides
 from optgen.runtime.whole_array import check_ids
 
+_BOXES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))  # which wrap one array, as their `value`
+_BOXED = jax.tree_util.GetAttrKey("value")
+
 
 def flatten(params: Any) -> tuple[list[str], list[Any], Any]:
     """The leaves' names, such as "encoder/0/kernel"; the leaves; and the structure."""
     leaves, structure = jax.tree.flatten_with_path(params)
-    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+    paths = [path for path, _ in leaves]
+    if any(path[-1:] == (_BOXED,) for path in paths):
+        # nnx hands `init` its Variables and `update` their bare arrays, so a box must add nothing to a name.
+        kinds = tuple(getattr(sys.modules[module], name) for module, name in _BOXES if module in sys.modules)
+        boxes = {path for path, _ in jax.tree.leaves_with_path(params, lambda node: isinstance(node, kinds))}
+        paths = [path[:-1] if path[:-1] in boxes else path for path in paths]
+    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
     arrays = [as_array(leaf, f"parameter {name!r}") for name, (_, leaf) in zip(names, leaves, strict=True)]
     return names, arrays, structure
 
@@ -63,9 +74,10 @@ def as_gradient(value: Any, name: str) -> Any:
     return Rows(ids, as_array(value.values, label))
 
 
-def describe(name: str, kind: Kind, param: Any, grad: Any, inputs: Mapping[str, Any]) -> Leaf:
+def describe(name: str, kind: Kind, param: Any, grad: Any, inputs: Mapping[str, Any], split: Split) -> Leaf:
     signature = _rows_signature(f"parameter {name!r}", param.shape, grad) if isinstance(grad, Rows) else _layout(grad)
-    return Leaf(name, kind, _layout(param), signature, tuple((key, _layout(array)) for key, array in inputs.items()))
+    layouts = tuple((key, _layout(array)) for key, array in inputs.items())
+    return Leaf(name, kind, _layout(param), signature, layouts, split)
 
 
 def _layout(array: Any) -> Layout:

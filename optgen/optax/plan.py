@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from optgen.compiler import Storage, optimize, specialize, working_dtype
+from optgen.compiler import Specialized, Storage, optimize, specialize, working_dtype
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
 from optgen.ir.link import Unit, link
-from optgen.ir.node import Hyper, Level, Node, Operand, find
+from optgen.ir.node import Hyper, Level, Node, Operand, find, load
 from optgen.ir.program import FLAG_SUFFIX, STEP, Program
 from optgen.language.diagnostics import SpecError
 from optgen.language.settings import Variant
 from optgen.language.spec import Spec
 from optgen.lowering.lower import lower_every_shape
-from optgen.optax.rewrites import DELTA, with_delta, with_state_dtypes, without_zeros
+from optgen.optax.first_values import flag_names, keeping_edits
+from optgen.optax.rewrites import DELTA, with_delta, with_known_zeros, with_state_dtypes, without_terms
+from optgen.optax.shards import Split, check_split
 from optgen.runtime import runner
 from optgen.runtime.binding import Binding, bind
 from optgen.runtime.gradients import RowsSignature
 from optgen.runtime.groups import RuntimeSettings
 from optgen.runtime.libraries.base import Layout
-from optgen.runtime.tensor import Tensor
+from optgen.runtime.tensor import Shard, Tensor
 
-Purpose = Literal["update", "step", "evaluate"]
+# A "conditional update" is one whose deltas must have the gradients' dtypes.
+Purpose = Literal["update", "conditional update", "step", "evaluate"]
 
 
 class Kind(NamedTuple):
@@ -35,6 +39,7 @@ class Kind(NamedTuple):
     variant: Variant
     runtime: RuntimeSettings
     known: tuple[tuple[Hyper, float], ...]
+    absent: frozenset[Hyper]  # zeros that stand for a term that the rule does not have for this leaf
     dtypes: tuple[tuple[str, str], ...]  # of single states, by name
 
 
@@ -44,6 +49,7 @@ class Leaf(NamedTuple):
     param: Layout
     grad: Layout | RowsSignature
     inputs: tuple[tuple[str, Layout], ...]
+    split: Split
 
 
 class Member(NamedTuple):
@@ -52,6 +58,7 @@ class Member(NamedTuple):
     view: tuple[int, ...]
     own: tuple[tuple[Operand, tuple[int, ...]], ...]  # its states, and their shapes
     shared: tuple[Operand, ...]
+    mesh_axes: tuple[tuple[str, ...], ...]  # that split each of its axes, under shard_map
 
 
 @dataclass(frozen=True)
@@ -79,9 +86,9 @@ class Plan(NamedTuple):
         return any(operand.role == "param" for program in variants for operand in program.operands)
 
 
-def is_shared(operand: Operand) -> bool:
+def is_shared(operand: Operand, flags: Collection[str]) -> bool:
     """Every leaf takes part in every step, so one count and one set of flags serve the whole tree."""
-    return operand.level == Level.MODEL or operand == STEP or operand.name.endswith(FLAG_SUFFIX)
+    return operand.level == Level.MODEL or operand == STEP or operand.name in flags
 
 
 @functools.lru_cache(maxsize=64)
@@ -89,9 +96,9 @@ def make_plan(spec: Spec, leaves: tuple[Leaf, ...], purpose: Purpose) -> Plan:
     bindings = [_bind(spec, leaf) for leaf in leaves]
     specialized = [binding.specialized for binding in bindings]
     if purpose == "evaluate":
-        return _linked(leaves, bindings, [each.evaluation for each in specialized], as_delta=False)
-    plan = _linked(leaves, bindings, [each.program for each in specialized], as_delta=purpose == "update")
-    initialization = _linked(leaves, bindings, [each.initialization for each in specialized], as_delta=False)
+        return _linked(leaves, bindings, [each.evaluation for each in specialized], purpose)
+    plan = _linked(leaves, bindings, [each.program for each in specialized], purpose)
+    initialization = _linked(leaves, bindings, [each.initialization for each in specialized], "step")
     return plan._replace(initialization=initialization if initialization.members else None)
 
 
@@ -109,51 +116,74 @@ def possible_programs(spec: Spec, kind: Kind, inputs: frozenset[str]) -> list[Pr
 
 
 def _bind(spec: Spec, leaf: Leaf) -> Binding:
-    variant, runtime, hypers, dtypes = leaf.kind
+    variant, runtime, hypers, _, dtypes = leaf.kind
     if runtime.state_dtype is None and working_dtype(leaf.param.dtype) == "float32":
         # Beside bfloat16 params all state is bfloat16, unless some is asked to be wider.
         runtime = runtime._replace(state_dtype="float32" if {dtype for _, dtype in dtypes} - {"bfloat16"} else None)
-    known = Known(leaf.param.shape, leaf.name, dict(hypers))
+    # A split table is bound as a table of its own, since its ids count from its own first row.
+    split = leaf.split if isinstance(leaf.grad, Layout) else Split()
+    known = Known(split.whole(leaf.param.shape), leaf.name, dict(hypers))
+    shard = Shard(known.shape, (), tuple((axis, None) for axis in split.axes)) if split.axes else None
     label = f"parameter {leaf.name!r}" if leaf.name else "the parameter"
-    return bind(spec, variant, runtime, known, leaf.param, leaf.grad, dict(leaf.inputs), label=label)
+    binding = bind(spec, variant, runtime, known, leaf.param, leaf.grad, dict(leaf.inputs), shard, label)
+    check_split(leaf.split, binding, label)
+    return binding
 
 
 @functools.lru_cache(maxsize=512)
 def _adapted(
-    program: Program, zeros: frozenset[Hyper], dtypes: tuple[tuple[str, str], ...], delta_dtype: str | None
+    program: Program,
+    specialized: Specialized,
+    zeros: frozenset[Hyper],
+    absent: frozenset[Hyper],
+    unbounded: frozenset[str],
+    dtypes: tuple[tuple[str, str], ...],
+    delta_dtype: str | None,
 ) -> Program:
-    program = with_state_dtypes(without_zeros(program, zeros), dict(dtypes))
+    states = specialized.program.states
+    values = {o.name: load(o) for o in states} | {o.name: codec.decode() for o, codec in specialized.codecs.items()}
+    program = keeping_edits(program, {flag: values[flag.removesuffix(FLAG_SUFFIX)] for flag in flag_names(states)})
+    program = with_known_zeros(without_terms(program, absent, unbounded), zeros, unbounded)
+    program = with_state_dtypes(program, dict(dtypes))
     return optimize(with_delta(program, delta_dtype) if delta_dtype else program)
 
 
-def _delta_dtype(leaf: Leaf) -> str:
-    """optax's conditional wrappers need the gradient's. In 16 bits, a delta under half of its weight is still exact."""
-    is_narrow = leaf.grad.dtype == leaf.param.dtype and not leaf.kind.runtime.master_weights
-    return leaf.param.dtype if is_narrow else working_dtype(leaf.param.dtype)
+def _delta_dtype(leaf: Leaf, purpose: Purpose) -> str | None:
+    """In 16 bits, a delta under half of its weight is still exact."""
+    if purpose == "conditional update":
+        return leaf.grad.dtype
+    if purpose == "update":
+        is_narrow = leaf.grad.dtype == leaf.param.dtype and not leaf.kind.runtime.master_weights
+        return leaf.param.dtype if is_narrow else working_dtype(leaf.param.dtype)
+    return None
 
 
 def _linked(
-    leaves: Sequence[Leaf], bindings: Sequence[Binding], programs: Sequence[Program | None], as_delta: bool
+    leaves: Sequence[Leaf], bindings: Sequence[Binding], programs: Sequence[Program | None], purpose: Purpose
 ) -> Plan:
     variants: dict[Program, int] = {}
     members, bound = [], []
+    flags = flag_names({state for each in {b.specialized for b in bindings} for state in each.program.states})
     for index, (leaf, binding, given) in enumerate(zip(leaves, bindings, programs, strict=True)):
         if given is None:
             continue
-        zeros = frozenset(hyper for hyper, value in leaf.kind.known if value == 0)
-        program = _adapted(given, zeros, leaf.kind.dtypes, _delta_dtype(leaf) if as_delta else None)
-        own = tuple((o, binding.shape_of(o)) for o in program.states if not is_shared(o) and o.name != DELTA)
-        shared = tuple(filter(is_shared, program.tensor_states))
-        members.append(Member(index, variants.setdefault(program, len(variants)), binding.viewed, own, shared))
+        kind, delta_dtype = leaf.kind, _delta_dtype(leaf, purpose)
+        zeros = frozenset(hyper for hyper, value in kind.known if value == 0)
+        unbounded = kind.variant.inputs | {hyper.name for hyper, value in kind.known if math.isinf(value)}
+        program = _adapted(given, binding.specialized, zeros, kind.absent, unbounded, kind.dtypes, delta_dtype)
+        own = tuple((o, binding.shape_of(o)) for o in program.states if not is_shared(o, flags) and o.name != DELTA)
+        shared = tuple(operand for operand in program.tensor_states if is_shared(operand, flags))
+        variant = variants.setdefault(program, len(variants))
+        members.append(Member(index, variant, binding.viewed, own, shared, leaf.split.mesh_axes))
         bound.append(runner.Member(index, Tensor(None, index), binding, program))
-    _check_flags(variants)
+    _check_flags(variants, flags)
     return Plan(link(tuple(variants)) if variants else None, tuple(members), Bound(bound))
 
 
-def _check_flags(programs: Iterable[Program]) -> None:
+def _check_flags(programs: Iterable[Program], flags: Collection[str]) -> None:
     agreed: dict[Operand, Node] = {}
     for flag, value in (store for program in programs for store in program.stores.items()):
-        if flag.name.endswith(FLAG_SUFFIX) and (agreed.setdefault(flag, value) is not value or find([value], ["fact"])):
+        if flag.name in flags and (agreed.setdefault(flag, value) is not value or find([value], ["fact"])):
             raise SettingError(
                 f"the state `{flag.name.removesuffix(FLAG_SUFFIX)}` would start at different steps for different "
                 "tensors: give plain numbers for the hypers in the conditions above it"

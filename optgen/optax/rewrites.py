@@ -1,30 +1,47 @@
 """What the optax adapter changes in a specialized program."""
 
+import functools
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from optgen.ir.node import Hyper, Level, Node, Operand, apply, const, find, in_order, load
+from optgen.ir.node import FALSE, Hyper, Level, Node, Operand, apply, const, in_order, load, rewrite
 from optgen.ir.program import Program
 
 DELTA = "param.delta"  # the state that `with_delta` stores to, which starts each step as zeros
 _ZERO = const(0)
+_KEEP_FINITE = ("add", "sub", "mul", "neg", "abs", "sign", "min", "max", "tanh")
 
 
-def without_zeros(program: Program, zeros: Collection[Hyper]) -> Program:
-    """Drops the terms that hypers of zero switch off, so that a rule with no decay does not read the params."""
+def without_terms(program: Program, zeros: Collection[Hyper], unbounded: Collection[str]) -> Program:
+    """Sets these hypers to zero, and drops their products with the weights, so that no decay reads no params.
 
-    def rule(node: Node) -> Node:
-        if node.op == "hyper" and node.attribute in zeros:
-            return _ZERO
-        if node.op not in ("add", "mul") or _ZERO not in node.arguments:
-            return node
-        other = node.arguments[node.arguments[0] is _ZERO]
-        if node.op == "add":
-            return other
-        # Zero times a bad gradient is still NaN.
-        return node if any(x.attribute.role == "grad" for x in find([other], ["load"])) else _ZERO
+    The weights are taken to be finite. `unbounded` names the hypers and inputs that may not be.
+    """
+    return program.rewritten(functools.partial(_folded, zeros, unbounded, {"param"}))
 
-    return program.rewritten(rule)
+
+def with_known_zeros(program: Program, zeros: Collection[Hyper], unbounded: Collection[str]) -> Program:
+    """Settles the conditions and factors that these hypers decide, such as `1 - lr * weight_decay`.
+
+    No result changes. A zero itself stays a hyper, since it has a sign, and zero times an array can be NaN.
+    """
+    folded = rewrite(program.roots, functools.partial(_folded, zeros, unbounded, set()))
+    settled = {node: new for node, new in folded.items() if new.op == "const" and (new.attribute or new is FALSE)}
+    return program.substituted(settled)
+
+
+def _folded(zeros: Collection[Hyper], unbounded: Collection[str], finite_roles: Collection[str], node: Node) -> Node:
+    def is_finite(part: Node) -> bool:
+        if part.op == "load":
+            return part.attribute.role in finite_roles
+        if part.op == "hyper":
+            return part.attribute.name not in unbounded
+        return math.isfinite(part.attribute) if part.op == "const" else part.op in _KEEP_FINITE
+
+    is_zero = node.op == "hyper" and node.attribute in zeros
+    is_product = node.op == "mul" and _ZERO in node.arguments
+    return _ZERO if is_zero or (is_product and all(map(is_finite, in_order([node])))) else node
 
 
 def with_state_dtypes(program: Program, dtypes: Mapping[str, str]) -> Program:
@@ -41,6 +58,9 @@ def with_delta(program: Program, dtype: str) -> Program:
     old, new = load(param), stores.pop(param)
     # A 16-bit weight is already rounded, and the difference of the two is what lands `apply_updates` on it.
     delta = _difference(new, old) if param.dtype == program.dtype else apply("sub", new, old)
+    if param.dtype == program.dtype and new is not old and new in in_order(stores.values()):
+        # A state that has seen the new weight, as a compensated sum does, is right only if the delta lands on it.
+        delta = apply("select", apply("eq", apply("add", old, delta), new), delta, apply("sub", new, old))
     return replace(program, stores={Operand("state", DELTA, Level.ELEMENT, dtype): delta, **stores})
 
 
@@ -48,6 +68,7 @@ def _difference(new: Node, old: Node) -> Node:
     """`new - old`, with `old` cancelled in the algebra: in floats, the update would lose all that rounding it does."""
     deltas = {old: _ZERO}  # for the values that carry `old` on
     scalings = {old: 0}  # how often it was multiplied on the way; the least scaled term of a sum is the weights
+    finite_old = apply("select", apply("isfinite", old), old, 0)  # an infinite weight stays so as it decays
 
     def delta(node: Node) -> Node:
         return deltas[node] if node in deltas else apply("sub", node, old)
@@ -59,10 +80,12 @@ def _difference(new: Node, old: Node) -> Node:
         carrier = min((x for x in carriers if x in deltas), key=scalings.__getitem__, default=None)
         if carrier is None:
             continue
-        scalings[node] = scalings[carrier] + (node.op == "mul")
         other = node.arguments[node.arguments[0] is carrier]
+        if node.op in ("add", "sub") and carrier is not old and other.level.within(Level.TENSOR):
+            continue  # adding a large number and taking it away again is a way to round
+        scalings[node] = scalings[carrier] + (node.op == "mul")
         if node.op == "mul":
-            shrinkage = apply("mul", old, apply("sub", other, 1))
+            shrinkage = apply("mul", finite_old, apply("sub", other, 1))
             scaled = _ZERO if deltas[carrier] is _ZERO else apply("mul", deltas[carrier], other)
             deltas[node] = scaled if other is const(1) else _sum("add", scaled, shrinkage)
         elif node.op in ("add", "sub"):

@@ -47,7 +47,11 @@ class Rule:
         for name in all_settings(spec, "option"):
             if isinstance(settings.get(name), jax.Array):
                 raise SettingError(f"`{name}` is compiled in: under inject_hyperparams, name it in static_args")
+        settings = dict(settings)
+        self.partition_specs = settings.pop("partition_specs", None)
         self._values = resolve_settings(spec, settings)
+        # optax's adam has no decay at all, though its spec has one for adamw.
+        self._lacks_decay = "weight_decay" not in settings
         seed = self._values.get("seed", 0)
         is_traced = isinstance(seed, jax.Array)
         self._runtime = check_runtime_settings(self._values | {"seed": 0 if is_traced else seed})._replace(seed=0)
@@ -65,26 +69,33 @@ class Rule:
             numbers[name] = _sampled(setting, check_value(setting, value), count)
         return numbers | {SEED.name: self._seed}
 
-    def kinds(self, params: Any, numbers: Mapping[str, Any], inputs: Collection[str]) -> list[Kind]:
-        """One for each leaf, in a step that is given these inputs."""
+    def kinds(
+        self, params: Any, numbers: Mapping[str, Any], inputs: Collection[str], has_params: bool = True
+    ) -> list[Kind]:
+        """One for each leaf, in a step that is given these inputs. Without params, a zero decay counts as none."""
         length = len(jax.tree.leaves(params))
         if not length:
             return []
         choices = list(zip(*(mask.leaves(params) for mask in self._masks), strict=True)) or [()] * length
-        kinds = {choice: self._kind(numbers, inputs, choice) for choice in set(choices)}
+        kinds = {choice: self._kind(numbers, inputs, choice, has_params) for choice in set(choices)}
         return [kinds[choice] for choice in choices]
 
     def every_kind(self, numbers: Mapping[str, Any], inputs: Collection[str]) -> list[Kind]:
         choices = itertools.product((True, False), repeat=len(self._masks))
-        return [self._kind(numbers, inputs, choice) for choice in choices]
+        return [self._kind(numbers, inputs, choice, True) for choice in choices]
 
-    def _kind(self, numbers: Mapping[str, Any], inputs: Collection[str], chosen: Iterable[bool]) -> Kind:
+    def _kind(
+        self, numbers: Mapping[str, Any], inputs: Collection[str], chosen: Iterable[bool], has_params: bool
+    ) -> Kind:
         """For a leaf that each mask has chosen or not."""
         masked = {
             k: x for mask, keep in zip(self._masks, chosen, strict=True) if not keep for k, x in mask.otherwise.items()
         }
         variant = variant_of(self.spec, {**self._values, **numbers, **masked}, inputs)
-        return Kind(variant, self._runtime, tuple(known_hypers(self.spec, self._values | masked).items()), self._dtypes)
+        known = known_hypers(self.spec, self._values | masked)
+        off = {*masked, *["weight_decay"] * self._lacks_decay}
+        absent = frozenset(h for h, value in known.items() if value == 0 and (h.name in off or not has_params))
+        return Kind(variant, self._runtime, tuple(known.items()), absent, self._dtypes)
 
 
 def _sampled(setting: Setting, value: Any, count: Any) -> Any:

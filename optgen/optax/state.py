@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +10,22 @@ import jax.numpy as jnp
 import optax
 
 from optgen.errors import ArrayError
+from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.node import Level, Operand
 from optgen.ir.program import STEP
 from optgen.language.diagnostics import SpecError
+from optgen.optax.first_values import first_fill, flag_names
 from optgen.optax.leaves import describe, flatten
 from optgen.optax.plan import Plan, is_shared, make_plan, possible_programs
 from optgen.optax.rule import Rule
+from optgen.optax.shards import Split, splits_of, varying_axes
 from optgen.runtime.libraries.jax import LIBRARY
+
+_ADVICE = (
+    "it was made for other params or settings, or update() was not given the params. "
+    "tx.convert_state(state, params) converts a state of other settings or dtypes"
+)
+_SCALAR_DTYPES = (jnp.dtype("float32"), jnp.dtype("float64"))
 
 
 class State(NamedTuple):
@@ -25,13 +34,19 @@ class State(NamedTuple):
     model: dict[str, jax.Array]  # `step`, which counts the applied updates, and the rule's model-level state
     reports: dict[str, jax.Array]  # of the last call, such as "grad_norm"
 
+    @property
+    def skipped(self) -> jax.Array:
+        """The calls so far that changed nothing: for a bad row id, a non-finite gradient, or any other `skip`."""
+        return self.count - self.model[STEP.name]
+
 
 def initial_state(rule: Rule, tree: Any) -> State:
     names, params, structure = flatten(tree)
     like = params[0] if params else None
     count = _full(like, (), "int32", 0)
     operands, reports = [STEP], set[str]()
-    arrays: dict[tuple[str, int], Any] = {}
+    wanted: dict[tuple[str, int], tuple[Operand, tuple[int, ...]]] = {}  # by name and leaf
+    splits = splits_of(rule.partition_specs, tree, params, params)
     numbers = rule.numbers(count, {})
     # A state that only some steps reach must be there from the start, so plan with every input and with none.
     for inputs in (frozenset(rule.inputs), frozenset[str]()):
@@ -39,7 +54,8 @@ def initial_state(rule: Rule, tree: Any) -> State:
             for program in possible_programs(rule.spec, kind, inputs):
                 operands += program.states
                 reports.update(program.reports)
-        leaves = tuple(map(describe, names, rule.kinds(tree, numbers, inputs), params, params, [{}] * len(params)))
+        kinds = rule.kinds(tree, numbers, inputs)
+        leaves = tuple(map(describe, names, kinds, params, params, [{}] * len(params), splits))
         try:
             plan = make_plan(rule.spec, leaves, "step")
         except SpecError:
@@ -51,40 +67,65 @@ def initial_state(rule: Rule, tree: Any) -> State:
         for member in plan.members:
             for operand, shape in member.own:
                 operands.append(operand)
-                if (operand.name, member.index) not in arrays:
-                    arrays[operand.name, member.index] = _full(params[member.index], shape, operand.dtype, operand.fill)
+                wanted.setdefault((operand.name, member.index), (operand, shape))
+    distinct = dict.fromkeys(operands)
+    flags, fills = flag_names(distinct), {operand: first_fill(operand, distinct) for operand in distinct}
+    arrays = {
+        (name, index): _full(params[index], shape, operand.dtype, fills[operand], splits[index])
+        for (name, index), (operand, shape) in wanted.items()
+    }
     tensors = {
         name: structure.unflatten([arrays.get((name, index), optax.MaskedNode()) for index in range(len(params))])
-        for name in sorted({operand.name for operand in operands if not is_shared(operand)})
+        for name in sorted({operand.name for operand in distinct if not is_shared(operand, flags)})
     }
-    shared = {operand.name: operand for operand in operands if is_shared(operand)}
-    model = {name: _full(like, (), "int32" if name == STEP.name else o.dtype, o.fill) for name, o in shared.items()}
+    shared = {operand.name: operand for operand in distinct if is_shared(operand, flags)}
+    model = {name: _full(like, (), "int32" if name == STEP.name else o.dtype, fills[o]) for name, o in shared.items()}
     return State(count, tensors, model, {name: _full(like, (), "float64", 0) for name in sorted(reports)})
 
 
-def check_state(
-    plan: Plan, names: Sequence[str], states: Sequence[Mapping[str, Any]], model: Mapping[str, Any]
-) -> None:
-    advice = "it was made for other params or settings, or update() was not given the params"
+def check_state(plan: Plan, names: Sequence[str], states: Sequence[dict[str, Any]], model: dict[str, Any]) -> None:
+    """Raises unless the state fits the plan. A scalar that the user set to a plain or whole number becomes a float."""
     for member in plan.members:
+        state, name = states[member.index], names[member.index]
         for operand, shape in member.own:
-            array: Any = states[member.index].get(operand.name)
-            is_scalar = operand.level == Level.TENSOR  # as wide as JAX's x64 setting allows
-            if getattr(array, "shape", None) != shape or not (is_scalar or array.dtype == operand.dtype):
-                label = f"the state `{operand.name}` of {names[member.index]!r}"
-                raise ArrayError(f"{label} should be a {operand.dtype} array of shape {shape}: {advice}")
+            if operand.level == Level.TENSOR:
+                state[operand.name] = _scalar(state.get(operand.name), f"`{operand.name}` of {name!r}")
+                continue
+            array: Any = state.get(operand.name)
+            if getattr(array, "shape", None) != shape or array.dtype != operand.dtype:
+                wanted = f"a {operand.dtype} array of shape {shape}"
+                raise ArrayError(f"the state `{operand.name}` of {name!r} should be {wanted}: {_ADVICE}")
+            scales: Any = state.get(operand.name + SCALE_SUFFIX)
+            if hasattr(scales, "shape") and not any(o.name == operand.name + SCALE_SUFFIX for o, _ in member.own):
+                raise ArrayError(
+                    f"the state `{operand.name}` of {name!r} has scales, so it holds 8-bit codes that were cast to "
+                    f"{operand.dtype}: restore it in its saved dtype, and give it to tx.convert_state(state, params)"
+                )
     for operand in _shared_states(plan):
-        if operand.name not in model:
-            raise ArrayError(f"the state has no `{operand.name}`: {advice}")
+        if operand.name != STEP.name or operand.name not in model:
+            model[operand.name] = _scalar(model.get(operand.name), f"`{operand.name}`")
+
+
+def _scalar(value: Any, label: str) -> Any:
+    """As wide as JAX's x64 setting allows. The step would store its new value in the dtype of an integer, too."""
+    if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
+        raise ArrayError(f"the state {label} should be one number: {_ADVICE}")
+    return value if getattr(value, "dtype", None) in _SCALAR_DTYPES else jnp.asarray(value, float)
 
 
 def _shared_states(plan: Plan) -> list[Operand]:
     return [*{operand: None for member in plan.members for operand in member.shared}, *plan.model_states]
 
 
-def _full(like: Any, shape: tuple[int, ...], dtype: str, fill: float) -> Any:
+def _full(like: Any, shape: tuple[int, ...], dtype: str, fill: float, split: Split | None = None) -> Any:
     """A new array, sharded as `like` is where that applies."""
     dtype = jax.dtypes.canonicalize_dtype(dtype).name
     if isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer):
         return LIBRARY.full(like, shape, dtype, fill)
-    return jnp.full_like(like, fill, dtype) if shape and like.shape == shape else jnp.full(shape, fill, dtype)
+    if shape and like.shape == shape:
+        return jnp.full_like(like, fill, dtype)
+    # Under shard_map a loop's carry keeps its type, so the array must vary from the start as its later values will.
+    kept = zip(split.mesh_axes, shape, like.shape, strict=False) if split else ()
+    names = tuple(name for names, length, whole in kept if length == whole for name in names)
+    array = jnp.full(shape, fill, dtype)
+    return jax.lax.pcast(array, names, to="varying") if names and varying_axes(like) else array

@@ -9,10 +9,12 @@ import optax
 
 from optgen.errors import UsageError
 from optgen.language.settings import input_names, refuse_unknown
+from optgen.optax.callers import is_called_through
 from optgen.optax.execute import Given, Held, check_donatable, evaluation, fused_step, pure_step
 from optgen.optax.leaves import as_array, as_gradient, describe, flatten, has_rows, leaves_like, without_absent
 from optgen.optax.plan import Plan, Purpose, make_plan
 from optgen.optax.rule import Rule
+from optgen.optax.shards import splits_of
 from optgen.optax.state import State, check_state, initial_state
 
 
@@ -43,7 +45,9 @@ def transformation_of(rule: Rule) -> Transformation:
         # A chain gives every link all of its extra arguments.
         inputs = {name: value for name, value in extra_args.items() if name in rule.inputs}
         tree = updates if params is None else without_absent(params, updates)
-        structure, plan, held, given = _prepare(rule, "update", updates, state, tree, inputs)
+        # Such a wrapper's other branch returns zeros like the gradients. Elsewhere, deltas keep their precision.
+        purpose: Purpose = "conditional update" if is_called_through(optax.apply_if_finite) else "update"
+        structure, plan, held, given = _prepare(rule, purpose, updates, state, tree, inputs, params is not None)
         if params is None and plan.reads_params:
             raise UsageError(
                 f"{rule.spec.name} needs the params for this update, as any rule does that reads the weights or "
@@ -65,7 +69,13 @@ def transformation_of(rule: Rule) -> Transformation:
 
 
 def _prepare(
-    rule: Rule, purpose: Purpose, grad_tree: Any, state: State, tree: Any, extra: Mapping[str, Any]
+    rule: Rule,
+    purpose: Purpose,
+    grad_tree: Any,
+    state: State,
+    tree: Any,
+    extra: Mapping[str, Any],
+    has_params: bool = True,
 ) -> tuple[Any, Plan, Held, Given]:
     """The params' structure, the plan, and the arrays in flat lists. Raises if anything does not fit."""
     if not isinstance(state, State):
@@ -81,11 +91,11 @@ def _prepare(
         )
     ]
     # A rule may insist on its inputs, though `evaluate` never reads them.
-    kinds = rule.kinds(tree, numbers, input_names(rule.spec) if purpose == "evaluate" else given)
-    plan = make_plan(rule.spec, tuple(map(describe, names, kinds, params, grads, inputs)), purpose)
-    states = _by_leaf(structure, state.tensors)
-    check_state(plan, names, states, state.model)
-    held = Held(params, states, dict(state.model), dict(state.reports), state.count)
+    kinds = rule.kinds(tree, numbers, input_names(rule.spec) if purpose == "evaluate" else given, has_params)
+    splits = splits_of(rule.partition_specs, tree, params, grads)
+    plan = make_plan(rule.spec, tuple(map(describe, names, kinds, params, grads, inputs, splits)), purpose)
+    held = Held(params, _by_leaf(structure, state.tensors), dict(state.model), dict(state.reports), state.count)
+    check_state(plan, names, held.states, held.model)
     return structure, plan, held, Given(grads, inputs, numbers)
 
 

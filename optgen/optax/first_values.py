@@ -1,0 +1,45 @@
+"""Tells a state that waits for its computed first value from one that the user has filled in.
+
+Under jit an edit shows only in the numbers. So `init` fills such a state, and its flag, with a placeholder. While the
+flag is below 1, an element that still equals the flag takes its first value, and any other is kept. A state of all
+zeros with a flag of zero, which is what `zeros_like` makes, therefore waits too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from optgen.ir.codecs import SCALE_SUFFIX, Blocks
+from optgen.ir.node import Node, Operand, apply, load
+from optgen.ir.ops import Type
+from optgen.ir.program import FLAG_SUFFIX, Program
+
+PLACEHOLDER = 2.0**-100  # nobody fills a state with it, and every format but float16 holds it exactly
+
+
+def flag_names(states: Collection[Operand]) -> set[str]:
+    """The suffix alone does not make a flag: a state `initialized` in a function `f` is called `f.initialized`."""
+    return {state.name for state in states} & {state.name + FLAG_SUFFIX for state in states}
+
+
+def first_fill(operand: Operand, states: Collection[Operand]) -> float:
+    """What `init` fills the operand with. `states` are all that the transformation has."""
+    flags = flag_names(states)
+    name = operand.name.removesuffix(SCALE_SUFFIX if operand.block > 1 else FLAG_SUFFIX * (operand.name in flags))
+    if name + FLAG_SUFFIX not in flags or any((state.name, state.dtype) == (name, "float16") for state in states):
+        return operand.fill
+    if operand.type is Type.BITS:
+        codes, scales = Blocks(replace(operand, fill=PLACEHOLDER), operand.dtype).operands
+        return scales.fill if operand.block > 1 else codes.fill
+    return PLACEHOLDER
+
+
+def keeping_edits(program: Program, flagged: Mapping[str, Node]) -> Program:
+    """`flagged` has, by the name of each flag, the stored value of its state."""
+
+    def has_value(flag: Node) -> Node:
+        return apply("or", apply("le", 1, flag), apply("ne", flagged[flag.attribute.name], flag))
+
+    flags = [load(state) for state in program.states if state.name in flagged]
+    return program.substituted({apply("ne", flag, 0): has_value(flag) for flag in flags})

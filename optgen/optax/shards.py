@@ -1,0 +1,111 @@
+"""Works out how `shard_map` has split each leaf, and refuses a rule that needs more than can be known of that.
+
+Inside `shard_map` an array's type names the mesh axes along which it varies, but not which of its own axes they split.
+With `check_vma=False` it names nothing. The setting `partition_specs` gives both.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from optgen.errors import ArrayError, SettingError
+from optgen.ir.node import find
+from optgen.ir.ops import REDUCTIONS
+from optgen.optax.callers import is_called_through
+from optgen.rows import Rows
+from optgen.runtime.binding import Binding
+from optgen.runtime.gradients import RowsSignature
+
+
+class Split(NamedTuple):
+    """How a leaf is cut from its tensor. By default it is the whole of it."""
+
+    mesh_axes: tuple[tuple[str, ...], ...] = ()  # for each of the leaf's axes
+    counts: tuple[int, ...] = ()  # of the parts along each
+    unknown: Literal["whether", "axis"] | None = None  # an unknown axis is taken to be the first
+
+    def whole(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(map(math.prod, zip(shape, self.counts, strict=True))) if self.counts else shape
+
+    @property
+    def axes(self) -> list[int]:
+        return [axis for axis, names in enumerate(self.mesh_axes) if names]
+
+
+def varying_axes(array: Any) -> frozenset[str]:
+    return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+def splits_of(partition_specs: Any, tree: Any, params: Sequence[Any], grads: Sequence[Any]) -> list[Split]:
+    """One for each of the tree's leaves, which are `params`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    names = [name for name in mesh.manual_axes if mesh.shape[name] > 1]
+    if not names or not params:
+        return [Split()] * len(params)
+    if partition_specs is not None:
+        return [_given(spec, param, names) for spec, param in zip(_by_leaf(partition_specs, tree), params, strict=True)]
+    if not varying_axes(jax.lax.axis_index(names[0])):
+        # pmap is built on an unchecked shard_map, but gives each device whole arrays.
+        return [Split() if is_called_through(jax.pmap) else Split(unknown="whether")] * len(params)
+    return [_inferred(param, grad, names) for param, grad in zip(params, grads, strict=True)]
+
+
+def _by_leaf(partition_specs: Any, tree: Any) -> list[Any]:
+    try:
+        return jax.tree.leaves(jax.tree.broadcast(partition_specs, tree))
+    except (ValueError, TypeError) as error:
+        raise SettingError(f"`partition_specs` must have the structure of the params, or a prefix: {error}") from None
+
+
+def _given(spec: Any, param: Any, names: Sequence[str]) -> Split:
+    if not isinstance(spec, jax.P) or len(spec) > param.ndim:
+        raise SettingError(f"`partition_specs` has {spec!r} for a parameter of shape {param.shape}")
+    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in spec]
+    mesh_axes = jax.sharding.get_abstract_mesh().axis_names
+    if any(name not in (*mesh_axes, None) for entry in entries for name in entry):
+        raise SettingError(f"`partition_specs` has {spec!r}, but the mesh has the axes {mesh_axes}")
+    return _split([tuple(name for name in entry if name in names) for entry in entries], param.ndim)
+
+
+def _inferred(param: Any, grad: Any, names: Sequence[str]) -> Split:
+    varying = tuple(name for name in names if name in varying_axes(param))
+    if varying and not (param.ndim and varying_axes(grad.values if isinstance(grad, Rows) else grad) >= set(varying)):
+        return Split(unknown="whether")  # it may be a copy of the whole that was only cast to varying
+    return _split([varying], param.ndim)._replace(unknown="axis" if varying and param.ndim > 1 else None)
+
+
+def _split(mesh_axes: Sequence[tuple[str, ...]], ndim: int) -> Split:
+    if not any(mesh_axes):
+        return Split()
+    padded = (*mesh_axes, *[()] * (ndim - len(mesh_axes)))
+    return Split(padded, tuple(math.prod(map(jax.lax.axis_size, names)) for names in padded))
+
+
+def check_split(split: Split, binding: Binding, label: str) -> None:
+    if split == Split():
+        return
+    program = binding.lowered.program
+    conditions = [*program.guards, *(each.condition for each in binding.lowered.requirements)]
+    roots = [*program.roots, *conditions, *(program.view or ())]
+    facts = {node.attribute.kind for node in find(roots, ["fact"])}
+    reads_axes = program.is_tiled or program.has_products or "extent" in facts
+    reads_whole = "numel" in facts or find(roots, [*REDUCTIONS, "gather", "position"])
+    remedy = "give the factory `partition_specs`, the params' `in_specs`, or update outside shard_map"
+    if split.unknown == "whether" and (reads_axes or reads_whole or isinstance(binding.grad, RowsSignature)):
+        raise ArrayError(
+            f"{program.name} depends on all of {label} here, and shard_map does not show whether that is split: "
+            f"{remedy}. `partition_specs=jax.P()` says that each device has whole tensors"
+        )
+    if split.unknown == "axis" and reads_axes:
+        raise ArrayError(
+            f"{program.name} tells the axes of {label} apart, and shard_map does not show which is split: {remedy}"
+        )
+    if program.has_products and any(axis >= len(binding.viewed) - 2 for axis in split.axes):
+        raise ArrayError(
+            f"{program.name} multiplies whole matrices, but shard_map has split those of {label}: "
+            "update outside shard_map, where XLA lays the products out"
+        )

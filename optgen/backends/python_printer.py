@@ -68,6 +68,7 @@ SPELLINGS: dict[str, Code] = {
     "number": Code("{real}({})"),
     "from_bits": Code("{real}({})"),
     "to_bits": Code("u32({})"),
+    "seldom": Code("u32({})"),
     "pattern": Code("pattern({})"),
     "from_pattern": Code("from_pattern({})"),
 }

@@ -47,9 +47,11 @@ OPS: dict[str, Op] = {
     "from_pattern": Op((BITS,), REAL, lambda bits: np.uint32(bits).view(np.float32)),
     "to_bits": Op((REAL,), BITS, np.uint32),  # of a whole number in [0, 2**32)
     "from_bits": Op((BITS,), REAL, np.float64),
+    # Its argument, which is 0 for almost every 8-bit block and the same throughout one. Kernels first guess that it is.
+    "seldom": Op((BITS,), BITS, np.uint32),
 }
 
-PRODUCT_OPS = ("matmul", "transpose", "square")
+PRODUCT_OPS = ("matmul", "transpose", "square", "rounded")
 BLOCK = 32  # consecutive elements that share one scale in 8-bit state
 
 # A reduction's name, and how its partial results combine. All of them accumulate in float64.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from optgen.compiler import FLOATS
 from optgen.errors import SettingError
 from optgen.language.resolve import load_spec
 from optgen.language.spec import Spec
+from optgen.optax.dimension_numbers import ARGUMENT, with_dimension_numbers
 from optgen.optax.factory import Factory, decay_masks, make_factory, setting_names
 from optgen.optax.rule import Mask, Rule
 from optgen.optax.transformation import Transformation, transformation_of
@@ -48,6 +49,10 @@ def _adafactor(arguments: Arguments) -> Wrapper:
 
 
 def _muon(arguments: Arguments) -> None:
+    if arguments[ARGUMENT] is not None:
+        if arguments.get("stacked") is not None or arguments.get("stacked_names"):
+            raise SettingError(f"`{ARGUMENT}` settles every leaf, so `stacked` and `stacked_names` cannot go with it")
+        arguments["stacked"] = True
     coefficients, steps = arguments["ns_coeffs"], arguments["ns_steps"]
     if isinstance(coefficients, str):
         coefficients = {"standard": (3.4445, -4.775, 2.0315), "dion": _DION}.get(coefficients, ())
@@ -127,14 +132,21 @@ def alias_factory(name: str) -> Factory:
             arguments["betas"] = betas
         if arguments.get("weight_decay", 0) is None:
             arguments["weight_decay"] = 0.0
+        dimension_numbers = arguments.pop(ARGUMENT, None)
         for key in set(arguments) - known:
             if arguments.pop(key) is not original[key].default:
                 raise SettingError(f"optgen's {name} supports only optax's default for `{key}`")
-        transformation = transformation_of(Rule(spec, arguments, masks, dtypes))
+
+        def masked(masks: Sequence[Mask]) -> Transformation:
+            return transformation_of(Rule(spec, dict(arguments), masks, dtypes))
+
+        transformation = masked(masks)  # which checks the settings
+        if dimension_numbers is not None:
+            return with_dimension_numbers(masked, masks, dimension_numbers)
         return wrap(transformation) if wrap else transformation
 
     doc = f"optax's {name}, compiled. It also takes optgen's step options and runtime settings, by keyword."
-    return make_factory(name, doc, spec, original.values(), spec.settings, build)
+    return make_factory(name, doc, spec, original.values(), spec.settings.keys() - {"stacked", "stacked_names"}, build)
 
 
 def _float_name(argument: str, dtype: Any) -> str:

@@ -89,6 +89,8 @@ def spec_factory(spec: Spec) -> Factory:
     def build(arguments: dict[str, Any]) -> Transformation:
         if is_renamed and "learning_rate" in arguments:
             arguments["lr"] = arguments.pop("learning_rate")
+        if {"output_axis", "stacked"} <= spec.settings.keys():
+            arguments.setdefault("output_axis", -1)  # JAX's libraries lay kernels out as (..., inputs, outputs)
         masked = decay_masks(arguments, masks)
         return transformation_of(Rule(spec, arguments, masked, {}))
 

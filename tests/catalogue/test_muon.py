@@ -3,6 +3,9 @@ import numpy as np
 import pytest
 
 import optgen
+from tests.support.rules import BACKENDS, normal
+
+FAMILY = ["muon", "muon_adamw", "normuon"]
 
 
 def make(name, params, **settings):
@@ -66,7 +69,7 @@ def test_the_momentum_buffer_is_not_normalized_in_place():
 @pytest.mark.parametrize("output_axis", [0, -1])
 def test_muon_adamw_chooses_by_shape_name_and_group(output_axis):
     random = np.random.default_rng(0)
-    for_muon = {"hidden": (6, 4), "conv": (5, 2, 3, 3), "embed.projection": (3, 4)}
+    for_muon = {"hidden": (6, 4), "conv": (5, 2, 3, 3)[:: 1 if output_axis == 0 else -1], "embed.projection": (3, 4)}
     for_adamw = {"bias": (6,), "scale": (), "embed": (9, 4), "head": (2, 6)}
     params = {name: random.normal(size=shape) for name, shape in (for_muon | for_adamw).items()}
 
@@ -97,7 +100,6 @@ def test_muon_adamw_chooses_by_shape_name_and_group(output_axis):
     ("name", "shape", "settings", "message"),
     [
         ("muon", (3,), {}, "matrices only"),
-        ("muon", (3, 2, 2), {}, "matrices only"),
         ("muon", (3, 2), {"ns_steps": 100}, "Newton-Schulz steps"),
         ("muon", (3, 2), {"ns_steps": -1}, "Newton-Schulz steps"),
         ("muon_adamw", (3,), {"use_muon": True}, "at least two axes"),
@@ -107,3 +109,72 @@ def test_muon_adamw_chooses_by_shape_name_and_group(output_axis):
 def test_refusals(name, shape, settings, message):
     with pytest.raises(optgen.Error, match=message):
         make(name, [np.zeros(shape)], **settings)
+
+
+def after_two_steps(name, grads, backend="numpy", **settings):
+    params = {key: np.zeros_like(grad) for key, grad in grads.items()}
+    opt = optgen.load(name)(params, backend=backend, lr=0.1, **settings)
+    opt.step(grads)
+    opt.step({key: grad**2 for key, grad in grads.items()})
+    return params
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "settings"),
+    [
+        *((name, "numpy", {"output_axis": axis}) for name in FAMILY for axis in (0, -1)),
+        ("muon", "numpy", {"gram": True}),
+        *(("normuon", backend, {"ns_steps": 2}) for backend in BACKENDS[1:]),
+    ],
+    ids=str,
+)
+def test_each_matrix_of_a_stack_is_stepped_by_itself(name, backend, settings):
+    (stack,) = normal((2, 3, 4, 9), dtype="float64")
+    stack *= np.logspace(-3, 3, 6).reshape(2, 3, 1, 1)
+    each = after_two_steps(name, {str(i): matrix for i, matrix in enumerate(stack.reshape(6, 4, 9))}, **settings)
+    whole = after_two_steps(name, {"w": stack}, backend, stacked=True, **settings)["w"]
+    np.testing.assert_allclose(whole.reshape(6, 4, 9), list(each.values()), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_outputs_last_is_the_transpose_of_outputs_first(name):
+    grads = dict(zip(("dense", "conv"), normal((4, 9), (6, 2, 3, 3), dtype="float64"), strict=True))
+    first = after_two_steps(name, grads, adjust_lr_fn="original")
+    last = after_two_steps(name, {k: g.T.copy() for k, g in grads.items()}, adjust_lr_fn="original", output_axis=-1)
+    for key in grads:
+        np.testing.assert_allclose(last[key].T, first[key], rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_names_and_groups_tell_stacks_from_kernels(name):
+    (grad,) = normal((3, 4, 5), dtype="float64")
+    stack = after_two_steps(name, {"w": grad}, stacked=True)["w"]
+    kernel = after_two_steps(name, {"w": grad.reshape(3, 20)})["w"].reshape(3, 4, 5)
+    groups = [{"params": ["experts.conv"], "stacked": False}, {"params": ["scanned"], "stacked": True}]
+    expected = {"experts": stack, "conv": kernel, "experts.conv": kernel, "scanned": stack}
+    actual = after_two_steps(name, dict.fromkeys(expected, grad), stacked_names=["^experts"], groups=groups)
+    np.testing.assert_equal(actual, expected)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+@pytest.mark.parametrize(
+    ("output_axis", "kernels", "unclear"),
+    [
+        (
+            0,
+            [(64, 32, 3, 3), (8, 8, 1, 1), (8, 8, 1, 7), (64, 3, 11, 11), (96, 3, 16, 16), (32, 1, 31, 31)],
+            [(4, 48, 32), (16, 8, 3), (2, 4, 48, 32), (2, 4, 32, 32), (8, 8, 16, 16), (4, 4, 3, 3, 3)],
+        ),
+        (
+            -1,
+            [(3, 3, 32, 64), (1, 1, 8, 8), (7, 1, 8, 8), (16, 16, 3, 96)],
+            [(3, 48, 40), (2, 4, 48, 32), (8, 8, 48, 32), (4, 64, 4, 16), (3, 3, 3, 8, 8)],
+        ),
+    ],
+    ids=["outputs first", "outputs last"],
+)
+def test_only_an_ordinary_kernel_needs_no_word(name, output_axis, kernels, unclear):
+    make(name, list(map(np.zeros, kernels)), output_axis=output_axis)
+    for shape in unclear:
+        with pytest.raises(optgen.SpecError, match=r"set `stacked` .* `stacked_names` \('w' has shape"):
+            make(name, {"w": np.zeros(shape)}, output_axis=output_axis)

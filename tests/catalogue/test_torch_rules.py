@@ -32,7 +32,8 @@ def test_settings_have_torchs_order_and_defaults(name):
     parameters = inspect.signature(CLASSES[name]).parameters.values()
     expected = [(p.name, p.default) for p in parameters if p.name not in NOT_OF_THE_RULE]
     actual = [(setting.name, setting.default) for setting in load_spec(name).settings.values()]
-    assert actual == expected + [("gram", False)] * (name == "muon")
+    extras = [("gram", False), ("stacked", None), ("stacked_names", ()), ("output_axis", 0)]
+    assert actual == expected + extras * (name == "muon")
 
 
 @pytest.mark.usefixtures("float64_scalars")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from optax.contrib import MuonDimensionNumbers as Axes
 
 import optgen
 import optgen.optax
@@ -143,6 +144,49 @@ def test_muon_takes_tall_and_wide_matrices():
     assert_same_updates("muon", arguments, {"tall": (5, 3), "wide": (3, 5)})
 
 
+@pytest.mark.parametrize(
+    "arguments", [NAMED_DECAY | {"adaptive": True}, {"preconditioning": "schatten", "consistent_rms": 0.2}]
+)
+def test_muon_takes_dimension_numbers(arguments):
+    shapes = {"experts": (2, 3, 5), "heads": (4, 2, 3), "apart": (3, 2, 4, 2), "turned": (5, 3), "embed": (4, 3)}
+    axes = {"experts": Axes(1, 2), "heads": Axes(0, (1, 2)), "apart": Axes((3, 0), -2), "turned": Axes(1, 0)}
+    numbers = {"muon_weight_dimension_numbers": lambda params: {name: axes.get(name) for name in params}}
+    assert_same_updates("muon", {"learning_rate": 0.1, "ns_steps": 2} | numbers | arguments, shapes)
+
+
+def test_muons_stacked_options_are_short_for_dimension_numbers():
+    params = {name: jnp.sin(jnp.arange(24.0) ** 2).reshape(2, 3, 4) for name in ("experts", "other")}
+
+    def stepped(**arguments):
+        tx = optgen.optax.muon(0.1, ns_steps=1, **arguments)
+        return tx.step(params, tx.init(params), jax.tree.map(jnp.zeros_like, params))[0]
+
+    for short, numbers in [
+        ({"stacked_names": ["experts"]}, {"experts": Axes(1, 2), "other": None}),
+        ({"stacked": False}, Axes((0, 1), 2)),
+    ]:
+        np.testing.assert_allclose(
+            jax.tree.leaves(stepped(**short)), jax.tree.leaves(stepped(muon_weight_dimension_numbers=numbers)), 1e-5
+        )
+
+
+@pytest.mark.parametrize(
+    ("numbers", "message"),
+    [(Axes(0, 2), "different axes of 'w'"), (Axes(1, -1), "different axes"), ({"v": None}, "structure"), (1, "hold")],
+)
+def test_bad_dimension_numbers_raise(numbers, message):
+    with pytest.raises(optgen.SettingError, match=message):
+        optgen.optax.muon(0.1, muon_weight_dimension_numbers=numbers).init({"w": jnp.ones((2, 3))})
+
+
+def test_the_catalogues_kernels_have_their_outputs_last():
+    kernel = np.random.default_rng(0).normal(size=(3, 3, 2, 20)).astype("float32")
+    opt = optgen.load("normuon")([np.zeros_like(kernel)], ns_steps=1, output_axis=-1, backend="numpy")
+    opt.step([kernel])
+    tx = optgen.optax.normuon(ns_steps=1)
+    np.testing.assert_allclose(tx.update(kernel, tx.init(kernel), 0 * kernel)[0], opt.params[0], atol=1e-7)
+
+
 def test_mu_dtype_narrows_the_first_moment_alone():
     params = {"w": jnp.linspace(-1, 1, 8)}
     ours, theirs = optgen.optax.adamw(0.1, mu_dtype=jnp.bfloat16), optax.adamw(0.1, mu_dtype=jnp.bfloat16)
@@ -160,7 +204,7 @@ def test_mu_dtype_narrows_the_first_moment_alone():
     [
         ("adopt", {"clip_value_fn": jnp.sqrt}, "clip_value_fn"),
         ("muon", {"preconditioning": "spectral"}, "preconditioning"),
-        ("muon", {"muon_weight_dimension_numbers": optax.contrib.MuonDimensionNumbers()}, "dimension_numbers"),
+        ("muon", {"muon_weight_dimension_numbers": Axes(), "stacked": True}, "cannot go with it"),
         ("muon", {"ns_coeffs": "unheard"}, "ns_coeffs"),
         ("sophia", {"verbose": True}, "verbose"),
         ("adam", {"mu_dtype": jnp.int8}, "mu_dtype"),

@@ -103,6 +103,7 @@ def package_files(
         path=ascii(PurePath(spec.source.path).name),
         source=_long_string(spec.source.text),
         libraries={ascii(key): _long_string(source.text) for key, source in sorted(spec.libraries.items())},
+        language=spec.language,
         presets={ascii(name): literal for name, literal in presets.items()},
     )
     return {name: text + _seal(name, text) for name, text in files.items()}

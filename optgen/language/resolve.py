@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from optgen.errors import UsageError
@@ -12,7 +13,7 @@ from optgen.language.check import check
 from optgen.language.diagnostics import nearest
 from optgen.language.files import SUFFIX, Folder, SpecFileError
 from optgen.language.imports import Importer
-from optgen.language.spec import Setting, Spec
+from optgen.language.spec import LANGUAGE, Setting, Spec
 from optgen.language.syntax import Source
 
 
@@ -33,9 +34,18 @@ def load_spec(name_or_path: str | os.PathLike[str]) -> Spec:
     return _resolve(folder.read(path.name), Importer({}, folder), step_options().settings)
 
 
-def spec_from_text(text: str, path: str = "<spec>", libraries: Mapping[str, str] | None = None) -> Spec:
-    """Imports come from `libraries`, then from the bundled ones. The texts of a Spec's libraries rebuild it."""
-    return _resolve(Source(path, text), Importer(libraries or {}), step_options().settings)
+def spec_from_text(
+    text: str, path: str = "<spec>", libraries: Mapping[str, str] | None = None, language: int | None = None
+) -> Spec:
+    """Imports come from `libraries`, then from the bundled ones. A Spec's texts and its `language` rebuild it.
+
+    Compiled packages and pickles call this. Those of optgen 0.1 give libraries and no language, which means version 1.
+    """
+    if language is None:
+        language = LANGUAGE if libraries is None else 1
+    if language > LANGUAGE:
+        raise UsageError(f"{path} is in version {language} of the language, and this optgen reads up to {LANGUAGE}")
+    return replace(_resolve(Source(path, text), Importer(libraries or {}), step_options().settings), language=language)
 
 
 @functools.cache

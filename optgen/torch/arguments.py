@@ -28,6 +28,8 @@ MODEL_STATE = "model_state"
 CALLS = "schedule_calls"  # if any hyper is a schedule
 EVALUATING = "is_evaluating"  # if the rule has weights to evaluate with
 PROGRESS = (MODEL_STATE, CALLS, EVALUATING)
+# A group holds these only if they are given, so that a distributed checkpoint without them loads.
+_MATRIX_LAYOUT = ("stacked", "stacked_names", "output_axis")
 _Parameter = inspect.Parameter
 
 
@@ -49,6 +51,8 @@ class Arguments:
         if peer is None:
             self._keys = {name: default for name, default in defaults.items() if name in spec.settings}
             leading = _positional(self._keys)
+            if "stacked" in spec.settings:
+                self._keys = {name: default for name, default in self._keys.items() if name not in _MATRIX_LAYOUT}
         else:
             self._keys = peer([_matrix()]).defaults  # type: ignore[call-arg]
             leading = list(inspect.signature(peer).parameters.values())
@@ -83,17 +87,25 @@ class Arguments:
         """Refuses what torch's class does, or else what the rule's requirements do."""
         if self._peer is not None:
             # It sees stand-ins, as it may allocate state for them.
-            stand_ins = [{"params": list(map(_stand_in, group["params"]))} for group in groups]
+            stand_ins = [
+                {"params": [_matrix() if self._is_for_rule(p) else _stand_in(p) for p in group["params"]]}
+                for group in groups
+            ]
             with translated():
                 self._peer(stand_ins)  # type: ignore[call-arg]
-            return
         for group in groups:
-            settings = self.resolve(group)
-            variant = variant_of(self.spec, settings, input_names(self.spec))
-            hypers = known_hypers(self.spec, settings)
-            for name, param in named_params(group):
-                if is_trainable(param) and not is_flattened(param):
+            if checked := [(name, param) for name, param in named_params(group) if self._is_for_rule(param)]:
+                settings = self.resolve(group)
+                variant = variant_of(self.spec, settings, input_names(self.spec))
+                hypers = known_hypers(self.spec, settings)
+                for name, param in checked:
                     select_variant(self.spec, variant, Known(tuple(param.shape), name, hypers))
+
+    def _is_for_rule(self, param: torch.Tensor) -> bool:
+        """Whether the rule checks the shape. It does so for stacks and kernels, all of which torch's Muon refuses."""
+        if self._peer is None:
+            return is_trainable(param) and not is_flattened(param)
+        return "stacked" in self.spec.settings and not torch.nn.parameter.is_lazy(param) and param.ndim > 2
 
     def resolve(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """Checks a group, and returns every setting that the engine reads."""

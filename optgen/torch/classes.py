@@ -54,12 +54,15 @@ def _catalogue_class(name: str) -> type[Optimizer]:
 
 
 @functools.cache
-def _text_class(text: str, path: str, libraries: tuple[tuple[str, str], ...]) -> type[Optimizer]:
-    return _make(spec_from_text(text, path, dict(libraries)), None, (_text_class, (text, path, libraries)))
+def _text_class(text: str, path: str, libraries: tuple[tuple[str, str], ...], language: int = 1) -> type[Optimizer]:
+    """Pickles call this, and those of optgen 0.1 give no language."""
+    spec = spec_from_text(text, path, dict(libraries), language)
+    return _make(spec, None, (_text_class, (text, path, libraries, language)))
 
 
-def _texts(spec: Spec) -> tuple[str, str, tuple[tuple[str, str], ...]]:
-    return spec.source.text, spec.source.path, tuple((name, source.text) for name, source in spec.libraries.items())
+def _texts(spec: Spec) -> tuple[str, str, tuple[tuple[str, str], ...], int]:
+    libraries = tuple((name, source.text) for name, source in spec.libraries.items())
+    return spec.source.text, spec.source.path, libraries, spec.language
 
 
 def _make(spec: Spec, peer: type[torch.optim.Optimizer] | None, recipe: tuple[Any, ...]) -> type[Optimizer]:

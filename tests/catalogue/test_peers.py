@@ -177,4 +177,6 @@ def test_normuon(monkeypatch, match_rms):
 
     settings = {"betas": (0.95, 0.8), "weight_decay": 0.2}
     settings["adjust_lr_fn"] = "match_rms_adamw" if match_rms else "original"
-    Pair("normuon", settings, make_peer, {name: SHAPES[name] for name in ("matrix", "kernel")}).run()
+    Pair(
+        "normuon", settings | {"stacked": False}, make_peer, {name: SHAPES[name] for name in ("matrix", "kernel")}
+    ).run()

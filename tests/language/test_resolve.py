@@ -13,7 +13,8 @@ def callee_texts(spec):
 
 
 def rebuilt(spec):
-    return spec_from_text(spec.source.text, libraries={key: source.text for key, source in spec.libraries.items()})
+    libraries = {key: source.text for key, source in spec.libraries.items()}
+    return spec_from_text(spec.source.text, libraries=libraries, language=spec.language)
 
 
 @pytest.mark.parametrize("name", catalogue())

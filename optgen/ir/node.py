@@ -16,6 +16,7 @@ Beside the operations of `ops.py` there are:
 | `block_max` | | the largest of the `BLOCK` consecutive elements around this one |
 | `matmul` | both arguments' `Level`s | the product of the arguments, each broadcast to its level |
 | `transpose` | the argument's `Level` | the argument, broadcast to that level, with its last two axes swapped |
+| `rounded` | the argument's `Level` | the argument, broadcast to that level and rounded as a product's factors are |
 | `square` | the argument's `Level` | the argument as it is, at the level that it has since rows equal columns |
 """
 

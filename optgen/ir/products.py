@@ -2,8 +2,10 @@
 
 All that lies between two products goes with them. What comes before is stored to scratch operands, and what comes
 after loads from others, so the fused passes on either side are the usual ones.
+A scratch matrix is in `matmul_dtype` only where the rule rounds it anyway.
 """
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from optgen.ir.codecs import HALF, Codec
@@ -11,27 +13,47 @@ from optgen.ir.node import Level, Node, Operand, apply, in_order, load, rewrite
 from optgen.ir.ops import PRODUCT_OPS, REDUCTIONS, Type
 from optgen.ir.program import Products, Program
 
+_REARRANGEMENTS = ("transpose", "square")
+
 
 def split_products(program: Program) -> Program:
     if not program.has_products:
         return program
     nodes = in_order(program.roots)
     hosted = _hosted(nodes)
-    dtype = program.matmul_dtype if any(node.op == "matmul" for node in hosted) else program.dtype
     read_by_host = [x for node in nodes if node in hosted for x in node.arguments]
     read_by_kernels = [*(x for node in nodes if node not in hosted for x in node.arguments), *program.roots]
-    inputs = _scratch("factor", [x for x in read_by_host if x not in hosted and x.op != "const"], dtype, program)
-    outputs = _scratch("product", [x for x in read_by_kernels if x in hosted], dtype, program)
+    given = [x for x in read_by_host if x not in hosted and x.op != "const"]
+    results = [x for x in read_by_kernels if x in hosted]
+    exact = read_unrounded([node for node in nodes if node in hosted], results)
+    inputs = _scratch("factor", given, lambda node: node not in exact, program)
+    outputs = _scratch("product", results, is_rounded, program)
 
     on_host = rewrite(outputs, lambda node: node, {node: _loaded(node, operand) for node, operand in inputs.items()})
     products = Products(
-        dtype,
+        program.matmul_dtype,
         {operand: _as_number(node) for node, operand in inputs.items()},
         {operand: _as_number(on_host[node]) for node, operand in outputs.items()},
     )
     stores = {o: Codec(o, o.dtype).encode(value, HALF)[0] for o, value in products.inputs.items()}
     program = program.substituted({node: _loaded(node, operand) for node, operand in outputs.items()})
     return replace(program, stores={**stores, **program.stores}, products=products)
+
+
+def read_unrounded(nodes: Sequence[Node], results: Iterable[Node]) -> set[Node]:
+    """The results, and what these nodes, which are in order, read other than to round it."""
+    exact = set(results)
+    for node in reversed(nodes):
+        if node.op not in PRODUCT_OPS or (node.op in _REARRANGEMENTS and node in exact):
+            exact.update(node.arguments)
+    return exact
+
+
+def is_rounded(node: Node) -> bool:
+    """Whether the value loses nothing in `matmul_dtype`."""
+    while node.op in _REARRANGEMENTS:
+        node = node.arguments[0]
+    return node.op == "rounded"
 
 
 def _is_foreign(node: Node) -> bool:
@@ -63,13 +85,16 @@ def _unscaled(term: Node) -> Node:
     return matrices[0] if len(matrices) == 1 else term
 
 
-def _scratch(prefix: str, nodes: list[Node], dtype: str, program: Program) -> dict[Node, Operand]:
+def _scratch(
+    prefix: str, nodes: list[Node], may_round: Callable[[Node], bool], program: Program
+) -> dict[Node, Operand]:
+    narrowest = program.matmul_dtype if program.rounds_factors else program.dtype
     return {
         node: Operand(
             "scratch",
             f"{prefix}.{index}",
             Level(node.level | Level.TENSOR),
-            dtype if node.level == Level.ELEMENT else program.dtype,
+            narrowest if node.level == Level.ELEMENT and may_round(node) else program.dtype,
         )
         for index, node in enumerate(dict.fromkeys(nodes))
     }

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
+from optgen.dtypes import itemsize
 from optgen.ir.node import (
     AXES,
     BATCH_AXIS,
@@ -49,7 +50,7 @@ class Access(Enum):
 class Products:
     """The part of a rule that the host library runs, from scratch operands to scratch operands."""
 
-    dtype: str  # of its matrices
+    dtype: str  # that its factors are rounded to
     inputs: Mapping[Operand, Node]  # what the program stores to each, before any rounding
     outputs: Mapping[Operand, Node]  # each one's value, from loads of the inputs
 
@@ -66,7 +67,7 @@ class Program:
     guards: Mapping[Node, bool | None] = field(default_factory=dict)  # the conditions that select this variant
     labels: Mapping[Node, str] = field(default_factory=dict)  # the spec's names, for readable output
     access: Access = Access.DENSE
-    matmul_dtype: str = "float32"  # that products round their operands and results to
+    matmul_dtype: str = "float32"  # that products round their factors to
     products: Products | None = None  # once they are split off for the host library
 
     @property
@@ -85,6 +86,10 @@ class Program:
     @functools.cached_property
     def has_products(self) -> bool:
         return bool(find(self.roots, PRODUCT_OPS))
+
+    @property
+    def rounds_factors(self) -> bool:
+        return itemsize(self.matmul_dtype) < itemsize(self.dtype)
 
     @functools.cached_property
     def operands(self) -> list[Operand]:

@@ -12,6 +12,8 @@ from optgen.ir.program import Program, elements_per_value
 
 def simplify(program: Program) -> Program:
     def rule(node: Node) -> Node:
+        if node.op == "rounded" and not program.rounds_factors:
+            return node.arguments[0]
         return _narrow_reduction(node, program) if node.op in REDUCTIONS else _arithmetic(node)
 
     return program.rewritten(rule)

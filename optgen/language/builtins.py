@@ -7,7 +7,7 @@ CONSTANTS = {"inf": math.inf, "pi": math.pi}
 VALUES = ("param", "grad", "step", "shape", "ndim", "numel", "rows", "columns", "machine_eps")
 REDUCTIONS = ("sum", "mean", "norm", "rms", "amax", "amin")
 
-_UNARY = "abs sign sqrt rsqrt exp expm1 log log1p tanh sigmoid sin cos floor ceil isfinite transpose"
+_UNARY = "abs sign sqrt rsqrt exp expm1 log log1p tanh sigmoid sin cos floor ceil isfinite transpose rounded"
 
 # Each function's parameters. A reduction also takes `per=LEVEL`; `min` and `max` take any number from two.
 FUNCTIONS: dict[str, tuple[str, ...]] = {

@@ -9,7 +9,7 @@ from optgen.ir.node import FALSE, Level, Node, make
 from optgen.ir.ops import Type
 from optgen.language import builtins
 from optgen.language.syntax import Span
-from optgen.lowering.products import transpose
+from optgen.lowering.products import rounded, transpose
 from optgen.lowering.reductions import reduce
 from optgen.lowering.scope import Scope
 from optgen.lowering.shapes import apply
@@ -36,6 +36,8 @@ def call_builtin(scope: Scope, name: str, arguments: Sequence[Argument], per: Le
         return functools.reduce(lambda a, b: scope.apply(name, a, b), others, x)
     if name == "transpose":
         return transpose(scope, x)
+    if name == "rounded":
+        return rounded(scope, x)
     if name == "rsqrt":
         return apply("div", 1, apply("sqrt", x))
     if name == "sigmoid":

@@ -1,4 +1,4 @@
-"""`@` and `transpose`. A value's level gives its last two axes: a row value is (rows, 1), a column one (1, columns)."""
+"""`@` and what goes with it. A level gives the last two axes: a row value is (rows, 1), a column one (1, columns)."""
 
 from optgen.ir.node import ACROSS, COLUMN_AXIS, COLUMNS_DOWN, DOWN, ROW_AXIS, ROWS_ACROSS, Level, Node, make
 from optgen.lowering.scope import Scope
@@ -29,6 +29,14 @@ def matmul(scope: Scope, left: Node, right: Node) -> Node:
         scope.require_square()
     level = Level(Level.MATRIX | left.level & DOWN | right.level & ACROSS)
     node = make("matmul", (bare(left), bare(right)), (left.level, right.level), level)
+    scope.origins[node] = scope.span
+    return rounded(scope, node) if scope.language == 1 else node  # version 1 rounded the result too
+
+
+def rounded(scope: Scope, x: Node) -> Node:
+    if x.level.within(Level.TENSOR):
+        raise fault("bad-product", "`rounded` takes a factor of a product, but this is one number", scope.span)
+    node = make("rounded", (bare(x),), x.level, x.level)
     scope.origins[node] = scope.span
     return node
 

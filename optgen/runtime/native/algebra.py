@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,21 @@ from optgen.dtypes import numpy_dtype
 from optgen.errors import BackendError
 from optgen.ir.ops import IDENTITIES, OPS, REDUCTIONS
 from optgen.runtime.libraries.base import Array, Library
+
+
+class Terms(NamedTuple):
+    """Makes a product `beta * addend + alpha * product`."""
+
+    alpha: float = 1
+    beta: float = 0
+    addend: Array = None
+
+
+_NO_TERMS = Terms()
+
+
+def _widened(dtype: str) -> str:
+    return "float32" if dtype == "bfloat16" else dtype
 
 
 class Algebra:
@@ -47,14 +62,19 @@ class Algebra:
             return self.broadcast(IDENTITIES[REDUCTIONS[op]], shape)
         return getattr(self.xp, op.removesuffix("_squares"))(wide, axis=axes, keepdims=True) if axes else wide
 
-    def matmul(self, a: Array, b: Array, dtype: str, alpha: float = 1, beta: float = 0, addend: Array = None) -> Array:
-        product = self.xp.matmul(*(self.adopt(self.cast(factor, dtype)) for factor in (a, b)))
-        product = self.adopt(self.cast(product, dtype))
-        if addend is not None:
-            if alpha != 1:
-                product *= alpha
-            product += addend if beta == 1 else beta * addend
+    def matmul(self, a: Array, b: Array, dtype: str, result: str, terms: Terms = _NO_TERMS) -> Array:
+        """Of factors rounded to `dtype`. The result is at least as precise as the dtype `result`."""
+        product = self._product(self.cast(a, dtype), self.cast(b, dtype), dtype)
+        if terms.addend is None:
+            return product
+        product = self.cast(product, "float64") if result == "float64" else product
+        if terms.alpha != 1:
+            product *= terms.alpha
+        product += terms.addend if terms.beta == 1 else terms.beta * self.cast(terms.addend, _widened(result))
         return product
+
+    def _product(self, a: Array, b: Array, dtype: str) -> Array:
+        return self.cast(a, _widened(dtype)) @ self.cast(b, _widened(dtype))
 
     def _array(self, value: Array) -> Array:
         return self.xp.full((), value) if isinstance(value, bool | float) else value
@@ -80,13 +100,22 @@ class TorchAlgebra(Algebra):
         result = getattr(self.xp, self._RENAMED.get(op) or OPS[op].evaluate.__name__)(*map(self._array, arguments))
         return self.xp.where(arguments[0].isnan(), arguments[0], result) if op == "sign" else result
 
-    def matmul(self, a: Array, b: Array, dtype: str, alpha: float = 1, beta: float = 0, addend: Array = None) -> Array:
+    def matmul(self, a: Array, b: Array, dtype: str, result: str, terms: Terms = _NO_TERMS) -> Array:
+        if result != dtype:
+            return super().matmul(a, b, dtype, result, terms)
         a, b = self.cast(a, dtype), self.cast(b, dtype)
-        if addend is None:
+        if terms.addend is None:
             return a @ b
         shape = (*a.shape[:-1], b.shape[-1])
-        stacks = (x.flatten(end_dim=-3) for x in (self.cast(addend, dtype).expand(shape), a, b))
-        return self.xp.baddbmm(*stacks, alpha=alpha, beta=beta).reshape(shape)
+        stacks = (x.flatten(end_dim=-3) for x in (self.cast(terms.addend, dtype).expand(shape), a, b))
+        return self.xp.baddbmm(*stacks, alpha=terms.alpha, beta=terms.beta).reshape(shape)
+
+    def _product(self, a: Array, b: Array, dtype: str) -> Array:
+        if dtype != "bfloat16" or not a.is_cuda:
+            return super()._product(a, b, dtype)
+        # Only on a GPU can torch multiply bfloat16 matrices into a float32 one.
+        product = self.xp.bmm(a.flatten(end_dim=-3), b.flatten(end_dim=-3), out_dtype=self.xp.float32)
+        return product.reshape((*a.shape[:-1], b.shape[-1]))
 
     def _array(self, value: Array) -> Array:
         if not isinstance(value, bool | float):

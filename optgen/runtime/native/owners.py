@@ -9,7 +9,8 @@ import numpy as np
 
 from optgen.backends.native.geometry import ceil_div
 from optgen.errors import ArrayError
-from optgen.ir.node import Operand
+from optgen.ir.node import BATCH_AXIS, Level, Operand, find
+from optgen.ir.ops import REDUCTIONS
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.algebra import Algebra
 from optgen.runtime.native.waves import Batch
@@ -17,10 +18,10 @@ from optgen.runtime.tensor import Ranks
 
 
 class Owners:
-    """Of a batch that is not sharded, all of which this process owns."""
+    """Of a batch whose matrices are not split, so that this process works on those that it holds."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, viewed: tuple[int, ...]) -> None:
+        self.count, self.viewed = count, viewed
 
     def gather(self, operand: Operand, local: Array) -> Array:
         return local
@@ -34,29 +35,40 @@ class Owners:
         dealt: Counter[Ranks] = Counter()
         for batch in batches:
             first = batch.members[0]
-            splits = first.binding.shard.splits if first.binding.shard else ()
+            splits = _splits_to_undo(batch)
             if len(splits) > 1:
                 raise ArrayError(f"{first.tensor.label} is sharded more than once; matrix products allow one split")
             if splits:
-                owners.append(_SharedOwners(library, like, algebra, batch, dealt[splits[0][1]]))
+                owners.append(_SharedOwners(library, like, algebra, batch, splits[0], dealt[splits[0][1]]))
                 dealt[splits[0][1]] += len(batch.members)
             else:
-                owners.append(Owners(len(batch.members)))
+                owners.append(Owners(len(batch.members), first.binding.viewed))
         return owners
 
 
+def _splits_to_undo(batch: Batch) -> list[tuple[int, Ranks]]:
+    """A stack that is split between its matrices can stay so, unless the products reduce across it."""
+    binding, products = batch.members[0].binding, batch.program.products
+    assert products is not None
+    spans_stack = any(node.level == Level.TENSOR for node in find(products.outputs.values(), REDUCTIONS))
+    splits = binding.shard.splits if binding.shard else ()
+    return [(axis, ranks) for axis, ranks in splits if spans_stack or binding.axis_bit(axis) != BATCH_AXIS]
+
+
 class _SharedOwners(Owners):
-    def __init__(self, library: Library, like: Array, algebra: Algebra, batch: Batch, dealt: int) -> None:
+    def __init__(
+        self, library: Library, like: Array, algebra: Algebra, batch: Batch, split: tuple[int, Ranks], dealt: int
+    ) -> None:
         """Matrices are dealt to the ranks in turn, going on from the `dealt` of earlier batches."""
         binding = batch.members[0].binding
-        assert binding.shard is not None
-        ((axis, self._ranks),) = binding.shard.splits
+        axis, self._ranks = split
         size, rank = self._ranks.size, self._ranks.rank
         self._library, self._like, self._algebra = library, like, algebra
         self._shares = [slice((other - dealt) % size, None, size) for other in range(size)]
         self._bit, self._axis = binding.axis_bit(axis), axis - len(binding.viewed)
-        super().__init__(len(batch.members[self._shares[rank]]))
         whole = binding.known.viewed(batch.program)[axis]
+        viewed = (*binding.viewed[:axis], whole, *binding.viewed[axis + 1 :])
+        super().__init__(len(batch.members[self._shares[rank]]), viewed)
         most = ceil_div(whole, size)
         self._lengths = [min(max(whole - other * most, 0), most) for other in range(size)]
         if self._lengths[rank] != binding.viewed[axis]:

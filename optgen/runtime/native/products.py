@@ -10,11 +10,12 @@ from dataclasses import replace
 from optgen.backends.native.geometry import ceil_div
 from optgen.ir.evaluate import Known
 from optgen.ir.node import ACROSS, COLUMNS_DOWN, DOWN, ROW_AXIS, ROWS_ACROSS, Level, Node, Operand, in_order, load
-from optgen.ir.ops import REDUCTIONS
+from optgen.ir.ops import OPS, REDUCTIONS, Type
+from optgen.ir.products import is_rounded, read_unrounded
 from optgen.ir.program import Products
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries.base import Array, Library
-from optgen.runtime.native.algebra import Algebra, algebra_for
+from optgen.runtime.native.algebra import Algebra, Terms, algebra_for
 from optgen.runtime.native.owners import Owners
 from optgen.runtime.native.waves import Batch, Waves
 
@@ -70,8 +71,7 @@ class MatrixProducts:
             for (batch, _, owners), given in zip(batches, inputs, strict=True):
                 first = batch.members[0]
                 known = replace(first.binding.known, hypers=groups[first.tensor.group].known)
-                run = _Interpreter(self._algebra, _products(batch), known, known.viewed(batch.program), owners.count)
-                results.append(run.outputs(given))
+                results.append(_Interpreter(self._algebra, batch, known, owners).outputs(given))
             for (_, arrays, owners), outputs in zip(batches, results, strict=True):
                 for operand, value in outputs.items():
                     owners.scatter(operand, value, arrays[operand])
@@ -88,24 +88,25 @@ def _stacks(batch: Batch) -> dict[Operand, tuple[int, ...]]:
 
 
 class _Interpreter:
-    def __init__(self, algebra: Algebra, products: Products, known: Known, viewed: tuple[int, ...], count: int) -> None:
-        self._algebra, self._products, self._known, self._viewed, self._count = algebra, products, known, viewed, count
+    def __init__(self, algebra: Algebra, batch: Batch, known: Known, owners: Owners) -> None:
+        self._algebra, self._known, self._owners = algebra, known, owners
+        self._products, self._dtype = _products(batch), batch.program.dtype
+        results = self._products.outputs.values()
+        self._nodes = in_order(results)
+        self._exact = read_unrounded(self._nodes, results)
         self._values: dict[Node, Array] = {}
-        self._uses = Counter(x for node in in_order(products.outputs.values()) for x in node.arguments)
-        self._uses.update(products.outputs.values())
+        self._uses = Counter([*results, *(x for node in self._nodes for x in node.arguments)])
 
     def outputs(self, inputs: Mapping[Operand, Array]) -> dict[Operand, Array]:
         self._values = {load(operand): self._algebra.adopt(array) for operand, array in inputs.items()}
-        nodes = in_order(self._products.outputs.values())
+        nodes = self._nodes
         fused = {node: parts for node in nodes if (parts := self._as_one_call(node))}
         inside = {term for node, parts in fused.items() for term in (*node.arguments, parts[3]) if term is not parts[1]}
         for node in nodes:
             if node in fused:
                 beta, addend, alpha, product = fused[node]
-                factors = self._factors(product)
-                self._values[node] = self._algebra.matmul(
-                    *factors, self._products.dtype, alpha, beta, self._take(addend)
-                )
+                may_round = node not in self._exact and is_rounded(addend)
+                self._values[node] = self._matmul(product, may_round, Terms(alpha, beta, self._take(addend)))
             elif node not in inside and node.op not in ("load", "const"):
                 self._values[node] = self._compute(node)
         return {
@@ -142,21 +143,32 @@ class _Interpreter:
         return self._values[node] if self._uses[node] else self._values.pop(node)
 
     def _shape(self, level: Level) -> tuple[int, ...]:
-        return (self._count, *level_shape(level, self._viewed))
+        return (self._owners.count, *level_shape(level, self._owners.viewed))
 
-    def _factors(self, product: Node) -> tuple[Array, Array]:
+    def _matmul(self, product: Node, may_round: bool, terms: Terms) -> Array:
+        """A result that is only rounded next can come out so, from the library's fastest routine."""
         left, right = (self._at(x, level) for x, level in zip(product.arguments, product.attribute, strict=True))
-        return left, right
+        dtype = self._products.dtype
+        return self._algebra.matmul(left, right, dtype, dtype if may_round else self._dtype, terms)
 
     def _at(self, node: Node, level: Level) -> Array:
         return self._algebra.broadcast(self._take(node), self._shape(level))
 
     def _compute(self, node: Node) -> Array:
+        algebra = self._algebra
         if node.op == "matmul":
-            return self._algebra.matmul(*self._factors(node), self._products.dtype)
-        if node.op in ("transpose", "square", *REDUCTIONS):
-            value = self._at(node.arguments[0], node.attribute)
-            if node.op in REDUCTIONS:
-                return self._algebra.reduce(node.op, value, self._shape(node.level))
-            return value.swapaxes(-1, -2) if node.op == "transpose" else value
-        return self._algebra.apply(node.op, [self._take(argument) for argument in node.arguments])
+            return self._matmul(node, node not in self._exact, Terms())
+        if node.op in OPS:
+            return algebra.apply(node.op, [self._operand(argument, node.level) for argument in node.arguments])
+        value = self._at(node.arguments[0], node.attribute)
+        if node.op in REDUCTIONS:
+            return algebra.reduce(node.op, value, self._shape(node.level))
+        if node.op == "rounded":
+            return algebra.adopt(algebra.cast(value, self._products.dtype))
+        return value.swapaxes(-1, -2) if node.op == "transpose" else value
+
+    def _operand(self, node: Node, level: Level) -> Array:
+        """In the precision that the kernels would compute in at this level."""
+        if node.op == "const" or node.type is not Type.REAL:
+            return self._take(node)
+        return self._algebra.cast(self._take(node), self._dtype if level & DOWN and level & ACROSS else "float64")

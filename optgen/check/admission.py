@@ -12,7 +12,7 @@ from optgen.ir.evaluate import Known
 from optgen.ir.link import link
 from optgen.ir.node import Hyper, Level, find
 from optgen.ir.noise import SEED
-from optgen.ir.program import Program, operand_shape
+from optgen.ir.program import Access, Program, operand_shape
 from optgen.language.settings import all_settings, check_value, input_names, known_hypers, refuse_unknown, variant_of
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings, with_runtime_defaults
@@ -27,6 +27,7 @@ class Admitted(NamedTuple):
     binding: Binding
     numbers: Mapping[Hyper, float]
     input_shapes: Mapping[str, tuple[int, ...]]  # of the step's inputs that are finer than the model
+    unlazy: Binding | None  # one that updates every row, where the compiler has chosen to be lazy by itself
 
 
 def admit(spec: Spec, case: Case, keywords: Mapping[str, Any], on_gpu: bool = False) -> list[Admitted]:
@@ -57,8 +58,11 @@ def admit(spec: Spec, case: Case, keywords: Mapping[str, Any], on_gpu: bool = Fa
                 raise SettingError("a tensor without axes has no rows")
             grad = RowsSignature(0, tensor.id_dtype, tensor.grad_dtype, device)
         layouts = {name: _layout(shape, tensor.grad_dtype, device) for name, shape in shapes.items()}
-        binding = bind(spec, variant, runtime, known, _layout(tensor.shape, tensor.dtype, device), grad, layouts)
-        admitted.append(Admitted(binding, {**known.hypers, **shared, SEED: seed_word(runtime.seed)}, shapes))
+        param = _layout(tensor.shape, tensor.dtype, device)
+        binding, unlazy = bind(spec, variant, runtime, known, param, grad, layouts), None
+        if binding.specialized.program.access is Access.LAZY and not runtime.lazy:
+            unlazy = bind(spec, variant, runtime._replace(lazy=False), known, param, grad, layouts)
+        admitted.append(Admitted(binding, {**known.hypers, **shared, SEED: seed_word(runtime.seed)}, shapes, unlazy))
     link(_programs(admitted))
     if len(groups) > 1:
         _require_agreement(admitted)
@@ -78,7 +82,7 @@ def _programs(admitted: list[Admitted]) -> tuple[Program, ...]:
 
 def _require_agreement(admitted: list[Admitted]) -> None:
     agreed: dict[Hyper, float] = {}
-    for binding, numbers, _ in admitted:
+    for binding, numbers, *_ in admitted:
         for hyper in (
             node.attribute for node in find(binding.lowered.program.roots, ["hyper"]) if node.level == Level.MODEL
         ):

@@ -101,6 +101,11 @@ class Placed:
         return blanked
 
 
+def as_laid_out(values: Array, layout: str) -> Array:
+    """The values that an array of this layout can hold: a broadcast one repeats some."""
+    return Placed(values, layout, on_gpu=False).array.copy() if layout == "broadcast" else values
+
+
 def _strides(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
     axes = list(range(len(shape)))
     if layout in ("transposed", "channels last"):

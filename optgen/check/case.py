@@ -7,9 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from optgen.check.arrays import LAYOUTS, ORDINARY_VALUES, PARAM_LAYOUTS, VALUES
+import numpy as np
+
+from optgen.check.arrays import LAYOUTS, ORDINARY_VALUES, PARAM_LAYOUTS, VALUES, as_laid_out, draw_ids, draw_values
+from optgen.check.intervals import Array
 from optgen.compiler import FLOATS
 from optgen.errors import UsageError
+
+IDS = "row ids"
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,34 @@ class Case:
     # The keywords of each step. An input finer than the model is given as a kind of values.
     steps: tuple[Mapping[str, Any], ...] = ({},)
     earlier_steps: int = 0  # what the step counts start from
+    later_steps: int = 0  # They go through `steps` again with new values, and only their end is checked.
+
+    @property
+    def length(self) -> int:
+        return len(self.steps) + self.later_steps
+
+    def keywords(self, index: int) -> Mapping[str, Any]:
+        return self.steps[index % len(self.steps)]
+
+    def first_param(self, position: int) -> Array:
+        tensor = self.tensors[position]
+        return draw_values(tensor.values, tensor.shape, tensor.dtype, np.random.default_rng(tensor.seed))
+
+    def draw(self, position: int, index: int, input_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+        """A tensor's arrays for a step: "grad", its `IDS` if it is sparse, and the inputs. It may have none."""
+        tensor, count = self.tensors[position], len(self.steps)
+        if (kind := tensor.grads[index % count]) is None:
+            return {}
+        # Counted from the last of `steps`, so that dropping earlier ones leaves a failing step its values.
+        random = np.random.default_rng([tensor.seed, (count - index) % 2**32])
+        arrays, shape = {}, tensor.shape
+        if tensor.id_dtype is not None:
+            arrays[IDS] = draw_ids(shape[0], tensor.id_dtype, tensor.seed, random)
+            shape = arrays[IDS].shape + shape[1:]
+        arrays["grad"] = draw_values(kind, shape, tensor.grad_dtype, random)
+        for name, shape in input_shapes.items():
+            arrays[name] = draw_values(self.keywords(index)[name], shape, tensor.grad_dtype, random)
+        return {name: as_laid_out(values, tensor.grad_layout) for name, values in arrays.items()}
 
     @property
     def keys(self) -> list[str]:
@@ -42,8 +75,12 @@ class Case:
 
     @property
     def is_ordinary(self) -> bool:
-        """Whether its values are such as training meets, and so ought to give narrow intervals."""
+        """Whether its values are such as training meets, so that its run is compared with the reference's."""
         return {kind for tensor in self.tensors for kind in (tensor.values, *tensor.grads)} <= {*ORDINARY_VALUES, None}
+
+    @property
+    def has_float64(self) -> bool:
+        return any("float64" in (tensor.dtype, tensor.grad_dtype) for tensor in self.tensors)
 
     def with_tensor(self, position: int, **changes: Any) -> Case:
         tensors = list(self.tensors)
@@ -74,7 +111,8 @@ def decode(text: str) -> tuple[str, Case]:
         case = Case(tensors, **data)
         are_mappings = all(isinstance(each, dict) for each in (case.settings, case.group, *case.steps))
         are_valid = tensors and all(_is_valid(tensor, len(case.steps)) for tensor in tensors)
-        if not (are_valid and are_mappings and isinstance(case.earlier_steps, int)):
+        are_counts = all(isinstance(count, int) and count >= 0 for count in (case.earlier_steps, case.later_steps))
+        if not (are_valid and are_mappings and are_counts and case.steps):
             raise ValueError("its tensors or settings are malformed")
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UsageError(f"this is not a case as a failed check prints it: {error}") from error

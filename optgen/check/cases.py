@@ -25,6 +25,7 @@ from optgen.lowering.defaults import resolve_settings
 from optgen.runtime.binding import Binding
 
 CASES_PER_SETUP = 8
+RUN_LENGTH = 10  # steps, of a case with ordinary values
 _MAX_VARIANTS = 3  # in one setup
 _MAX_PRODUCT = 100**2  # elements of the largest matrix product that a tensor can lead to
 _PROBES = ((4, 64), (5,), (3, 5), (5, 3), (8, 8), (2, 3, 4, 5), (), (2, 3, 32), (128, 128), (256,))
@@ -109,7 +110,7 @@ class _Fitter:
         for name, values in self._alike(case, example.overrides).items():
             last = len(case.steps) - 1
             case = _first(case, (case.with_step(last, {**case.steps[last], name: value}) for value in values), is_same)
-        return case
+        return replace(case, later_steps=RUN_LENGTH - len(case.steps)) if case.is_ordinary else case
 
     def _alike(self, case: Case, hypers: Alternatives) -> dict[str, tuple[Any, ...]]:
         """The values that are none just where the case's are."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,8 @@ from optgen.check.admission import kernels
 from optgen.check.arrays import Placed, gpu_library
 from optgen.check.case import Case, decode, encode
 from optgen.check.cases import draw_cases
-from optgen.check.compare import Mismatch, Tally
+from optgen.check.compare import Mismatch, Tally, counted
+from optgen.check.drivers import ADAPTERS
 from optgen.check.report import Report, Result
 from optgen.check.shrink import shrink
 from optgen.check.trial import run_case
@@ -38,6 +40,7 @@ def check_spec(
 ) -> Report:
     """Runs the same `examples` cases on each backend: by default all four, with "emulated" for "cuda" without a GPU.
 
+    "torch" and "optax" name the adapters, which take the ordinary cases, as far as they can express them.
     `settings` hold in every case; the rest are drawn. Raises if the rule refuses them, or accepts no tensor.
     """
     if not isinstance(examples, int) or examples < 1:
@@ -59,7 +62,10 @@ def replay(spec: Spec, case: str) -> Report:
     """Runs one case again, from the text in a failed `Result`."""
     backend, decoded = decode(case)
     backend = _stand_in(backend)
+    decoded = _fitted(backend, decoded)
     kernels(spec, decoded)
+    if backend in ADAPTERS and not decoded.is_ordinary:
+        raise SettingError("an adapter is checked on ordinary values only")
     if reason := _unavailable(backend):
         return Report(spec.name, (Result(backend, "unavailable", reason),))
     tally = Tally()
@@ -70,6 +76,11 @@ def replay(spec: Spec, case: str) -> Report:
 def check_cases(spec: Spec, backend: str, cases: Sequence[Case], progress: Progress) -> Result:
     if reason := _unavailable(backend):
         return Result(backend, "unavailable", reason)
+    if backend in ADAPTERS:
+        fitted = (_fitted(backend, case) for case in cases if case.is_ordinary)
+        cases = [case for case in fitted if _is_accepted(spec, case)]
+        if not cases:
+            return Result(backend, "unavailable", "the adapter can express none of the cases that were drawn")
     tally = Tally()
     for index, case in enumerate(cases):
         progress(f"{spec.name} on {backend}: case {index + 1} of {len(cases)}")
@@ -84,8 +95,8 @@ def check_cases(spec: Spec, backend: str, cases: Sequence[Case], progress: Progr
 
 
 def _stand_in(backend: str) -> str:
-    if backend not in BACKENDS:
-        raise SettingError(f"a backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+    if backend not in (names := [*BACKENDS, *ADAPTERS]):
+        raise SettingError(f"a backend must be one of {', '.join(map(repr, names))}, not {backend!r}")
     if backend == "cuda":
         try:
             gpu_library()
@@ -95,6 +106,8 @@ def _stand_in(backend: str) -> str:
 
 
 def _unavailable(backend: str) -> str | None:
+    if backend in ADAPTERS:
+        return None if importlib.util.find_spec(backend) else f"{backend} is not installed"
     if backend in ("cpu", "emulated") and find_cxx() is None:
         return "no C++ compiler was found: install g++ or clang++, or set CXX"
     like = Placed(np.zeros(1, np.float32), "contiguous", backend == "cuda").array
@@ -105,6 +118,18 @@ def _unavailable(backend: str) -> str | None:
     except BackendError as error:
         return str(error)
     return None
+
+
+def _fitted(backend: str, case: Case) -> Case:
+    return ADAPTERS[backend].fitted(case) if backend in ADAPTERS else case
+
+
+def _is_accepted(spec: Spec, case: Case) -> bool:
+    try:
+        kernels(spec, case)
+    except Error:
+        return False
+    return True
 
 
 def _failure(spec: Spec, backend: str, case: Case, tally: Tally) -> Exception | None:
@@ -119,9 +144,7 @@ def _shrunk(spec: Spec, backend: str, case: Case, failure: Exception) -> Result:
     failures = [failure]
 
     def fails(candidate: Case) -> bool:
-        try:
-            kernels(spec, candidate)
-        except Error:
+        if not _is_accepted(spec, candidate) or _fitted(backend, candidate) != candidate:
             return False
         found = _failure(spec, backend, candidate, Tally())
         if found is None or type(found) is not type(failure):
@@ -140,6 +163,4 @@ def _failed(backend: str, case: Case, failure: Exception) -> Result:
 
 
 def _passed(backend: str, cases: int, tally: Tally) -> Result:
-    wide = max(tally.wide_shares.values(), default=0)
-    counts = f"{cases:,} case{'s' * (cases != 1)}, {tally.steps:,} steps, {tally.values:,} values"
-    return Result(backend, "passed", f"{counts}, {wide:.1%} too wide to tell")
+    return Result(backend, "passed", f"{counted(cases, 'case')}: {tally.summary()}")

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from optgen.check import intervals
-from optgen.check.intervals import OPERATIONS, Interval, point
-from optgen.check.rounding import Arithmetic, Grid, grid_of
+from optgen.check.arithmetic import Arithmetic
+from optgen.check.intervals import Interval, point
+from optgen.check.rounding import Grid, grid_of
 from optgen.check.sensitivity import Sensitivity
+from optgen.compiler import working_dtype
 from optgen.ir.node import ACROSS, BATCH_AXIS, COLUMN_AXIS, DOWN, ROW_AXIS, Level, Node, in_order, scalar
 from optgen.ir.ops import OPS, PRODUCT_OPS, REDUCTIONS, Type
 from optgen.ir.program import Program
@@ -41,12 +43,13 @@ class Interpreter:
         self._extents, self._arithmetic, self._given = extents, arithmetic, given
         self._values: dict[Node, Any] = {}
         self._working = grid_of(program.dtype)
-        self._matrix = max(self._working, grid_of(program.matmul_dtype))
+        self._factors = max(self._working, grid_of(program.matmul_dtype))
+        self._product_sums = max(self._working, grid_of(working_dtype(program.matmul_dtype)))
         self._after_products: set[Node] = set()
         for node in in_order(program.roots) if program.has_products else ():
             if node.op in PRODUCT_OPS or not self._after_products.isdisjoint(node.arguments):
                 self._after_products.add(node)
-        self._sensitivity = Sensitivity(self._after_products)
+        self._sensitivity = Sensitivity(() if arithmetic.gives_points else self._after_products)
 
     def value(self, root: Node) -> Interval:
         for node in in_order([root], stop=self._values.__contains__):
@@ -59,43 +62,39 @@ class Interpreter:
         if node.op == "const":
             return scalar(node) if node.type is Type.BITS else point(node.attribute)
         if (given := self._given(node)) is not None:
-            return given if node.type is Type.BITS else self._arithmetic.cast(given, self._grid(node.level))
+            return given if node.type is Type.BITS else self._arithmetic.cast(given, self._grid(node))
         arguments = [self._values[argument] for argument in node.arguments]
         return self._sensitivity.narrowed(node, arguments, self._apply)
 
-    def _grid(self, level: Level) -> Grid:
-        return self._working if level == Level.ELEMENT else grid_of("float64")
+    def _grid(self, node: Node, level: Level | None = None) -> Grid:
+        """The library that takes the products may hold coarser values in the working dtype too."""
+        is_working = (node.level if level is None else level) == Level.ELEMENT or node in self._after_products
+        return self._working if is_working else grid_of("float64")
 
     def _apply(self, node: Node, arguments: list[Any]) -> Any:
         if node.type is Type.BITS:
             return OPS[node.op].evaluate(*(x.low if isinstance(x, Interval) else x for x in arguments))
-        level = node.attribute if node.op in REDUCTIONS else node.level
-        grid = self._matrix if node in self._after_products else self._grid(level)
         cast = self._arithmetic.cast
         if node.op == "from_bits":
-            return cast(point(arguments[0]), grid)
-        arguments = [
-            value if self._is_held_in(argument, grid) else cast(value, grid)
-            for argument, value in zip(node.arguments, arguments, strict=True)
-        ]
+            return cast(point(arguments[0]), self._grid(node))
+        if node.op in ("matmul", "rounded"):
+            grid = self._factors
+        else:
+            grid = self._grid(node, node.attribute if node.op in REDUCTIONS else None)
+        held = {
+            argument: value if argument.type is Type.BOOL or grid <= self._grid(argument) else cast(value, grid)
+            for argument, value in dict(zip(node.arguments, arguments, strict=True)).items()
+        }
+        arguments = [held[argument] for argument in node.arguments]
         if node.op in REDUCTIONS:
-            return cast(
-                self._reduce(node, arguments[0], grid), grid if node in self._after_products else grid_of("float64")
-            )
+            return cast(self._reduce(node, arguments[0], grid), self._grid(node))
         if node.op in PRODUCT_OPS:
-            return cast(self._rearrange(node, arguments), grid)
-        is_square = node.op == "mul" and node.arguments[0] is node.arguments[1]
-        exact = intervals.square(arguments[0]) if is_square else OPERATIONS[node.op](*arguments)
-        return self._arithmetic.round(node.op, exact, arguments, grid)
-
-    def _is_held_in(self, node: Node, grid: Grid) -> bool:
-        return node.type is Type.BOOL or grid <= (
-            self._matrix if node in self._after_products else self._grid(node.level)
-        )
+            return cast(self._rearrange(node, arguments), self._working)
+        return self._arithmetic.apply(node.op, arguments, grid)
 
     def _reduce(self, node: Node, value: Interval, grid: Grid) -> Interval:
         if node.op == "sum_squares":
-            value = self._arithmetic.round("mul", intervals.square(value), [value, value], grid_of("float64"))
+            value = self._arithmetic.apply("mul", [value, value], grid_of("float64"))
         axes = tuple(axis for axis, bits in ((-3, BATCH_AXIS), (-2, DOWN), (-1, ACROSS)) if not node.level & bits)
         terms, how = value.broadcast(shape_at(node.attribute, self._extents)), REDUCTIONS[node.op]
         return self._arithmetic.total(terms, axes, grid) if how == "add" else combine(how, terms, axes)
@@ -104,5 +103,5 @@ class Interpreter:
         levels = node.attribute if node.op == "matmul" else (node.attribute,)
         first, *rest = (x.broadcast(shape_at(level, self._extents)) for x, level in zip(arguments, levels, strict=True))
         if node.op == "matmul":
-            return intervals.product(first, rest[0], *self._matrix)
+            return self._arithmetic.product(first, rest[0], self._product_sums)
         return first.map(lambda part: np.swapaxes(part, -1, -2)) if node.op == "transpose" else first

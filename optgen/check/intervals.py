@@ -47,6 +47,9 @@ class Interval(NamedTuple):
         return np.isinf(self.magnitude)
 
 
+ANYTHING = Interval(np.array(-np.inf), np.array(np.inf), np.array(True))
+
+
 def point(x: npt.ArrayLike) -> Interval:
     value = np.asarray(x).astype(np.float64)
     return Interval(value, value, np.isnan(value))

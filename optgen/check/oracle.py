@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from optgen.check import intervals, storage
+from optgen.check.arithmetic import Arithmetic
 from optgen.check.interpreter import Extents, Interpreter, combine, shape_at
 from optgen.check.intervals import Array, Interval, point
-from optgen.check.rounding import Arithmetic, grid_of
+from optgen.check.rounding import grid_of
 from optgen.compiler import working_dtype
 from optgen.ir.codecs import Codec
 from optgen.ir.node import ROW_AXIS, Hyper, Level, Node, Operand
 from optgen.ir.program import Access
-from optgen.rows import Rows
+from optgen.lowering.lazy import row_starts
+from optgen.rows import PADDING_ID, Rows
 from optgen.runtime.binding import Binding
 
 
@@ -78,7 +80,7 @@ class TensorOracle:
             if operand.role != "grad":
                 own = subject.inputs if operand.role == "input" else subject.arrays
                 arrays = model if operand.level == Level.MODEL else own
-                value = storage.read(codec_of(binding, operand), arrays, binding.shape_of(operand))
+                value = arithmetic.read(codec_of(binding, operand), arrays, binding.shape_of(operand))
                 self._loads[operand] = _reshaped(value, shape_at(operand.level, self._extents))
 
         self.rows: Array | None = None  # the ids that a lazy step runs on, in order
@@ -88,7 +90,7 @@ class TensorOracle:
         else:
             ids = grad.indices.ravel()
             values = point(grad.values.reshape(1, len(ids), math.prod(binding.param.shape[1:])))
-            values = arithmetic.cast(values, grad_grid)
+            ids, values = ids[ids != PADDING_ID], arithmetic.cast(_rows(values, ids != PADDING_ID), grad_grid)
             if runtime.access is Access.REPEATED:
                 self.rows, self._grad = ids, values
             elif runtime.access is Access.LAZY:
@@ -133,25 +135,26 @@ class TensorOracle:
 
     def _initialize(self) -> dict[Node, Operand]:
         """Gives every row its first value, as the runtime does before a lazy step."""
-        starts = {s: o for o, s in self.subject.binding.lowered.starts.items() if not o.level.within(Level.TENSOR)}
+        binding = self.subject.binding
+        values, preset = row_starts(binding.lowered, binding.specialized.program.access)
         whole = self._interpret(None, dict(self._loads), {})
-        for start, operand in starts.items():
+        for operand, start in values.items():
             value = self._converted(operand, whole.value(start)).broadcast(shape_at(operand.level, self._extents))
             self._loads[operand] = self._stored(operand, value)
-        return starts
+        return dict(preset)
 
     def _converted(self, operand: Operand, value: Interval) -> Interval:
         """On its way to or from an array. Every format but float64 goes through float32, where it may be flushed."""
         return self._arithmetic.cast(value, grid_of(working_dtype(codec_of(self.subject.binding, operand).dtype)))
 
     def _stored(self, operand: Operand, value: Interval) -> Interval:
-        return storage.stored(codec_of(self.subject.binding, operand), value)
+        return self._arithmetic.stored(codec_of(self.subject.binding, operand), value)
 
     def _summed(self, ids: Array, values: Interval, rows: Array) -> Interval:
         values = self._arithmetic.cast(values, grid_of(self.program.dtype))
         sums = point(np.zeros((1, len(rows), values.low.shape[2]))).map(np.copy)
         for index in np.flatnonzero(np.isin(rows, ids)):
-            row = intervals.total(_rows(values, ids == rows[index]), (1,), self.program.dtype)
+            row = self._arithmetic.total_of_repeats(_rows(values, ids == rows[index]), self.program.dtype)
             for target, part in zip(sums, row, strict=True):
                 target[:, index] = part[:, 0]
         return sums
@@ -177,8 +180,11 @@ class TensorOracle:
             if node.op == "gather":
                 return self._gather(node)
             if node.op == "position":
-                positions = np.arange(math.prod(self._extents)).reshape(self._extents) >> 32 * node.attribute
-                return (positions if rows is None else positions[:, rows]).astype(np.uint32)
+                positions = np.arange(math.prod(self._extents)).reshape(self._extents)
+                if rows is not None:  # Each repeat of an id counts in the top 16 bits, and so has noise of its own.
+                    repeats = np.tril(rows[:, None] == rows, -1).sum(1, keepdims=True)
+                    positions = positions[:, rows] + (repeats << 48)
+                return (positions >> 32 * node.attribute).astype(np.uint32)
             if node in starts:
                 return self._converted(starts[node], loads[starts[node]])
             return None if node.arguments else point(known.value(node))

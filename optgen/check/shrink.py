@@ -32,6 +32,7 @@ def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:
 
 
 def _fewer_steps(case: Case) -> Iterator[Case]:
+    yield from (replace(case, later_steps=later) for later in range(case.later_steps))
     count = len(case.steps)
     for kept in (
         *(slice(stop) for stop in range(1, count)),

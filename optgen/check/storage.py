@@ -35,21 +35,33 @@ def decode(codec: Codec, arrays: Arrays) -> Array:
     return values[root].astype(np.float64).reshape(first.shape)
 
 
+def values(codec: Codec, arrays: Arrays) -> Array:
+    """As `decode`, for a variable that another variant may have left in another format."""
+    dtype = arrays[codec.variable.name].dtype.name
+    if dtype != codec.dtype or not all(operand.name in arrays for operand in codec.operands):
+        codec = (Blocks if "int" in dtype else Codec)(codec.variable, dtype)
+    return decode(codec, arrays)
+
+
 def read(codec: Codec, arrays: Arrays, shape: tuple[int, ...]) -> Interval:
     """What a step will load, once the runtime has allocated the variable or converted it to this codec."""
     variable = codec.variable
     if variable.name not in arrays:
         return stored(codec, point(np.full(shape, variable.fill)))
-    dtype = arrays[variable.name].dtype.name
-    if dtype == codec.dtype:
-        return point(decode(codec, arrays))
-    return stored(codec, point(decode((Blocks if "int" in dtype else Codec)(variable, dtype), arrays)))
+    value = point(values(codec, arrays))
+    return value if arrays[variable.name].dtype.name == codec.dtype else stored(codec, value)
+
+
+def grid_for(codec: Codec) -> Grid:
+    if isinstance(codec, Blocks):
+        return _BYTE_GRID
+    return grid_of("float32" if isinstance(codec, MasterWeights) else codec.dtype)
 
 
 def stored(codec: Codec, value: Interval) -> Interval:
     """The value has its full shape. Stochastic rounding picks one of the two nearest numbers of the format."""
     if not isinstance(codec, Blocks):
-        return grid_of("float32" if isinstance(codec, MasterWeights) else codec.dtype).outward(value)
+        return grid_for(codec).outward(value)
     rounded = _BYTE_GRID.outward(value).map(lambda part: part.reshape(-1, BLOCK))
     low, high, nan = rounded
     top = np.where(nan, np.nan, rounded.magnitude).astype(np.float32).view(np.int32).max(1, keepdims=True)

@@ -1,81 +1,75 @@
-"""Runs one case on one backend through the public `Optimizer`, checking each step from the state that it found."""
+"""Runs one case on one backend or adapter. A backend's first steps are each checked, from the state that they found."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import functools
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from optgen.check import storage
 from optgen.check.admission import Admitted, admit
-from optgen.check.arrays import Placed, draw_ids, draw_values
+from optgen.check.arithmetic import Arithmetic
+from optgen.check.arrays import Placed
 from optgen.check.case import Case
-from optgen.check.compare import Mismatch, Tally, require_unchanged, require_within
-from optgen.check.intervals import Array, Interval
+from optgen.check.compare import Mismatch, Tally, require_unbiased, require_unchanged, require_within
+from optgen.check.drivers import ADAPTERS, CoreDriver, Driver, gradient
+from optgen.check.intervals import ANYTHING, Array, Interval, where
 from optgen.check.oracle import Oracle, Subject, TensorOracle, codec_of
-from optgen.check.rounding import Arithmetic, grid_of
+from optgen.check.reference import reference_for
+from optgen.check.rounding import grid_of
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.node import ROW_AXIS, Level, Operand
-from optgen.ir.program import FLAG_SUFFIX, STEP
+from optgen.ir.program import FLAG_SUFFIX
 from optgen.language.spec import Spec
-from optgen.optimizer import optimizer_class
 from optgen.rows import Rows
 from optgen.runtime.state import to_numpy
 
-_IDS = "row ids"
-
-Given = dict[str, Placed]  # one tensor's arrays for a step: "grad", its ids if sparse, and the inputs
+Given = dict[str, Placed]  # one tensor's arrays for a step
 
 
 def run_case(spec: Spec, backend: str, case: Case, tally: Tally) -> None:
-    """Raises `Mismatch` at the first step that goes wrong."""
-    with np.errstate(all="ignore"):
+    """Raises `Mismatch` at the first step that goes wrong, or at the end of a run that has strayed."""
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the pattern .* matches no")  # Patterns and names are drawn apart.
         trial = _Trial(spec, backend, case, tally)
-        for index in range(len(case.steps)):
+        for index in range(case.length):
             try:
                 trial.step(index)
             except Mismatch as mismatch:
                 raise Mismatch(f"in step {index + 1}, {mismatch}") from None
+        if case.is_ordinary:
+            tally.add_run(reference_for(spec, case, backend == "cuda").require_near(trial.driver))
 
 
 class _Trial:
     def __init__(self, spec: Spec, backend: str, case: Case, tally: Tally) -> None:
-        self._spec, self._case, self._tally = spec, case, tally
+        self._case, self._tally = case, tally
         self._on_gpu = backend == "cuda"
         self._arithmetic = Arithmetic.of(backend)
-        self._params = [
-            Placed(draw_values(t.values, t.shape, t.dtype, np.random.default_rng(t.seed)), t.layout, self._on_gpu)
-            for t in case.tensors
-        ]
-        grouped = [key for key, tensor in zip(case.keys, case.tensors, strict=True) if tensor.grouped]
-        self._optimizer = optimizer_class(spec)(
-            self._by_key([param.array for param in self._params]),
-            [{"params": grouped, **case.group}] if grouped else [],
-            backend=backend,
-            **case.settings,
-        )
-        for state in self._states():
-            if case.earlier_steps and STEP.name in state:
-                state[STEP.name] = np.array(float(case.earlier_steps))
+        self._admitted = [admit(spec, case, keywords, self._on_gpu) for keywords in case.steps]
+        self._params = [Placed(case.first_param(p), t.layout, self._on_gpu) for p, t in enumerate(case.tensors)]
+        # The oracle reads state as the core interface lays it out, so an adapter is judged by its whole run alone.
+        self._checked_steps = 0 if backend in ADAPTERS else len(case.steps)
+        driver = ADAPTERS.get(backend) or functools.partial(CoreDriver, backend=backend)
+        self.driver: Driver = driver(spec, case, [param.array for param in self._params])
 
     def step(self, index: int) -> None:
-        keywords = self._case.steps[index]
-        admitted = admit(self._spec, self._case, keywords, self._on_gpu)
+        admitted = self._admitted[index % len(self._admitted)]
         given = [self._draw(position, index, each) for position, each in enumerate(admitted)]
-        memory_before, before = self._memory(given), self._variables()
-        subjects = {p: _subject(p, admitted[p], before[p], arrays) for p, arrays in enumerate(given) if arrays}
-
-        inputs = {
-            name: self._by_key([arrays[name].array if arrays else None for arrays in given])
-            for name in admitted[0].input_shapes
-        }
-        grads = self._by_key([_gradient({name: x.array for name, x in arrays.items()}) for arrays in given])
-        updated = bool(to_numpy(self._optimizer.step(grads, **{**keywords, **inputs})))
+        arrays = [{name: placed.array for name, placed in each.items()} for each in given]
+        if index >= self._checked_steps:
+            self.driver.step(arrays, self._case.keywords(index))
+            return
+        memory_before, before = self._memory(given), self.driver.variables()
+        subjects = {p: _subject(p, admitted[p], before[p], each) for p, each in enumerate(given) if each}
+        updated = bool(to_numpy(self.driver.step(arrays, self._case.keywords(index))))
 
         for what, memory in self._memory(given).items():
             require_unchanged(what, memory_before[what], memory)
-        after = self._variables()
+        after = self.driver.variables()
         oracle = Oracle(list(subjects.values()), before[-1], self._arithmetic)
         self._check_outcome(oracle, updated)
         stepped = dict(zip(subjects, oracle.tensors, strict=True)) if updated else {}
@@ -86,35 +80,16 @@ class _Trial:
                 _require_kept(key, before[position].keys(), before[position], after[position])
         written = {o.name for tensor in stepped.values() for o in tensor.program.stores if o.level == Level.MODEL}
         _require_kept("the model", before[-1].keys() - written, before[-1], after[-1])
+        if updated and self._case.is_ordinary and any(each.unlazy for each in admitted):
+            unlazy = [replace(each, binding=admitted[p].unlazy or each.binding) for p, each in subjects.items()]
+            for tensor in Oracle(unlazy, before[-1], self._arithmetic).tensors:
+                self._check_laziness(tensor, after[tensor.subject.index])
         self._tally.steps += 1
 
     def _draw(self, position: int, index: int, admitted: Admitted) -> Given:
-        tensor, keywords = self._case.tensors[position], self._case.steps[index]
-        if (kind := tensor.grads[index]) is None:
-            return {}
-        # Counted from the end, so that dropping earlier steps leaves the failing one its values.
-        random = np.random.default_rng([tensor.seed, len(tensor.grads) - index])
-        arrays, shape = {}, tensor.shape
-        if tensor.id_dtype is not None:
-            arrays[_IDS] = draw_ids(shape[0], tensor.id_dtype, tensor.seed, random)
-            shape = arrays[_IDS].shape + shape[1:]
-        arrays["grad"] = draw_values(kind, shape, tensor.grad_dtype, random)
-        for name, shape in admitted.input_shapes.items():
-            arrays[name] = draw_values(keywords[name], shape, tensor.grad_dtype, random)
-        return {name: Placed(values, tensor.grad_layout, self._on_gpu) for name, values in arrays.items()}
-
-    def _by_key(self, items: list[Any]) -> dict[str, Any]:
-        return dict(zip(self._case.keys, items, strict=True))
-
-    def _states(self) -> list[Any]:
-        return [*self._optimizer.state.values(), self._optimizer.model_state]
-
-    def _variables(self) -> list[dict[str, Array]]:
-        """Copies of each tensor's param and state, and last of the model's state."""
-        variables = [{name: to_numpy(array).copy() for name, array in state.items()} for state in self._states()]
-        for arrays, param in zip(variables, self._params, strict=False):
-            arrays["param"] = param.view(param.snapshot())
-        return variables
+        layout = self._case.tensors[position].grad_layout
+        arrays = self._case.draw(position, index, admitted.input_shapes)
+        return {name: Placed(values, layout, self._on_gpu) for name, values in arrays.items()}
 
     def _memory(self, given: list[Given]) -> dict[str, Array]:
         """All that no step may write."""
@@ -127,7 +102,7 @@ class _Trial:
     def _check_outcome(self, oracle: Oracle, updated: bool) -> None:
         if not (oracle.applied.holds(float(updated)) if oracle.tensors else not updated):
             raise Mismatch(f"step() returned {updated}, but should have returned {not updated}")
-        found, reports = self._optimizer.reports, oracle.reports
+        found, reports = self.driver.reports(), oracle.reports
         if missing := reports.keys() - found.keys():
             raise Mismatch(f"{', '.join(sorted(missing))} should have been reported")
         for name, value in reports.items():
@@ -156,10 +131,22 @@ class _Trial:
                 _require_kept(key, names & untouched, before, after, oracle.rows)
             untouched -= names
             self._compare(variable.name, value)
-            require_within(
-                f"{owner}'s {variable.name}", storage.decode(codec, arrays), storage.stored(codec, value), **context
-            )
+            what = f"{owner}'s {variable.name}"
+            found, allowed = storage.decode(codec, arrays), storage.stored(codec, value)
+            require_within(what, found, allowed, **context)
+            if codec.needs_noise:
+                require_unbiased(what, found, value, allowed)
         _require_kept(key, untouched, before, after)
+
+    def _check_laziness(self, oracle: TensorOracle, after: storage.Arrays) -> None:
+        """A step that is lazy without being asked must give what updating every row does, unless that is a NaN."""
+        key = self._case.keys[oracle.subject.index]
+        for variable, value in oracle.results().items():
+            if variable.level & ROW_AXIS:
+                codec = codec_of(oracle.subject.binding, variable)
+                allowed = storage.stored(codec, value)
+                allowed = where(allowed.nan, ANYTHING, allowed)
+                require_within(f"with lazy rows, {key}'s {variable.name}", storage.decode(codec, after), allowed)
 
     def _compare(self, name: str, value: Interval) -> None:
         self._tally.add(name, value, self._case.is_ordinary)
@@ -185,11 +172,7 @@ def _has_started(variable: Operand, arrays: storage.Arrays) -> bool:
     return bool(arrays.get(variable.name + FLAG_SUFFIX, True))
 
 
-def _gradient(arrays: Mapping[str, Any]) -> Any:
-    return Rows(arrays[_IDS], arrays["grad"]) if _IDS in arrays else arrays.get("grad")
-
-
 def _subject(position: int, admitted: Admitted, variables: storage.Arrays, given: Given) -> Subject:
     arrays = {name: placed.view(placed.snapshot()) for name, placed in given.items()}
     inputs = {name: arrays[name] for name in admitted.input_shapes}
-    return Subject(admitted.binding, position, admitted.numbers, variables, _gradient(arrays), inputs)
+    return Subject(admitted.binding, position, admitted.numbers, variables, gradient(arrays), inputs)

@@ -20,9 +20,9 @@ _COLORS = {"passed": "green", "failed": "red", "unavailable": "yellow"}
 @click.option(
     "--backend",
     "backends",
-    type=click.Choice(["numpy", "cpu", "cuda", "emulated", "xla"]),
+    type=click.Choice(["numpy", "cpu", "cuda", "emulated", "xla", "torch", "optax"]),
     multiple=True,
-    help="By default all. Without a GPU, the CUDA kernel is emulated on the CPU. Repeatable.",
+    help="By default all but the torch and optax adapters. Without a GPU, the CUDA kernel is emulated. Repeatable.",
 )
 @settings_option
 @click.option("--examples", type=click.IntRange(1), help="How many cases to draw.")

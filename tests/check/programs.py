@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 WITHIN = {
     "model": ("model",),
     "tensor": ("model", "tensor"),
-    "row": ("model", "tensor", "row"),
-    "column": ("model", "tensor", "column"),
-    "element": ("model", "tensor", "row", "column", "element"),
+    "matrix": ("model", "tensor", "matrix"),
+    "row": ("model", "tensor", "matrix", "row"),
+    "column": ("model", "tensor", "matrix", "column"),
+    "element": ("model", "tensor", "matrix", "row", "column", "element"),
 }
 CONSTANTS = ("0.5", "2", "1", "0", "3", "0.1", "(-1.5)", "1e-3", "4", "pi")
 UNARY = (
@@ -60,6 +61,7 @@ class Writer:
         self.readable = {
             "model": ["lr", "rates[0]", "rates[1]", "step"],
             "tensor": ["numel", "rows", "columns", "ndim"],
+            "matrix": [],
             "row": [],
             "column": [],
             "element": ["grad", "param"],
@@ -67,7 +69,14 @@ class Writer:
         self.writable = {"grad": "element"}
         # Each of these rules out sparse or lazy gradients, or fused passes, so most programs go without.
         self.levels = self.pick(
-            [("element",), ("element", "tensor"), ("element", "tensor", "model"), ("element", "row"), tuple(WITHIN)]
+            [
+                ("element",),
+                ("element", "tensor"),
+                ("element", "tensor", "model"),
+                ("element", "row"),
+                ("element", "matrix", "column"),
+                tuple(WITHIN),
+            ]
         )
         self.has_products = self.one_in(5)
 

@@ -88,7 +88,7 @@ def test_given_settings_hold_in_every_case():
 def test_a_rule_that_rounding_decides_fails_as_too_wide():
     report = check_spec(rule("param = sign(grad / 3 * 3 - grad)"), ["numpy"], 4)
     assert not report.passed
-    assert "of the intervals for `param` are too wide" in str(report)
+    assert "the bounds for `param` are too wide" in str(report)
 
 
 def test_xla_may_flush_row_state_as_it_narrows_it():

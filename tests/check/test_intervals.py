@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from optgen.check import intervals, storage
+from optgen.check.arithmetic import Arithmetic
 from optgen.check.intervals import OPERATIONS, Interval, point
-from optgen.check.rounding import Arithmetic, grid_of
+from optgen.check.rounding import grid_of
 from optgen.ir.codecs import Blocks
 from optgen.ir.node import Level, Operand
 from optgen.ir.ops import OPS, Type
@@ -37,7 +38,7 @@ def members(kind, count, random):
 
 
 def rounded(op, arguments, dtype):
-    return Arithmetic().round(op, OPERATIONS[op](*arguments), arguments, grid_of(dtype))
+    return Arithmetic().apply(op, arguments, grid_of(dtype))
 
 
 def test_every_operation_on_numbers_has_an_interval_form():

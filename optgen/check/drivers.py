@@ -1,0 +1,217 @@
+"""Steps a case's tensors through one of the public interfaces: `Optimizer`, or the adapter for torch or optax."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from optgen.check.case import IDS, Case
+from optgen.check.intervals import Array
+from optgen.ir.program import STEP
+from optgen.language.settings import all_settings
+from optgen.language.spec import Spec
+from optgen.lowering.defaults import resolve_settings
+from optgen.optimizer import optimizer_class
+from optgen.rows import Rows
+from optgen.runtime.state import to_numpy
+
+Given = Sequence[Mapping[str, Any]]  # each tensor's arrays for a step, as `Case.draw` names them
+
+
+def gradient(arrays: Mapping[str, Any]) -> Any:
+    return Rows(arrays[IDS], arrays["grad"]) if IDS in arrays else arrays.get("grad")
+
+
+class Driver:
+    params: list[Any]
+
+    def __init__(self, spec: Spec, case: Case) -> None:
+        self._spec, self._case = spec, case
+
+    def step(self, given: Given, keywords: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def states(self) -> list[Mapping[str, Any]]:
+        """Each tensor's state, and last the model's."""
+        raise NotImplementedError
+
+    def reports(self) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+    def variables(self) -> list[dict[str, Array]]:
+        """Copies of `states`, with each tensor's param among them."""
+        variables = [{name: to_numpy(array).copy() for name, array in state.items()} for state in self.states()]
+        for arrays, param in zip(variables, self.params, strict=False):
+            arrays["param"] = to_numpy(param).copy()
+        return variables
+
+    def _split(self, given: Given, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The step's hypers, and its inputs. One that is finer than the model has an array, or None, by key."""
+        declared = all_settings(self._spec, "input")
+        inputs = {
+            name: value if declared[name].level == "model" else self._by_key([arrays.get(name) for arrays in given])
+            for name, value in keywords.items()
+            if name in declared
+        }
+        return {name: value for name, value in keywords.items() if name not in inputs}, inputs
+
+    def _by_key(self, items: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._case.keys, items, strict=True))
+
+
+class CoreDriver(Driver):
+    def __init__(self, spec: Spec, case: Case, params: list[Any], backend: str) -> None:
+        super().__init__(spec, case)
+        self.params = params
+        grouped = [key for key, tensor in zip(case.keys, case.tensors, strict=True) if tensor.grouped]
+        groups = [{"params": grouped, **case.group}] if grouped else []
+        self._optimizer = optimizer_class(spec)(self._by_key(params), groups, backend=backend, **case.settings)
+        for state in self.states():
+            if case.earlier_steps and STEP.name in state:
+                state[STEP.name] = np.array(float(case.earlier_steps))
+
+    def step(self, given: Given, keywords: Mapping[str, Any]) -> Any:
+        hypers, inputs = self._split(given, keywords)
+        return self._optimizer.step(self._by_key(list(map(gradient, given))), **hypers, **inputs)
+
+    def states(self) -> list[Any]:
+        return [*self._optimizer.state.values(), self._optimizer.model_state]
+
+    def reports(self) -> Mapping[str, Any]:
+        return self._optimizer.reports
+
+
+class TorchDriver(Driver):
+    """Each tensor has a group of its own. That keeps their order, which keys the noise."""
+
+    @staticmethod
+    def fitted(case: Case) -> Case:
+        """The nearest case that torch can express: no negative strides, and one dtype for a param and its grad."""
+
+        def forwards(layout: str) -> str:
+            return "strided" if layout == "reversed" else layout
+
+        tensors = tuple(
+            replace(t, grad_dtype=t.dtype, layout=forwards(t.layout), grad_layout=forwards(t.grad_layout))
+            for t in case.tensors
+        )
+        return replace(case, tensors=tensors, earlier_steps=0)
+
+    def __init__(self, spec: Spec, case: Case, params: list[Array]) -> None:
+        from optgen.torch.classes import spec_class
+
+        super().__init__(spec, case)
+        self.params = [_to_torch(param).requires_grad_() for param in params]
+        groups = [
+            {"params": [(key, param)], **(case.group if tensor.grouped else {})}
+            for key, param, tensor in zip(case.keys, self.params, case.tensors, strict=True)
+        ]
+        self._optimizer: Any = spec_class(spec)(groups, **case.settings)
+
+    def step(self, given: Given, keywords: Mapping[str, Any]) -> None:
+        import torch
+
+        given = [{name: _to_torch(array) for name, array in arrays.items()} for arrays in given]
+        for param, arrays in zip(self.params, given, strict=True):
+            grad = arrays.get("grad")
+            if IDS in arrays:
+                ids = arrays[IDS].reshape(1, -1)
+                values = arrays["grad"].reshape(ids.shape[1], *param.shape[1:])
+                grad = torch.sparse_coo_tensor(ids, values, param.shape, check_invariants=True)
+            param.grad = grad
+        hypers, inputs = self._split(given, keywords)
+        groups = self._optimizer.param_groups
+        usual = [resolve_settings(self._spec, {k: x for k, x in group.items() if k in self._known}) for group in groups]
+        for group in groups:
+            group.update(hypers)
+        self._optimizer.step(**{k: list(x.values()) if isinstance(x, dict) else x for k, x in inputs.items()})
+        for group, settings in zip(groups, usual, strict=True):
+            group.update({name: settings[name] for name in hypers})
+
+    @property
+    def _known(self) -> Mapping[str, Any]:
+        return all_settings(self._spec, "hyper", "option")
+
+    def states(self) -> list[Mapping[str, Any]]:
+        states = [self._optimizer.state.get(param, {}) for param in self.params]
+        return [*({k: x for k, x in state.items() if x is not None} for state in states), self._optimizer.model_state]
+
+    def reports(self) -> Mapping[str, Any]:
+        return self._optimizer.reports  # type: ignore[no-any-return]
+
+
+def _to_torch(array: Array) -> Any:
+    """In the same memory."""
+    import torch
+
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+class OptaxDriver(Driver):
+    """Takes `update` and `step` by turns, where the gradients are dense."""
+
+    @staticmethod
+    def fitted(case: Case) -> Case:
+        """The nearest case that optax can express: it has no groups, and every leaf always has a gradient."""
+        ungrouped = [tensor for tensor in case.tensors if not tensor.grouped]
+        tensors = tuple(
+            replace(tensor, grouped=False, grads=tuple(kind or "normal" for kind in tensor.grads))
+            for tensor in ungrouped or case.tensors
+        )
+        settings = case.settings if ungrouped else {**case.settings, **case.group}
+        return replace(case, tensors=tensors, settings=settings, group={}, earlier_steps=0)
+
+    def __init__(self, spec: Spec, case: Case, params: list[Array]) -> None:
+        import jax
+
+        super().__init__(spec, case)
+        self._precision = functools.partial(jax.enable_x64, case.has_float64)
+        self._calls = 0
+        with self._precision():
+            self.params = list(map(jax.numpy.array, params))
+            self._state = self._transformation({}).init(self._by_key(self.params))
+
+    def _transformation(self, hypers: Mapping[str, Any]) -> Any:
+        from optgen.optax.factory import spec_factory
+
+        # Every option is spelled out, since this adapter has defaults of its own.
+        usual = resolve_settings(self._spec, self._case.settings)
+        options = {name: usual[name] for name in all_settings(self._spec, "option")}
+        settings = {**options, **self._case.settings, **hypers}
+        if "lr" in settings and "learning_rate" not in self._spec.settings:
+            settings["learning_rate"] = settings.pop("lr")
+        return spec_factory(self._spec)(**settings)
+
+    def step(self, given: Given, keywords: Mapping[str, Any]) -> None:
+        import jax
+        import optax
+
+        with self._precision():
+            given = jax.tree.map(jax.numpy.array, given)
+            hypers, inputs = self._split(given, keywords)
+            transformation, params = self._transformation(hypers), self._by_key(self.params)
+            grads = self._by_key(list(map(gradient, given)))
+            if self._calls % 2 or any(IDS in arrays for arrays in given):
+                params, self._state = transformation.step(grads, self._state, params, **inputs)
+            else:
+                updates, self._state = transformation.update(grads, self._state, params, **inputs)
+                params = optax.apply_updates(params, updates)
+        self.params = [params[key] for key in self._case.keys]
+        self._calls += 1
+
+    def states(self) -> list[Mapping[str, Any]]:
+        trees = self._state.tensors.items()
+        states = [{name: tree[key] for name, tree in trees if hasattr(tree[key], "shape")} for key in self._case.keys]
+        return [*states, self._state.model]
+
+    def reports(self) -> Mapping[str, Any]:
+        return self._state.reports  # type: ignore[no-any-return]
+
+
+ADAPTERS: dict[str, type[TorchDriver | OptaxDriver]] = {"torch": TorchDriver, "optax": OptaxDriver}

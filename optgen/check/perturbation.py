@@ -1,0 +1,90 @@
+"""Arithmetic on plain numbers that rounds worse than any backend, at random. It shows what rounding does to a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from optgen.check import storage
+from optgen.check.arithmetic import CORRECTLY_ROUNDED, ULPS, Arithmetic
+from optgen.check.intervals import Array, Interval, point
+from optgen.check.rounding import Grid, grid_of
+from optgen.ir.codecs import Blocks, Codec
+from optgen.ir.ops import OPS
+
+
+@dataclass(frozen=True)
+class Perturbed(Arithmetic):
+    """Each inexact result goes to the nearest number of its format, and from there a whole unit up or down.
+
+    That is two to four times a backend's error. Without `random`, nothing is rounded, and this is plain float64.
+    """
+
+    random: np.random.Generator | None = None
+    scalar_dtype: str = "float64"  # of stored scalars, which JAX narrows unless its 64-bit mode is on
+    gives_points: ClassVar[bool] = True
+
+    def cast(self, a: Interval, grid: Grid) -> Interval:
+        return point(a.low if grid == grid_of("float64") else self._rounded(a.low, grid))
+
+    def apply(self, op: str, arguments: list[Interval], grid: Grid) -> Interval:
+        value = np.asarray(OPS[op].evaluate(*(x.low for x in arguments)))
+        return point(self._rounded(value, grid, ULPS.get(op, 1)) if op in (*ULPS, *CORRECTLY_ROUNDED) else value)
+
+    def total(self, terms: Interval, axes: tuple[int, ...], grid: Grid) -> Interval:
+        size = np.abs(terms.low).sum(axes, keepdims=True)
+        are_whole = np.all(terms.low == np.rint(terms.low), axes, keepdims=True) & (size * grid.eps < 1)
+        return point(self._summed(terms.low.sum(axes, keepdims=True), np.where(are_whole, 0, size), grid))
+
+    def total_of_repeats(self, rows: Interval, dtype: str) -> Interval:
+        return self.total(rows, (1,), grid_of(dtype))
+
+    def product(self, a: Interval, b: Interval, grid: Grid) -> Interval:
+        return point(self._summed(a.low @ b.low, np.abs(a.low) @ np.abs(b.low), grid))
+
+    def read(self, codec: Codec, arrays: storage.Arrays, shape: tuple[int, ...]) -> Interval:
+        """The arrays hold values, whatever the codec."""
+        name = codec.variable.name
+        return point(arrays[name]) if name in arrays else self.stored(codec, point(np.full(shape, codec.variable.fill)))
+
+    def stored(self, codec: Codec, value: Interval) -> Interval:
+        if self.random is None:
+            return value
+        if codec.dtype == "float64":
+            is_kept = (value.low == np.rint(value.low)) | (value.low.size > 1)
+            return point(np.where(is_kept, value.low, self.cast(value, grid_of(self.scalar_dtype)).low))
+        rounded = self._moved(value.low, storage.grid_for(codec), 1)
+        if not isinstance(codec, Blocks):
+            return point(rounded)
+        # Only a value that underflows its block has another end, which is what it becomes.
+        low, high, _ = storage.stored(codec, point(rounded))
+        return point(np.where(low == rounded, high, low))
+
+    def _rounded(self, x: Array, grid: Grid, units: int = 1) -> Array:
+        if self.random is None:
+            return x
+        if grid == grid_of("float64"):  # No wider result is at hand, so counts and short fractions pass for exact.
+            is_exact = (x == np.rint(x)) & (np.abs(x) < 2**53) | (x == x.astype(np.float32))
+            return np.where(is_exact, x, x * (1 + units * grid.eps * self._signs(x)))
+        moved = self._moved(x, grid, units)
+        is_subnormal = (np.abs(moved) < grid.tiny) & (moved != 0)
+        return np.where(is_subnormal & (self._signs(x) > 0), 0, moved) if is_subnormal.any() else moved
+
+    def _moved(self, x: Array, grid: Grid, units: int) -> Array:
+        spacing = grid.spacing(x)
+        place = np.abs(x) / spacing
+        nearest = np.rint(place)
+        size = np.maximum(nearest + (nearest != place) * self._signs(x) * units, 0) * spacing
+        return np.asarray(np.copysign(np.where(size > grid.largest, np.inf, size), x))
+
+    def _summed(self, exact: Array, size: Array, grid: Grid) -> Array:
+        """The error of a sum follows the size of its terms, however much of them cancels."""
+        if self.random is None:
+            return exact
+        return np.where(np.isfinite(size), exact + 2 * grid.eps * size * self._signs(exact), exact)
+
+    def _signs(self, like: Array) -> Array:
+        assert self.random is not None
+        return np.asarray(self.random.integers(2, size=like.shape, dtype=np.int8) * 2 - 1)

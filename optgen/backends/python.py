@@ -17,6 +17,7 @@ from optgen.language.diagnostics import SpecError
 from optgen.language.settings import all_settings, input_names, known_hypers, variant_of
 from optgen.language.spec import Interval, Spec
 from optgen.lowering.defaults import resolve_settings
+from optgen.lowering.locality import reads_whole_tensor
 from optgen.lowering.lower import lower_every_shape
 from optgen.lowering.scope import Requirement
 from optgen.runtime.groups import check_runtime_settings, seed_word
@@ -35,7 +36,8 @@ def export_module(spec: Spec, flavor: Flavor, settings: Mapping[str, Any], dtype
         programs = [specialize(each, storage).program for _, each in pairs]
         unit = link(tuple(map(optimize, programs) if flavor == "jax" else programs))
         required, given = [each.requirements for _, each in pairs], [variant.inputs for variant, _ in pairs]
-        return _emit_standalone(unit, flavor, spec, values, required, given)
+        reads_whole_tensors = any(reads_whole_tensor(each) for _, each in pairs)
+        return _emit_standalone(unit, flavor, spec, values, required, given, reads_whole_tensors)
 
     every = input_names(spec)
     per_model = frozenset(name for name in every if spec.settings[name].level == "model")
@@ -60,6 +62,7 @@ def _emit_standalone(
     values: Mapping[str, Any],
     requirements: Sequence[Sequence[Requirement]],
     inputs: Sequence[Collection[str]],
+    reads_whole_tensors: bool,
 ) -> str:
     """The unit's variants are dense ones from `lower_every_shape`.
 
@@ -77,6 +80,7 @@ def _emit_standalone(
         unit,
         flavor,
         functions=functions,
+        reads_whole_tensors=reads_whole_tensors,
         suffixes=suffixes(unit),
         docstring=_docstring(spec.docstring),
         defaults=dict_lines({name: _default(values[name]) for name in hypers}, "HYPERS = "),

@@ -43,6 +43,11 @@ def leaves_like(structure: Any, tree: Any, what: str) -> list[Any]:
         raise ArrayError(f"the params and {what} differ in structure: {error}") from None
 
 
+def by_leaf(structure: Any, trees: Mapping[str, Any]) -> list[dict[str, Any]]:
+    columns = {name: leaves_like(structure, tree, f"`{name}`") for name, tree in trees.items()}
+    return [{name: column[index] for name, column in columns.items()} for index in range(structure.num_leaves)]
+
+
 def without_absent(params: Any, grads: Any) -> Any:
     """With None wherever the gradients have it, as they do for the parts of a model that are not trained."""
     structure: Any

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from optgen.compiler import Specialized, Storage, optimize, specialize, working_dtype
 from optgen.errors import SettingError
@@ -123,7 +123,8 @@ def _bind(spec: Spec, leaf: Leaf) -> Binding:
     # A split table is bound as a table of its own, since its ids count from its own first row.
     split = leaf.split if isinstance(leaf.grad, Layout) else Split()
     known = Known(split.whole(leaf.param.shape), leaf.name, dict(hypers))
-    shard = Shard(known.shape, (), tuple((axis, None) for axis in split.axes)) if split.axes else None
+    splits: Any = tuple((axis, None) for axis in split.axes)  # among no processes: JAX's collectives join the shards
+    shard = Shard(known.shape, (), splits) if splits else None
     label = f"parameter {leaf.name!r}" if leaf.name else "the parameter"
     binding = bind(spec, variant, runtime, known, leaf.param, leaf.grad, dict(leaf.inputs), shard, label)
     check_split(leaf.split, binding, label)

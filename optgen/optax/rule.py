@@ -18,6 +18,7 @@ from optgen.language.spec import Setting, Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.optax.plan import Kind
 from optgen.runtime.groups import check_runtime_settings, seed_word
+from optgen.runtime.patterns import warn_of_unmatched_patterns
 
 
 class Mask(NamedTuple):
@@ -60,6 +61,9 @@ class Rule:
             raise SettingError(
                 f"`state_dtype` sets the dtype of all state, so `{next(iter(dtypes))}` cannot have its own"
             )
+
+    def warn_of_unmatched_patterns(self, names: Sequence[str]) -> None:
+        warn_of_unmatched_patterns(self.spec, [self._values], names, stacklevel=3)
 
     def numbers(self, count: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """This step's hypers and model-level inputs, as emitted code reads them."""

@@ -7,14 +7,13 @@ With `check_vma=False` it names nothing. The setting `partition_specs` gives bot
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 
 from optgen.errors import ArrayError, SettingError
-from optgen.ir.node import find
-from optgen.ir.ops import REDUCTIONS
+from optgen.lowering.locality import reads_axes, reads_whole_tensor
 from optgen.optax.callers import is_called_through
 from optgen.rows import Rows
 from optgen.runtime.binding import Binding
@@ -89,18 +88,14 @@ def check_split(split: Split, binding: Binding, label: str) -> None:
     if split == Split():
         return
     program = binding.lowered.program
-    conditions = [*program.guards, *(each.condition for each in binding.lowered.requirements)]
-    roots = [*program.roots, *conditions, *(program.view or ())]
-    facts = {node.attribute.kind for node in find(roots, ["fact"])}
-    reads_axes = program.is_tiled or program.has_products or "extent" in facts
-    reads_whole = "numel" in facts or find(roots, [*REDUCTIONS, "gather", "position"])
+    is_sparse = isinstance(binding.grad, RowsSignature)  # a bad id in one shard must skip the step in all
     remedy = "give the factory `partition_specs`, the params' `in_specs`, or update outside shard_map"
-    if split.unknown == "whether" and (reads_axes or reads_whole or isinstance(binding.grad, RowsSignature)):
+    if split.unknown == "whether" and (is_sparse or reads_whole_tensor(binding.lowered)):
         raise ArrayError(
             f"{program.name} depends on all of {label} here, and shard_map does not show whether that is split: "
             f"{remedy}. `partition_specs=jax.P()` says that each device has whole tensors"
         )
-    if split.unknown == "axis" and reads_axes:
+    if split.unknown == "axis" and reads_axes(binding.lowered):
         raise ArrayError(
             f"{program.name} tells the axes of {label} apart, and shard_map does not show which is split: {remedy}"
         )
@@ -109,3 +104,16 @@ def check_split(split: Split, binding: Binding, label: str) -> None:
             f"{program.name} multiplies whole matrices, but shard_map has split those of {label}: "
             "update outside shard_map, where XLA lays the products out"
         )
+
+
+def refuse_moved_shards(partition_specs: Any, tree: Any, is_moved: Callable[[int, tuple[int, ...]], bool]) -> None:
+    """For a wrapper that reorders or merges the axes of some leaves, by index and shape. A split would not follow."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return
+    leaves = jax.tree.leaves(tree)
+    for index, (leaf, split) in enumerate(zip(leaves, splits_of(partition_specs, tree, leaves, leaves), strict=True)):
+        if split.axes and (is_moved(index, leaf.shape) or is_moved(index, split.whole(leaf.shape))):
+            raise ArrayError(
+                f"the rule rearranges the axes of a parameter that shard_map has split into parts of {leaf.shape}: "
+                "update outside shard_map"
+            )

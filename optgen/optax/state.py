@@ -102,15 +102,25 @@ def check_state(plan: Plan, names: Sequence[str], states: Sequence[dict[str, Any
                     f"{operand.dtype}: restore it in its saved dtype, and give it to tx.convert_state(state, params)"
                 )
     for operand in _shared_states(plan):
-        if operand.name != STEP.name or operand.name not in model:
+        if operand.name != STEP.name:
             model[operand.name] = _scalar(model.get(operand.name), f"`{operand.name}`")
+    model[STEP.name] = as_count(model.get(STEP.name), STEP.name)
+
+
+def as_count(value: Any, name: str) -> Any:
+    _check_one_number(value, f"`{name}`")
+    return value if getattr(value, "dtype", None) == jnp.int32 else jnp.asarray(value, jnp.int32)
+
+
+def _check_one_number(value: Any, label: str) -> None:
+    if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
+        raise ArrayError(f"the state {label} should be one number: {_ADVICE}")
 
 
 def _scalar(value: Any, label: str) -> Any:
     """As wide as JAX's x64 setting allows. The step would store its new value in the dtype of an integer, too."""
-    if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
-        raise ArrayError(f"the state {label} should be one number: {_ADVICE}")
-    return value if getattr(value, "dtype", None) in _SCALAR_DTYPES else jnp.asarray(value, float)
+    _check_one_number(value, label)
+    return value if hasattr(value, "dtype") and value.dtype in _SCALAR_DTYPES else jnp.asarray(value, float)
 
 
 def _shared_states(plan: Plan) -> list[Operand]:

@@ -10,33 +10,39 @@ import optax
 from optgen.errors import UsageError
 from optgen.language.settings import input_names, refuse_unknown
 from optgen.optax.callers import is_called_through
+from optgen.optax.conversion import converted
 from optgen.optax.execute import Given, Held, check_donatable, evaluation, fused_step, pure_step
-from optgen.optax.leaves import as_array, as_gradient, describe, flatten, has_rows, leaves_like, without_absent
+from optgen.optax.leaves import as_array, as_gradient, by_leaf, describe, flatten, has_rows, leaves_like, without_absent
 from optgen.optax.plan import Plan, Purpose, make_plan
 from optgen.optax.rule import Rule
 from optgen.optax.shards import splits_of
-from optgen.optax.state import State, check_state, initial_state
+from optgen.optax.state import State, as_count, check_state, initial_state
 
 
 class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     """optax's `init` and `update`, and beside them:
 
     - `step(grads, state, params, **inputs)`: the new params and state, in the buffers of the old ones;
-    - `eval_params(state, params)`: the weights to evaluate with.
+    - `eval_params(state, params)`: the weights to evaluate with;
+    - `convert_state(state, params)`: a state of other settings or dtypes, as one of this transformation.
     """
 
     step: Callable[..., tuple[Any, Any]]
     eval_params: Callable[[Any, Any], Any]
+    convert_state: Callable[[Any, Any], Any]
+    partition_specs: Any = None  # the factory's, for the wrappers that move a leaf's axes
 
 
-def bundle(init: Any, update: Any, step: Any, eval_params: Any) -> Transformation:
+def bundle(init: Any, update: Any, step: Any, eval_params: Any, convert_state: Any = None) -> Transformation:
     transformation = Transformation(init, update)
     transformation.step, transformation.eval_params = step, eval_params
+    transformation.convert_state = convert_state
     return transformation
 
 
 def transformation_of(rule: Rule) -> Transformation:
     def init(params: Any) -> State:
+        rule.warn_of_unmatched_patterns(flatten(params)[0])
         return initial_state(rule, params)
 
     def update(updates: Any, state: State, params: Any = None, **extra_args: Any) -> tuple[Any, State]:
@@ -65,7 +71,18 @@ def transformation_of(rule: Rule) -> Transformation:
         structure, plan, held, given = _prepare(rule, "evaluate", params, state, params, {})
         return structure.unflatten(evaluation(plan)(held, given))
 
-    return bundle(init, update, step, eval_params)
+    def convert_state(state: State, params: Any) -> State:
+        _check_is_state(state)
+        return converted(rule, state, params)
+
+    transformation = bundle(init, update, step, eval_params, convert_state)
+    transformation.partition_specs = rule.partition_specs
+    return transformation
+
+
+def _check_is_state(state: object) -> None:
+    if not isinstance(state, State):
+        raise UsageError(f"expected the state that init() made, not a {type(state).__name__}")
 
 
 def _prepare(
@@ -78,30 +95,25 @@ def _prepare(
     has_params: bool = True,
 ) -> tuple[Any, Plan, Held, Given]:
     """The params' structure, the plan, and the arrays in flat lists. Raises if anything does not fit."""
-    if not isinstance(state, State):
-        raise UsageError(f"expected the state that init() made, not a {type(state).__name__}")
+    _check_is_state(state)
     names, params, structure = flatten(tree)
     grads = list(map(as_gradient, leaves_like(structure, grad_tree, "the gradients"), names))
     given = {key: value for key, value in extra.items() if value is not None}
-    numbers = rule.numbers(state.count, {key: x for key, x in given.items() if rule.inputs[key].level == "model"})
+    count = as_count(state.count, "count")
+    numbers = rule.numbers(count, {key: x for key, x in given.items() if rule.inputs[key].level == "model"})
     inputs = [
         {key: as_array(item, f"`{key}` of {name!r}") for key, item in items.items()}
         for name, items in zip(
-            names, _by_leaf(structure, {k: x for k, x in given.items() if k not in numbers}), strict=True
+            names, by_leaf(structure, {k: x for k, x in given.items() if k not in numbers}), strict=True
         )
     ]
     # A rule may insist on its inputs, though `evaluate` never reads them.
     kinds = rule.kinds(tree, numbers, input_names(rule.spec) if purpose == "evaluate" else given, has_params)
     splits = splits_of(rule.partition_specs, tree, params, grads)
     plan = make_plan(rule.spec, tuple(map(describe, names, kinds, params, grads, inputs, splits)), purpose)
-    held = Held(params, _by_leaf(structure, state.tensors), dict(state.model), dict(state.reports), state.count)
+    held = Held(params, by_leaf(structure, state.tensors), dict(state.model), dict(state.reports), count)
     check_state(plan, names, held.states, held.model)
     return structure, plan, held, Given(grads, inputs, numbers)
-
-
-def _by_leaf(structure: Any, trees: Mapping[str, Any]) -> list[dict[str, Any]]:
-    columns = {name: leaves_like(structure, tree, f"`{name}`") for name, tree in trees.items()}
-    return [{name: column[index] for name, column in columns.items()} for index in range(structure.num_leaves)]
 
 
 def _rebuilt(structure: Any, state: State, held: Held) -> tuple[Any, State]:

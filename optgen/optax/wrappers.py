@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optgen.optax.shards import refuse_moved_shards
 from optgen.optax.transformation import Transformation, bundle
 
 
@@ -31,6 +32,7 @@ def with_longest_axes_last(inner: Transformation, shortest: int) -> Transformati
                 return jax.eval_shape(functools.partial(jnp.transpose, axes=axes), x)
             return jnp.transpose(x, np.argsort(axes).tolist() if back else axes)
 
+        refuse_moved_shards(inner.partition_specs, like, lambda _, shape: order(shape) != sorted(order(shape)))
         return None if tree is None else jax.tree.map(move, like, tree)
 
     def around(method: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
@@ -46,6 +48,7 @@ def with_longest_axes_last(inner: Transformation, shortest: int) -> Transformati
         around(inner.update),
         around(inner.step),
         lambda state, params: moved(inner.eval_params(state, moved(params, params)), params, back=True),
+        lambda state, params: inner.convert_state(state, moved(params, params)),
     )
 
 
@@ -73,4 +76,5 @@ def with_hessian_estimates(inner: Transformation, estimator: Any, interval: Any)
         around(inner.update),
         around(inner.step),
         lambda state, params: inner.eval_params(state[0], params),
+        lambda state, params: (inner.convert_state(state[0], params), state[1]),
     )

@@ -1,10 +1,7 @@
-"""Sharded equals unsharded. JAX fixes its devices at start-up, so this file runs itself in a process with four."""
+"""Sharded equals unsharded. This file runs itself in a process with four devices."""
 
 import functools
 import json
-import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +11,7 @@ import pytest
 
 import optgen
 import optgen.optax
+from tests.optax.devices import on_four_devices
 
 SHAPES = {"kernel": (4, 64), "bias": (4,)}
 SPECS = {"kernel": jax.P("x", "y"), "bias": jax.P("y")}
@@ -72,11 +70,7 @@ def compare(run, axis_type):
 
 @pytest.fixture(scope="module")
 def results():
-    flags = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags, "PYTHONPATH": os.pathsep.join(sys.path)}
-    process = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-    return json.loads(process.stdout)
+    return on_four_devices(__file__)
 
 
 @pytest.mark.parametrize("case", [*CASES, "runtime"])

@@ -1,0 +1,75 @@
+"""Converts a state that was saved under other settings, or edited in other dtypes, as loading a checkpoint does."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from optgen.errors import CheckpointError
+from optgen.ir.codecs import SCALE_SUFFIX
+from optgen.ir.program import FLAG_SUFFIX
+from optgen.optax.leaves import by_leaf, describe, flatten
+from optgen.optax.plan import make_plan
+from optgen.optax.rule import Rule
+from optgen.optax.shards import Split
+from optgen.optax.state import State, initial_state
+from optgen.runtime.libraries.jax import LIBRARY
+from optgen.runtime.state import tensor_state, to_numpy
+
+
+def converted(rule: Rule, state: State, tree: Any) -> State:
+    """With the structure, dtypes and shardings that `init` gives. It reads the numbers, so it runs outside jit."""
+    fresh = initial_state(rule, tree)
+    names, params, structure = flatten(tree)
+    kinds = rule.kinds(tree, rule.numbers(fresh.count, {}), rule.inputs)
+    leaves = tuple(describe(n, kind, x, x, {}, Split()) for n, kind, x in zip(names, kinds, params, strict=True))
+    # A state with a computed first value, such as the average of `ema_decay`, can start or stop at any step.
+    changed = {*state.tensors, *state.model} ^ {*fresh.tensors, *fresh.model}
+    optional = {name for name in changed if name + FLAG_SUFFIX in changed}
+    saved, wanted = ([_arrays(each) for each in by_leaf(structure, whole.tensors)] for whole in (state, fresh))
+    for member in make_plan(rule.spec, leaves, "step").bound.members:
+        given, new, label = saved[member.position], wanted[member.position], repr(names[member.position])
+        _check_names(given, new, optional, label)
+        _check_not_codes(given, label)
+        recoded = given | tensor_state(LIBRARY, params[member.position], member.binding, given, label)
+        new |= {name: _like(recoded[name], new[name]) for name in new if name.removesuffix(SCALE_SUFFIX) in given}
+    _check_names(state.model, fresh.model, optional, "the model")
+    return State(
+        _like(state.count, fresh.count),
+        {name: structure.unflatten([each.get(name, optax.MaskedNode()) for each in wanted]) for name in fresh.tensors},
+        {name: _like(state.model.get(name, new), new) for name, new in fresh.model.items()},
+        {name: _like(state.reports.get(name, new), new) for name, new in fresh.reports.items()},
+    )
+
+
+def _arrays(states: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in states.items() if not isinstance(x, optax.MaskedNode | None)}
+
+
+def _like(value: Any, array: Any) -> Any:
+    return jax.device_put(to_numpy(value).astype(array.dtype).reshape(array.shape), array.sharding)
+
+
+def _check_names(given: Collection[str], wanted: Collection[str], optional: Collection[str], label: str) -> None:
+    for name in sorted({*given} ^ {*wanted}):
+        is_format = name.endswith(SCALE_SUFFIX) or name.startswith("param.")
+        if not is_format and name not in optional and not name.endswith(FLAG_SUFFIX):
+            fault = f"lacks `{name}`" if name in wanted else f"has `{name}`, which this transformation does not"
+            raise CheckpointError(f"the state of {label} {fault}: it was made for another rule, or other options")
+
+
+def _check_not_codes(given: Mapping[str, Any], label: str) -> None:
+    """Floats beside scales are the user's new values, unless they are all bytes."""
+    for name in given:
+        if name + SCALE_SUFFIX not in given or (values := to_numpy(given[name])).dtype.itemsize == 1:
+            continue
+        # Each block that is not all zeros has a code of 127, 255 or -1 at its largest element.
+        if np.isin(values, (-1, 127, 255)).any() and np.isin(values, np.arange(-128, 256)).all():
+            raise CheckpointError(
+                f"the state `{name}` of {label} looks like 8-bit codes that were cast to {values.dtype}: restore it "
+                f"in its saved dtype, or if these are values, remove `{name}{SCALE_SUFFIX}`"
+            )

@@ -18,7 +18,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCa
 import optgen
 
 MODEL = "distilbert/distilgpt2"
-LEARNING_RATE = 5e-5
 
 
 class Clock(TrainerCallback):
@@ -39,13 +38,6 @@ class Clock(TrainerCallback):
             control.should_save = control.should_training_stop = True
 
 
-class QuietNormTrainer(Trainer):
-    """Even with its clipping off, Trainer reads and rewrites every gradient to log their norm."""
-
-    def _get_grad_norm(self, model, grad_norm=None):
-        return grad_norm
-
-
 def examples(count: int, length: int) -> list[dict[str, torch.Tensor]]:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     ids = tokenizer("\n".join(topics.values()), truncation=True, max_length=count * length, return_tensors="pt")
@@ -59,21 +51,20 @@ def train(
         folder,
         max_steps=steps,
         per_device_train_batch_size=batch,
-        learning_rate=LEARNING_RATE,
+        learning_rate=5e-5,
         weight_decay=0.01,
         warmup_steps=steps // 4,
-        max_grad_norm=0 if use_optgen else 1.0,  # optgen clips inside its step
+        max_grad_norm=1.0,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
         dataloader_pin_memory=torch.cuda.is_available(),
     )
-    optimizer = (optgen.torch.AdamW, {"lr": LEARNING_RATE, "max_grad_norm": 1.0}) if use_optgen else None
     model = AutoModelForCausalLM.from_pretrained(MODEL)
-    trainer = QuietNormTrainer(
-        model, arguments, train_dataset=data, callbacks=[clock], optimizer_cls_and_kwargs=optimizer
-    )
+    trainer = Trainer(model, arguments, train_dataset=data, callbacks=[clock])
+    if use_optgen:
+        optgen.torch.configure_trainer(trainer, optgen.torch.AdamW)
     trainer.train(resume_from_checkpoint=resume)
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 

@@ -3,8 +3,9 @@
 from optgen.language.resolve import catalogue
 from optgen.torch.classes import class_name, load, spec_named
 from optgen.torch.optimizer import Optimizer
+from optgen.torch.trainer import configure_trainer
 
-__all__ = ["Optimizer", "load"]
+__all__ = ["Optimizer", "configure_trainer", "load"]
 
 
 def __getattr__(name: str) -> type[Optimizer]:

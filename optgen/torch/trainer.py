@@ -53,8 +53,9 @@ def _check_trainer(trainer: Any) -> None:
         )
     if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
         raise UsageError("the trainer already has an optimizer: leave out `optimizers` and `optimizer_cls_and_kwargs`")
-    if trainer.is_deepspeed_enabled:
-        raise UnsupportedError("DeepSpeed hands its optimizer flat buffers without names or shapes: use FSDP2 or DDP")
+    is_fsdp1 = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1
+    if is_fsdp1 or trainer.is_deepspeed_enabled:
+        raise UnsupportedError("DeepSpeed and FSDP1 hand the optimizer pieces of flat buffers: use FSDP2 or DDP")
 
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ class _Hooks(_Trainer):  # type: ignore[misc]
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         optimizer = _unwrapped(self)
-        if _fsdp_version(self) == 2:
+        if self.is_fsdp_enabled:
             from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
             # The distributed checkpoint loads only the keys that an optimizer shows, so have it show them all.
@@ -138,8 +139,8 @@ class _Hooks(_Trainer):  # type: ignore[misc]
 def _build(trainer: Any, groups: list[dict[str, Any]]) -> Optimizer:
     optimizer_class, model = trainer._optgen_class, trainer.model
     settings = _from_arguments(trainer.args, optimizer_class) | trainer._optgen_settings
-    # A step can take the norm only of whole tensors on one device. Otherwise the trainer goes on clipping.
-    if _fsdp_version(trainer) != 1 and len({param.device for group in groups for param in group["params"]}) == 1:
+    # A step can take the norm of tensors on one device only. Otherwise the trainer goes on clipping.
+    if len({param.device for group in groups for param in group["params"]}) == 1:
         settings.setdefault("max_grad_norm", trainer.args.max_grad_norm if trainer.args.max_grad_norm > 0 else math.inf)
     names = {param: name for name, param in model.named_parameters()}
     decayed = set(trainer.get_decay_parameter_names(model))
@@ -204,10 +205,6 @@ def _evaluation_weights(trainer: Any) -> Iterator[None]:
         yield
     finally:
         optimizer.train()
-
-
-def _fsdp_version(trainer: Any) -> int | None:
-    return trainer.accelerator.state.fsdp_plugin.fsdp_version if trainer.is_fsdp_enabled else None
 
 
 def _reshard(model: torch.nn.Module) -> None:

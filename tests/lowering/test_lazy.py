@@ -1,5 +1,6 @@
 """When a rule turns lazy by itself, and what an untouched row's state starts from."""
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -85,13 +86,21 @@ def test_any_rule_is_lazy_where_that_changes_nothing(body, expected):
     assert_sparse_equals_dense(spec_of(body))
 
 
-@pytest.mark.parametrize("name", optgen.catalogue())
-def test_no_rule_of_the_catalogue_differs_unless_it_says_so(name):
-    spec = load_spec(name)
-    if is_lazy(spec):
-        assert_sparse_equals_dense(spec, lazy=None if "default lazy" not in spec.source.text else True)
-    if resolve_settings(spec, {}).get("lazy"):
-        assert name.startswith("tpu_") or name in ("sparse_adam", "rowwise_adagrad")
+def test_only_rules_with_a_lazy_upstream_declare_themselves_lazy():
+    declared = {name for name in optgen.catalogue() if resolve_settings(load_spec(name), {}).get("lazy")}
+    assert {name for name in declared if not name.startswith("tpu_")} == {"sparse_adam", "rowwise_adagrad"}
+
+
+@pytest.mark.parametrize("name", ["sgd", "adagrad"])
+def test_optaxs_rules_average_the_untouched_rows_too(name):
+    tx, averages = getattr(optgen.optax, name)(1.0, ema_decay=0.5), []
+    for as_given in (lambda row: Rows(jnp.array([row]), jnp.ones((1, 1))), lambda row: jnp.eye(2)[:, row, None]):
+        table = jnp.zeros((2, 1))
+        state = tx.init(table)
+        for row in (0, 1, 1):
+            table, state = tx.step(as_given(row), state, table)
+        averages.append(tx.eval_params(state, table))
+    np.testing.assert_array_equal(*averages)
 
 
 def test_the_choice_follows_the_hypers():

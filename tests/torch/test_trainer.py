@@ -88,6 +88,12 @@ def test_a_decay_among_the_settings_spares_the_norms(tmp_path, decay):
     assert_close(weights(trainer), {name: x if "norm" in name else x / 2 for name, x in before.items()})
 
 
+def test_the_trainer_clips_a_model_that_spans_devices(tmp_path):
+    trainer = configure_trainer(make_trainer(tmp_path), "adamw")
+    trainer.model.lm_head.to("meta")
+    assert "max_grad_norm" not in trainer.create_optimizer().defaults
+
+
 def test_a_group_may_be_empty(tmp_path):
     trainer = make_trainer(tmp_path, max_steps=1)
     trainer.model.requires_grad_(False).lm_head.requires_grad_(True)
@@ -177,8 +183,9 @@ def test_faults_are_named(tmp_path):
             return torch.optim.SGD(self.model.parameters())
 
     (tmp_path / "still.opt").write_text("optimizer still:\n    param -= grad\n")
-    deepspeed = make_trainer(tmp_path)
-    deepspeed.is_deepspeed_enabled = True
+    deepspeed, fsdp1 = make_trainer(tmp_path), make_trainer(tmp_path)
+    deepspeed.is_deepspeed_enabled = fsdp1.is_fsdp_enabled = True
+    fsdp1.accelerator = mock.Mock(**{"state.fsdp_plugin.fsdp_version": 1})
     for trainer, rule, settings, message in [
         (make_trainer(tmp_path), torch.optim.AdamW, {}, "takes a class of optgen.torch"),
         (make_trainer(tmp_path), "adamw", {"beta": 1}, "no setting `beta`"),
@@ -187,6 +194,7 @@ def test_faults_are_named(tmp_path):
         (configure_trainer(make_trainer(tmp_path), "sgd"), "adamw", {}, "already has an optimizer"),
         (make_trainer(tmp_path, OwnOptimizer), "adamw", {}, "makes a SGD itself"),
         (deepspeed, "adamw", {}, "DeepSpeed"),
+        (fsdp1, "adamw", {}, "FSDP1"),
         (tiny_model(), "adamw", {}, "takes a Trainer"),
     ]:
         with pytest.raises(optgen.Error, match=message):

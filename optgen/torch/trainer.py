@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import os
 import re
@@ -45,7 +46,7 @@ def configure_trainer(
 
 
 def _check_trainer(trainer: Any) -> None:
-    overridden = (name for name, value in vars(_Hooks).items() if callable(value))
+    overridden = (name for name, value in vars(_Hooks).items() if inspect.isfunction(value))
     if missing := [name for name in overridden if not hasattr(trainer, name)]:
         raise UsageError(
             f"configure_trainer takes a Trainer instance of transformers 5.27 or a compatible release, but this "
@@ -66,6 +67,8 @@ else:
 
 class _Hooks(_Trainer):  # type: ignore[misc]
     """Comes before the trainer's own class. Every method here overrides one of the Trainer's."""
+
+    optimizer: Any
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None:

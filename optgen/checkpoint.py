@@ -5,23 +5,28 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from optgen.dtypes import numpy_dtype
 from optgen.errors import CheckpointError, Error
 from optgen.files import write_atomically
 from optgen.ir.program import FLAG_SUFFIX
 from optgen.language.settings import all_settings, check_value, numbers_of
+from optgen.language.spec import Spec
 from optgen.runtime.engine import Engine
+from optgen.runtime.libraries import to_numpy
 from optgen.runtime.libraries.base import Array
-from optgen.runtime.state import to_numpy
+from optgen.runtime.tensor import TRAINING_WEIGHTS, Tensor
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "optgen"
+_CHECKSUM_KEY = "optgen.crc32"  # absent from the files of release 0.1.0
 
 
 def _is_plain(value: object) -> bool:
@@ -54,9 +59,21 @@ def snapshot(
         "tensors": [
             {"name": tensor.name, "shape": list(tensor.param.shape), "group": tensor.group} for tensor in engine.tensors
         ],
-        "state": [copied(tensor.state) for tensor in engine.tensors],
-        "model_state": copied(engine.model_state),
+        "state": [copied(with_training_weights(tensor)) for tensor in engine.tensors],
+        "model_state": copied(engine.model.state),
     }
+
+
+def with_training_weights(tensor: Tensor) -> dict[str, Any]:
+    return {**tensor.state, **({TRAINING_WEIGHTS: tensor.training_weights} if tensor.is_evaluating else {})}
+
+
+def is_unset(spec: Spec, name: str, value: object) -> bool:
+    """Whether a checkpoint leaves a setting to the optimizer that loads it, so that clipping asked for there stays."""
+    setting = all_settings(spec, "hyper", "option").get(name)
+    if setting is None or setting.required:
+        return False
+    return value is False if name == "skip_nonfinite" else value is setting.default is None and setting.kind == "hyper"
 
 
 def resume(
@@ -115,10 +132,10 @@ def _resume_group(engine: Engine, mine: Mapping[str, Any], theirs: Mapping[str, 
     """Hypers and the seed come from the checkpoint, except where this optimizer has a schedule or a device scalar."""
     group = dict(mine) | {"seed": theirs["seed"]}
     for name, setting in all_settings(engine.spec, "hyper", "option").items():
-        if name not in theirs:
+        if name not in theirs or is_unset(engine.spec, name, theirs[name]):
             continue
         value, current = check_value(setting, theirs[name]), check_value(setting, mine[name])
-        if setting.kind == "option" and value != current:
+        if setting.kind == "option" and name != "skip_nonfinite" and value != current:
             raise CheckpointError(f"the checkpoint has {name}={value!r}, but this optimizer {name}={current!r}")
         if all(_is_plain(number) for _, number in numbers_of(name, current)):
             group[name] = value
@@ -133,6 +150,14 @@ def check_complete(label: str, added: Sequence[str], kept: Mapping[str, Any]) ->
             raise CheckpointError(f"the checkpoint has no state `{name}` for {label}")
 
 
+def _checksum(header: str, arrays: Mapping[str, npt.NDArray[Any]]) -> str:
+    total = zlib.crc32(header.encode())
+    for key, array in sorted(arrays.items()):
+        total = zlib.crc32(f"{key} {array.dtype.name} {list(array.shape)}".encode(), total)
+        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return f"{total:08x}"
+
+
 def write(path: str | os.PathLike[str], saved: Mapping[str, Any]) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
@@ -145,8 +170,9 @@ def write(path: str | os.PathLike[str], saved: Mapping[str, Any]) -> None:
         for name, value in state.items()
     }
     header = json.dumps({key: value for key, value in saved.items() if key not in ("state", "model_state")})
+    metadata = {_METADATA_KEY: header, _CHECKSUM_KEY: _checksum(header, arrays)}
     try:
-        write_atomically(Path(path), lambda target: save_file(arrays, target, {_METADATA_KEY: header}))
+        write_atomically(Path(path), lambda target: save_file(arrays, target, metadata))
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"could not write {path}: {error}") from error
 
@@ -156,15 +182,19 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     try:
         with safe_open(path, framework="numpy") as file:
-            if _METADATA_KEY not in (file.metadata() or {}):
-                raise KeyError("it is a safetensors file, but not an optgen checkpoint")
-            saved: dict[str, Any] = json.loads(file.metadata()[_METADATA_KEY])
-            saved |= {"state": [{} for _ in saved["tensors"]], "model_state": {}}
-            for key in file.keys():  # noqa: SIM118  # not a mapping
-                owner, _, name = key.partition("/")
-                if file.get_slice(key).get_dtype() == "BF16":
-                    numpy_dtype("bfloat16")  # safetensors asks NumPy for it by name
-                (saved["model_state"] if owner == "model" else saved["state"][int(owner)])[name] = file.get_tensor(key)
+            metadata, keys = file.metadata() or {}, file.keys()
+            if _METADATA_KEY not in metadata:
+                raise ValueError("it is a safetensors file, but not an optgen checkpoint")
+            if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
+                numpy_dtype("bfloat16")  # safetensors asks NumPy for it by name
+            arrays = {key: file.get_tensor(key) for key in keys}
+        if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(metadata[_METADATA_KEY], arrays):
+            raise ValueError("it is damaged, as its contents no longer have the checksum that they were saved with")
+        saved: dict[str, Any] = json.loads(metadata[_METADATA_KEY])
+        saved |= {"state": [{} for _ in saved["tensors"]], "model_state": {}}
+        for key, array in arrays.items():
+            owner, _, name = key.partition("/")
+            (saved["model_state"] if owner == "model" else saved["state"][int(owner)])[name] = array
     except (OSError, SafetensorError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(f"could not read {path}: {error}") from error
     return saved

@@ -3,6 +3,7 @@
 import errno
 import os
 import secrets
+import stat
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +15,10 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         raise OSError(errno.EEXIST, "Not a regular file", str(given))
     partial = path.with_name(f".{secrets.token_hex(8)}.optgen-partial")
     try:
+        partial.touch(exist_ok=False)
+        mode = (path if path.exists() else partial).stat().st_mode  # the old file's, or else what the umask allows
         write(partial)
+        partial.chmod(stat.S_IMODE(mode))  # a writer may have put a private file of its own in its place
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)

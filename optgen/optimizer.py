@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -14,11 +15,13 @@ from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings
 from optgen.rows import Rows
+from optgen.runtime import unstarted
 from optgen.runtime.engine import Engine
 from optgen.runtime.groups import RuntimeSettings
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array
 from optgen.runtime.patterns import warn_of_unmatched_patterns
+from optgen.runtime.runner import Outcome
 from optgen.runtime.tensor import State, Tensor
 
 Tree = Mapping[Any, Any] | Iterable[Any]
@@ -56,12 +59,15 @@ class Optimizer:
             raise SettingError("`backend` is one for the whole optimizer, and cannot differ between groups")
         self.groups = [RuntimeSettings()._asdict() | group for group in resolved]
         """The settings of each group, and last those of the remaining tensors. Hypers may be changed in place."""
+        self._setting_names = set(self.groups[0])
 
         tensors = [
             Tensor(array, position, str(key) if self._is_named else None, owners.get(key, len(groups)))
             for position, (key, array) in enumerate(arrays.items())
         ]
         self._engine = Engine(self.spec, tensors, backend)
+        self._states = self._unflatten([tensor.state for tensor in tensors])
+        self._entries = [tensor.state for tensor in tensors]
         self._engine.allocate(self.groups)
         warn_of_unmatched_patterns(self.spec, self.groups, [tensor.name for tensor in tensors])
 
@@ -70,17 +76,15 @@ class Optimizer:
 
         `grads` has the structure of the params; None skips a tensor. `overrides` are inputs, and hypers for this step.
         """
+        self._follow_edits()
         groups, inputs = self.groups, {}
         if overrides:
             hypers = {name: value for name, value in overrides.items() if name in self._hypers}
             inputs = {name: self._input(name, value) for name, value in overrides.items() if name not in hypers}
             groups = [group | hypers for group in groups]
         handle = None if stream is None else _stream_handle(stream)
-        updated, self._reports = self._engine.step(
-            self._flatten(grads, "gradients"), groups, inputs, self.calls, handle
-        )
-        self.calls += 1
-        return updated
+        grads = self._flatten(grads, "gradients")
+        return self._engine.step(grads, groups, inputs, self.calls, handle, self._record).updated
 
     @property
     def params(self) -> Any:
@@ -89,11 +93,11 @@ class Optimizer:
     @property
     def state(self) -> Any:
         """Each tensor's state by name, in the structure of the params. Edits take effect at the next step."""
-        return self._unflatten([tensor.state for tensor in self._engine.tensors])
+        return self._states
 
     @property
     def model_state(self) -> State:
-        return self._engine.model_state
+        return self._engine.model.state
 
     @property
     def reports(self) -> Mapping[str, Array]:
@@ -107,10 +111,12 @@ class Optimizer:
 
     def eval(self) -> None:
         """Swaps in the weights to evaluate with: the rule's own, or the average that `ema_decay` keeps."""
+        self._follow_edits()
         self._engine.eval(self.groups, self.calls)
 
     def train(self) -> None:
         """Restores the training weights exactly."""
+        self._follow_edits()
         self._engine.train()
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,6 +125,7 @@ class Optimizer:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Resumes from a snapshot taken on any backend. One that does not fit changes nothing."""
+        self._follow_edits()
         groups, self.calls = checkpoint.resume(self._engine, self.groups, saved)
         for group, resumed in zip(self.groups, groups, strict=True):
             group.update(resumed)
@@ -133,8 +140,37 @@ class Optimizer:
         raise UsageError("an optimizer holds compiled kernels and raw addresses: copy or pickle its state_dict()")
 
     def _snapshot(self, copy: Callable[[Array], Array]) -> dict[str, Any]:
+        self._follow_edits()
         self._engine.allocate(self.groups, calls=self.calls)  # in case the state or the groups were edited
+        self._engine.settle(self.groups, self.calls)
         return checkpoint.snapshot(self._engine, self.groups, self.calls, copy)
+
+    def _record(self, outcome: Outcome) -> None:
+        self._reports = outcome.reports
+        self.calls += 1
+
+    def _follow_edits(self) -> None:
+        """Takes up a tensor's state that was replaced or removed whole, and ends the settings that were deleted."""
+        for group in self.groups:
+            if not group.keys() >= self._setting_names:
+                kept = {name: value for name, value in group.items() if name in self._setting_names}
+                group.update(RuntimeSettings()._asdict() | resolve_live_settings(self.spec, kept) | group)
+                group.pop("backend", None)
+        entries = self._states.values() if self._is_named else self._states
+        if len(entries) == len(self._entries) and all(map(operator.is_, entries, self._entries)):
+            return
+        given = dict.fromkeys(self._keys) | self._states if self._is_named else self._states
+        entries = self._flatten(given, "state")
+        for tensor, entry in zip(self._engine.tensors, entries, strict=True):
+            if not isinstance(entry, dict | None):
+                raise UsageError(f"the state of {tensor.label} must be a dict, not a {type(entry).__name__}")
+        for key, tensor, entry in zip(self._keys, self._engine.tensors, entries, strict=True):
+            if entry is not tensor.state:
+                tensor.state = self._states[key] = {} if entry is None else entry
+                tensor.unstarted.clear()
+                unstarted.loaded(tensor, dict(tensor.state))
+                self._engine.forget()
+        self._entries = list(self._states.values() if self._is_named else self._states)
 
     def _assign_groups(self, groups: Sequence[Mapping[str, Any]]) -> dict[Any, int]:
         owners: dict[Any, int] = {}

@@ -2,52 +2,52 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from optgen.errors import UsageError
+from optgen.errors import ArrayError, UsageError
 from optgen.ir.node import Hyper
 from optgen.language.settings import all_settings, check_value
 from optgen.language.spec import Spec
 from optgen.rows import Rows
+from optgen.runtime import unstarted
 from optgen.runtime.gradients import Arrays, Inspector, inspect
 from optgen.runtime.groups import Groups
-from optgen.runtime.libraries import library_of
-from optgen.runtime.libraries.base import Array
+from optgen.runtime.interrupts import Uninterrupted
+from optgen.runtime.libraries import library_of, to_numpy
+from optgen.runtime.libraries.base import Array, refuse_freed
 from optgen.runtime.parameters import Parameters
 from optgen.runtime.plan import Plan, SharedHypers
 from optgen.runtime.planner import Planner
 from optgen.runtime.runner import Call, Outcome
 from optgen.runtime.sampler import Sampler
-from optgen.runtime.state import to_numpy
-from optgen.runtime.tensor import TRAINING_WEIGHTS, State, Tensor
+from optgen.runtime.tensor import TRAINING_WEIGHTS, Owner, Tensor
 
 Settings = Sequence[Mapping[str, Any]]  # each has every hyper, option and field of `RuntimeSettings`; more are ignored
 
 
 class Engine:
     def __init__(
-        self, spec: Spec, tensors: Sequence[Tensor], backend: str | None = None, model: State | None = None
+        self,
+        spec: Spec,
+        tensors: Sequence[Tensor],
+        backend: str | None = None,
+        model: Owner | None = None,
+        ranges: Spec | None = None,
     ) -> None:
+        """`ranges` is the spec with other ranges for its hypers, which values are then checked against."""
         self.spec, self.tensors = spec, tensors
-        self.model_state = State() if model is None else model
-        self.parameters = Parameters(spec, tensors, self.model_state, backend)
+        self.model = Owner() if model is None else model
+        self.parameters = Parameters(spec, tensors, self.model, backend)
         self.library = self.parameters.library
         self._planner = Planner(self.parameters)
         self._inspect_grads = Inspector(self.library, tensors)
         self._inputs = all_settings(spec, "input")
-        self._groups = Groups(spec, 0)
-        # Weakly, so that dropping an optimizer frees its state at once, without waiting for the cycle collector.
-        planner = weakref.ref(self._planner)
-
-        def forget_plans() -> None:
-            if (alive := planner()) is not None:
-                alive.forget()
-
-        for state in (self.model_state, *(tensor.state for tensor in tensors)):
-            state.on_change = forget_plans
+        self._ranges = ranges or spec
+        self._groups = Groups(self._ranges, 0)
+        self._replayed: dict[int, object] = {}  # by id: what is ours, and a CUDA graph may use at any time
 
     def step(
         self,
@@ -56,33 +56,76 @@ class Engine:
         inputs: Mapping[str, Any],
         calls: int = 0,
         stream: int | None = None,
+        record: Callable[[Outcome], None] = lambda outcome: None,
     ) -> Outcome:
-        """`grads`, and each input finer than the model, hold an item or None for each tensor. Schedules get `calls`."""
+        """`grads`, and each input finer than the model, hold an item or None for each tensor. Schedules get `calls`.
+
+        `record` gets the outcome before Ctrl-C can stop the caller from counting the step.
+        """
+        apply = self.prepare(grads, groups, inputs, calls, stream)
+        with Uninterrupted():
+            outcome = apply()
+            record(outcome)
+        return outcome
+
+    def prepare(
+        self,
+        grads: Sequence[Any],
+        groups: Settings,
+        inputs: Mapping[str, Any],
+        calls: int = 0,
+        stream: int | None = None,
+    ) -> Callable[[], Outcome]:
+        """Checks and compiles a step. The function that it returns applies it, and belongs within `Uninterrupted`."""
         if stream is not None and not self.library.takes_stream:
             raise UsageError(f"`stream` is for PyCUDA arrays; {self.library.name} arrays follow their own library")
         self.parameters.backend.check_earlier_steps()
-        sample = self._refresh(groups, calls)
+        self._follow_device()
+        if is_captured := self.parameters.backend.is_capturing(stream):
+            self._planner.check_capture()
+        sample = self._sample(groups, calls, is_captured)
         arrays = self._inspect_grads(grads)
         if not arrays.is_complete and not any(arrays.signatures):
-            return Outcome(False, {})
+            return functools.partial(Outcome, False, {})
+        if arrays.densified:
+            self._refuse_lazy_elements(arrays.densified)
         numbers, per_tensor = self._read_inputs(inputs, sample) if inputs else ({}, {})
-        is_captured = self.parameters.backend.is_capturing(stream)
         plan = self._planner.plan(self._groups, arrays, per_tensor, numbers, is_captured)
         if any(plan.overwritten(name, given) for name, given in ((None, arrays), *per_tensor.items())):
             arrays = self._separated(plan, None, arrays)
             per_tensor = {name: self._separated(plan, name, given) for name, given in per_tensor.items()}
             plan = self._planner.plan(self._groups, arrays, per_tensor, numbers, is_captured)
-        call = Call(arrays, per_tensor, self._groups, plan.shared.numbers(self._groups, numbers), stream, is_captured)
-        if plan.first_values is not None:
-            plan.first_values(call)
-        outcome = plan.runner(call)
-        self.parameters.mark_written(arrays)
-        return outcome
+        shared = plan.shared.numbers(self._groups, numbers)
+        call = Call(arrays, per_tensor, self._groups, shared, plan.memory, stream, is_captured)
+        if is_captured:
+            self._keep_for_replay(plan, call, [*grads, *(x for name in per_tensor for x in inputs[name])])
+        elif plan.unstarted:
+            for start in self._reached(plan, arrays):
+                unstarted.settle(self.library, start, self._groups)
+        return functools.partial(self._apply, plan, call)
+
+    def forget(self) -> None:
+        """Call after giving a tensor state that may not have started."""
+        self._planner.forget()
 
     def allocate(self, groups: Settings, positions: Sequence[int] | None = None, calls: int = 0) -> None:
         """Checks the settings against these tensors (all by default) and completes their state, compiling nothing."""
         self._refresh(groups, calls)
         self.parameters.complete_state(self.parameters.members_like_params(self._groups, positions))
+
+    def settle(self, groups: Settings, calls: int, shown: Collection[str] = ()) -> None:
+        """Makes the flags say which states have a value, as a checkpoint needs. No array is moved or converted.
+
+        The unstarted states that are to be `shown` get their first value as a placeholder.
+        """
+        positions = [i for i, t in enumerate(self.tensors) if t.unstarted or (t.state and self.model.unstarted)]
+        if not positions:
+            return
+        self._refresh(groups, calls)
+        for start in unstarted.starts_of(self.parameters.members_like_params(self._groups, positions), self.model):
+            unstarted.settle(self.library, start, self._groups)
+            if start[1] in shown:
+                unstarted.show_first_value(self.library, start, self._groups)
 
     def restore(
         self,
@@ -96,26 +139,27 @@ class Engine:
 
         `vet` gets each owner's label, the names that had to be allocated afresh, and what was given.
         """
-        if any(
-            t.is_evaluating and TRAINING_WEIGHTS not in given for t, given in zip(self.tensors, states, strict=True)
-        ):
-            raise UsageError("the evaluation weights are swapped in: call train() before loading")
-        trial = Engine(
-            self.spec, [replace(tensor, state=State()) for tensor in self.tensors], self.parameters.backend_name
-        )
-        pairs = [(trial.model_state, model), *zip((tensor.state for tensor in trial.tensors), states, strict=True)]
-        for state, given in pairs:
-            state.update(given)
+        check_training_weights(state for t, state in zip(self.tensors, states, strict=True) if t.is_evaluating)
+        tensors = [replace(tensor, state={}, unstarted={}, backup=None) for tensor in self.tensors]
+        trial = Engine(self.spec, tensors, self.parameters.backend_name)
+        pairs = list(zip((trial.model, *tensors), (model, *states), strict=True))
+        for owner, given in pairs:
+            owner.state.update(given)
+            unstarted.loaded(owner, given)
         trial.allocate(groups, calls=calls)
-        owners = [self.tensors[0], *self.tensors]
-        for (state, given), owner in zip(pairs, owners, strict=True):
-            label = "the model" if state is trial.model_state else owner.label
-            vet(label, [name for name in state if name not in given], given)
+        for (owner, given), tensor in zip(pairs, (tensors[0], *tensors), strict=True):
+            state = owner.state
+            vet(owner.label, [name for name in state if name not in given], given)
             for name in [name for name, value in given.items() if state.get(name) is value and value is not None]:
-                state[name] = self._own_copy(state[name], owner.param)
-        for mine, (state, _) in zip((self.model_state, *(tensor.state for tensor in self.tensors)), pairs, strict=True):
-            mine.clear()
-            mine.update(state)
+                state[name] = self._own_copy(state[name], tensor.param)
+        with Uninterrupted():
+            self.forget()
+            for mine, (owner, _) in zip((self.model, *self.tensors), pairs, strict=True):
+                mine.state.clear()
+                mine.state.update(owner.state)
+                mine.unstarted = owner.unstarted
+            for tensor in self.tensors:
+                tensor.backup = tensor.state.get(TRAINING_WEIGHTS)
 
     def eval(self, groups: Settings, calls: int = 0) -> None:
         """Swaps in the weights that the rule's `evaluate` names, if it has any."""
@@ -128,28 +172,83 @@ class Engine:
         evaluated = [replace(m, program=e) for m in members if (e := m.binding.specialized.evaluation) is not None]
         if not evaluated:
             return
-        self.parameters.complete_state(members)
-        runner = self.parameters.backend.prepare(evaluated, self.model_state)
-        params = inspect(self.library, self.tensors, [tensor.param for tensor in self.tensors], "gradient")
-        call = Call(params, {}, self._groups, SharedHypers(evaluated).numbers(self._groups, {}))
+        memory = self.parameters.complete_state(members)
+        for start in unstarted.starts_of(members, self.model):
+            unstarted.settle(self.library, start, self._groups)
+        runner = self.parameters.backend.prepare(evaluated, self.model.state)
+        params: list[Any] = [None] * len(self.tensors)
+        for member in evaluated:
+            params[member.position] = member.tensor.param
+        arrays = inspect(self.library, self.tensors, params, "gradient")
+        call = Call(arrays, {}, self._groups, SharedHypers(evaluated).numbers(self._groups, {}), memory)
         backups = [self.library.copy(member.tensor.param) for member in evaluated]
-        for member, backup in zip(evaluated, backups, strict=True):
-            member.tensor.state[TRAINING_WEIGHTS] = backup
-        runner(call)
-        self.parameters.mark_written(params)
+        with Uninterrupted():
+            for member, backup in zip(evaluated, backups, strict=True):
+                member.tensor.state[TRAINING_WEIGHTS] = member.tensor.backup = backup
+            runner(call)
+            self.library.mark_written(memory.held_params())
 
     def train(self) -> None:
-        for tensor in self.tensors:
-            if tensor.is_evaluating:
-                tensor.param = self.library.assign(tensor.param, tensor.state[TRAINING_WEIGHTS])
-                del tensor.state[TRAINING_WEIGHTS]
+        swapped = [(tensor, tensor.training_weights) for tensor in self.tensors if tensor.is_evaluating]
+        for tensor, weights in swapped:
+            if (found := tuple(weights.shape)) != (shape := tuple(tensor.param.shape)):
+                raise ArrayError(f"{tensor.label} has shape {shape}, but its training weights {found}")
+            arrays = [array for array in (tensor.param, weights) if self.library.is_addressable(array)]
+            refuse_freed(self.library, arrays, lambda _: f"{tensor.label} or its training weights")  # noqa: B023
+        with Uninterrupted():
+            for tensor, weights in swapped:
+                tensor.param = self.library.assign(tensor.param, weights)
+                tensor.state.pop(TRAINING_WEIGHTS, None)
+                tensor.backup = None
 
-    def _refresh(self, groups: Settings, calls: int) -> Sampler:
-        if self.parameters.follow():
-            self._planner.forget()
+    def _apply(self, plan: Plan, call: Call) -> Outcome:
+        if plan.first_values is not None:
+            plan.first_values(call)
+        outcome = plan.runner(call)
+        self.library.mark_written(plan.stepped_params(call.grads))
+        if call.is_captured and not self.library.has_graph_memory:
+            self._replayed[id(outcome)] = outcome
+        if plan.unstarted:
+            if outcome.updated is True and not call.is_captured:
+                for owner, name, _ in filter(unstarted.is_sure_to_start, self._reached(plan, call.grads)):
+                    owner.unstarted.pop(name, None)
+            plan.unstarted = [start for start in plan.unstarted if start[1] in start[0].unstarted]
+        return outcome
+
+    def _reached(self, plan: Plan, grads: Arrays) -> list[unstarted.Start]:
+        return [start for start in plan.unstarted if start[0] is self.model or grads.signatures[start[2].position]]
+
+    def _keep_for_replay(self, plan: Plan, call: Call, given: Sequence[Any]) -> None:
+        """The caller's own arrays are the caller's to keep, as for any other kernel in a graph."""
+        kept = [plan.runner, plan.first_values]
+        if not self.library.has_graph_memory:
+            theirs = set(map(id, _parts(given)))
+            used = _parts(item for arrays in (call.grads, *call.inputs.values()) for item in arrays.items)
+            kept += [array for array in used if id(array) not in theirs]
+        self._replayed |= {id(each): each for each in kept}
+
+    def _refuse_lazy_elements(self, positions: Sequence[int]) -> None:
+        for tensor in map(self.tensors.__getitem__, positions):
+            if self._groups[tensor.group].kind[1].lazy:
+                raise ArrayError(
+                    f"the gradient of {tensor.label} is sparse in single elements, and a lazy step takes whole rows: "
+                    "use grad.to_dense().to_sparse(1) to step the rows that it touches, or lazy=False to step all"
+                )
+
+    def _follow_device(self) -> None:
+        if self.parameters.follow_device():
+            self.forget()
+
+    def _refresh(self, groups: Settings, calls: int) -> None:
+        """Before work between steps, which may put back state that a plan would otherwise have found missing."""
+        self._follow_device()
+        self._planner.follow()
+        self._sample(groups, calls, is_captured=False)
+
+    def _sample(self, groups: Settings, calls: int, is_captured: bool) -> Sampler:
         if len(groups) != len(self._groups):
-            self._groups = Groups(self.spec, len(groups))
-        sample = Sampler(self.parameters.backend, calls)
+            self._groups = Groups(self._ranges, len(groups))
+        sample = Sampler(self.parameters, calls, is_captured)
         self._groups.update(groups, sample)
         return sample
 
@@ -181,3 +280,13 @@ class Engine:
             return self.library.copy(value, self.library.layout(value).order)
         host = to_numpy(value)
         return self.library.assign(self.library.full(like, host.shape, host.dtype.name, None), host)
+
+
+def check_training_weights(loaded: Iterable[Mapping[str, Any]]) -> None:
+    """These states are to replace those of tensors that are being evaluated, with the only copy of their weights."""
+    if any(TRAINING_WEIGHTS not in state for state in loaded):
+        raise UsageError("the evaluation weights are swapped in: call train() before loading")
+
+
+def _parts(items: Iterable[Any]) -> list[Any]:
+    return [part for item in items for part in (item if isinstance(item, Rows) else (item,))]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from optgen.errors import ArrayError, UsageError
 from optgen.rows import Rows
-from optgen.runtime.libraries.base import Layout, Library, dense_strides
+from optgen.runtime.libraries.base import Layout, Library, dense_strides, refuse_freed
 from optgen.runtime.tensor import Tensor
 
 MAX_IDS = 2**31 - 1
@@ -39,6 +39,7 @@ class Arrays:
     addresses: list[int]  # 0 where the item is None
     is_complete: bool = True
     sparse: dict[int, Batch] = field(default_factory=dict)  # by position
+    densified: list[int] = field(default_factory=list)  # the positions of sparse arrays of single elements
 
 
 class Inspector:
@@ -49,17 +50,18 @@ class Inspector:
         self._signatures: list[Hashable] = []
         self._present: list[bool] = []
         self._is_complete = True
+        self._addresses: list[int] = []
         self._matches: Callable[[Sequence[Any]], bool] | None = None
 
     def __call__(self, items: Sequence[Any]) -> Arrays:
         if self._matches is not None:
             if self._is_complete:
                 if self._matches(items):
-                    return Arrays(items, self._signatures, self._library.addresses(items))
+                    return Arrays(items, self._signatures, self._checked_addresses(items))
             elif [item is not None for item in items] == self._present:
                 present = list(itertools.compress(items, self._present))
                 if self._matches(present):
-                    found = iter(self._library.addresses(present))
+                    found = iter(self._checked_addresses(present))
                     return Arrays(
                         items, self._signatures, [next(found) if is_in else 0 for is_in in self._present], False
                     )
@@ -71,9 +73,19 @@ class Inspector:
             self._matches = self._library.matcher(list(itertools.compress(items, self._present)))
         return arrays
 
+    def _checked_addresses(self, arrays: Sequence[Any]) -> list[int]:
+        """Freeing an array's memory changes its address, so only new addresses need a closer look."""
+        addresses = self._library.addresses(arrays)
+        if addresses != self._addresses:
+            owners = list(itertools.compress(self._tensors, self._present))
+            refuse_freed(self._library, arrays, lambda index: f"the gradient of {owners[index].label}")
+            self._addresses = addresses
+        return addresses
+
 
 def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], what: str) -> Arrays:
     if library.are_dense(items):
+        refuse_freed(library, items, lambda position: f"the {what} of {tensors[position].label}")
         return Arrays(items, library.signatures(items), library.addresses(items))
     arrays = Arrays(list(items), [None] * len(items), [0] * len(items))
     converted: list[Any] = [None] * len(items)
@@ -85,7 +97,8 @@ def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], w
         array = converted[position] = item if isinstance(item, Rows) else library.as_gradient(item)
         if array is None or (isinstance(array, Rows) and what != "gradient"):
             kind = f"{type(item).__module__}.{type(item).__name__}"
-            raise UsageError(f"the {what} of {tensors[position].label} is a {kind}, not a {library.name} array")
+            wanted = "plain dense" if isinstance(item, library.array_type) else library.name
+            raise UsageError(f"the {what} of {tensors[position].label} is a {kind}, not a {wanted} array")
         if isinstance(array, Rows):
             if array is not item and (shape := tuple(item.shape)) != (wanted := tuple(tensors[position].param.shape)):
                 raise ArrayError(
@@ -96,7 +109,10 @@ def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], w
             arrays.signatures[position], arrays.sparse[position] = signature, Batch(ids, count, layout)
         else:
             dense.append(position)
+            if array is not item and library.is_sparse(item):
+                arrays.densified.append(position)
     present = [converted[position] for position in dense]
+    refuse_freed(library, present, lambda index: f"the {what} of {tensors[dense[index]].label}")
     for position, found, address in zip(dense, library.signatures(present), library.addresses(present), strict=True):
         arrays.signatures[position], arrays.addresses[position] = found, address
     arrays.items = converted
@@ -107,6 +123,7 @@ def _check_rows(library: Library, tensor: Tensor, rows: Rows) -> tuple[Rows, Row
     parts = [library.as_gradient(part) for part in rows]
     if any(part is None or isinstance(part, Rows) for part in parts):
         raise UsageError(f"the indices and values for {tensor.label} must both be {library.name} arrays")
+    refuse_freed(library, parts, lambda _: f"the gradient of {tensor.label}")
     ids, values = layouts = [library.layout_from(signature) for signature in library.signatures(parts)]
     shape = tuple(tensor.param.shape)
     if not shape:

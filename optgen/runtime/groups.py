@@ -86,10 +86,6 @@ class Groups(list[Group]):
         self._volatile: set[int] = set()  # the places of values that can change without being replaced
         self.kinds: list[tuple[Variant, RuntimeSettings]] = []
 
-    @property
-    def has_schedule(self) -> bool:
-        return any(has_schedule(self._given[place]) for place in self._volatile)
-
     def update(self, groups: Sequence[Mapping[str, Any]], sample: Sample) -> None:
         given = list(itertools.chain.from_iterable(map(self._read, groups)))
         previous, self._given = self._given, []  # so that after a refused value, everything is checked again

@@ -9,57 +9,54 @@ from typing import Any
 from optgen.errors import ArrayError, UsageError
 from optgen.ir.evaluate import Known
 from optgen.ir.link import link
+from optgen.ir.program import FLAG_SUFFIX
 from optgen.language.settings import input_names
 from optgen.language.spec import Spec
 from optgen.runtime.binding import Binding, bind
-from optgen.runtime.gradients import Arrays, Inspector
 from optgen.runtime.groups import Groups
 from optgen.runtime.libraries import library_of
-from optgen.runtime.libraries.base import Library
-from optgen.runtime.overlap import Occupied, Region, overlaps_itself
+from optgen.runtime.libraries.base import Array, Layout, Library, refuse_freed
+from optgen.runtime.memory import Memory, Place, occupied_by, regions
+from optgen.runtime.overlap import overlaps_itself
 from optgen.runtime.runner import Member, create_backend
-from optgen.runtime.state import model_state, regions, tensor_state
-from optgen.runtime.tensor import State, Tensor
+from optgen.runtime.state import model_state, tensor_state
+from optgen.runtime.tensor import Owner, Tensor
+from optgen.runtime.unstarted import BLANK
 
 
 class Parameters:
-    def __init__(self, spec: Spec, tensors: Sequence[Tensor], model_state: State, backend: str | None) -> None:
-        self.spec, self.tensors, self.model_state, self.backend_name = spec, tensors, model_state, backend
+    def __init__(self, spec: Spec, tensors: Sequence[Tensor], model: Owner, backend: str | None) -> None:
+        self.spec, self.tensors, self.model, self.backend_name = spec, tensors, model, backend
         self.library = _common_library(tensors)
         self.on_members: Callable[[Sequence[Member]], None] | None = None  # may refuse them, before any change
-        self._seen: Arrays | None = None
-        self._adopt()
+        self._layouts()
+        self._device: str | None = None
+        self.follow_device()
 
-    def follow(self) -> bool:
-        """Takes up params that have been pointed at other memory, and says whether there were any."""
-        if (before := self._seen) is None:
+    def follow_device(self) -> bool:
+        """Takes the backend for the device that the params are on now, and says whether that is another."""
+        first = self.tensors[0]
+        if not self.library.is_addressable(first.param):
+            self.library.check_param(first.param, first.label)
+        if (device := self.library.layout(first.param).device) == self._device:
             return False
-        now = self._inspect(self._arrays)
-        if now.addresses == before.addresses and (
-            now.signatures is before.signatures or now.signatures == before.signatures
-        ):
-            self._seen = now
-            return False
-        self._adopt()
+        self.backend = create_backend(self.backend_name, self.library, first.param)
+        self._device = device
         return True
-
-    def mark_written(self, grads: Arrays) -> None:
-        pairs = zip(self._arrays, grads.items, strict=False)
-        self.library.mark_written(self._arrays if grads.is_complete else [p for p, grad in pairs if grad is not None])
 
     def members_like_params(self, groups: Groups, positions: Sequence[int] | None = None) -> list[Member]:
         chosen = range(len(self.tensors)) if positions is None else positions
-        layouts = {position: (self._regions[position].layout,) for position in chosen}
+        layouts = {position: (self.library.layout(self.tensors[position].param),) for position in chosen}
         return self.members(groups, layouts, (), input_names(self.spec))  # as if given, since a rule may insist on them
 
     def members(
         self, groups: Groups, layouts: Mapping[int, tuple[Any, ...]], names: Sequence[str], model: frozenset[str]
     ) -> list[Member]:
         """`layouts` has, by position, the gradient's and then each named input's."""
-        members = []
+        members, params = [], self._layouts()
         bindings: dict[Hashable, list[Binding]] = {}
         for position, (grad, *given) in layouts.items():
-            tensor, param = self.tensors[position], self._regions[position].layout
+            tensor, param = self.tensors[position], params[position]
             group = groups[tensor.group]
             known = Known(tensor.shard.shape if tensor.shard else param.shape, tensor.name, dict(group.known))
             alike = bindings.setdefault((tensor.group, param, grad, *given, tensor.shard), [])
@@ -75,57 +72,50 @@ class Parameters:
             self.on_members(members)
         return members
 
-    def complete_state(self, members: Sequence[Member]) -> Occupied | None:
+    def complete_state(self, members: Sequence[Member]) -> Memory:
         """Gives the members the state that their programs expect, and returns all the memory that they write."""
-        if not members:
-            return None
-        library = self.library
-        operands = link(tuple(dict.fromkeys(member.program for member in members))).model_states
-        changes = [(self.model_state, model_state(library, self.tensors[0].param, operands, self.model_state))]
-        arrays, owners = [], []
-        for member in members:
-            tensor = member.tensor
-            added = tensor_state(library, tensor.param, member.binding, tensor.state, tensor.label)
-            changes.append((tensor.state, added))
-            arrays += [added.get(o.name, tensor.state.get(o.name)) for o in member.program.tensor_states]
-            owners += [tensor] * len(member.program.tensor_states)
-        occupied = self._occupied(regions(library, arrays), owners)
-        for state, added in changes:
-            for name, array in added.items():
-                if array is None:
-                    del state[name]
-                else:
-                    state[name] = array
-        return occupied
+        library, model, tensors = self.library, self.model, [member.tensor for member in members]
+        refuse_freed(library, [tensor.param for tensor in tensors], lambda index: tensors[index].label)
+        operands = link(tuple(dict.fromkeys(member.program for member in members))).model_states if members else ()
+        changes = [(model, model_state(library, self.tensors[0].param, operands, model.state))]
+        places: list[Place] = [(None, operand.name) for operand in operands]
+        for member, tensor in zip(members, tensors, strict=True):
+            state = {**tensor.flags, **tensor.state}
+            changes.append((tensor, tensor_state(library, tensor.param, member.binding, state, tensor.label)))
+            places += [(tensor, operand.name) for operand in member.program.tensor_states]
+        for owner, added in changes:
+            _apply(owner, added)
+        return Memory(library, tensors, model, places)
 
-    def _adopt(self) -> None:
-        params = [tensor.param for tensor in self.tensors]
-        for tensor in self.tensors:
-            self.library.check_param(tensor.param, tensor.label)
-        found = regions(self.library, params)
-        for tensor, (_, layout) in zip(self.tensors, found, strict=True):
+    def _layouts(self) -> list[Layout]:
+        """Of the params as they are now. Raises if one cannot be updated."""
+        library, tensors = self.library, self.tensors
+        params = [tensor.param for tensor in tensors]
+        for tensor, param in zip(tensors, params, strict=True):
+            library.check_param(param, tensor.label)
+        found = regions(library, params)
+        for tensor, (_, layout) in zip(tensors, found, strict=True):
             if layout.device != found[0].layout.device:
-                first = f"{self.tensors[0].label} is on {found[0].layout.device}"
+                first = f"{tensors[0].label} is on {found[0].layout.device}"
                 raise ArrayError(f"{first}, but {tensor.label} on {layout.device}: use one optimizer for each device")
             if overlaps_itself(layout):
                 raise ArrayError(f"{tensor.label} repeats its own elements (strides {layout.strides}): copy it first")
-        self.backend = create_backend(self.backend_name, self.library, params[0])
-        self._regions = found
-        self._occupied([], [])
-        self._arrays = params if self.library.is_mutable else []  # the others are replaced by each step
-        self._inspect = Inspector(self.library, self.tensors)
-        self._seen = self._inspect(params) if self.library.can_move else None
+        if library.is_mutable:
+            present = sorted(set(range(len(params))).difference(library.freed(params)))
+            occupied_by([found[index] for index in present], lambda place: tensors[present[place]].label)
+        return [region.layout for region in found]
 
-    def _occupied(self, states: Sequence[Region], owners: Sequence[Tensor]) -> Occupied | None:
-        """The params' memory and that of these states, none of which may overlap."""
-        if not self.library.is_mutable:
-            return None
-        occupied = Occupied([*self._regions, *states])
-        if (pair := occupied.first_overlap()) is not None:
-            labels = [*(tensor.label for tensor in self.tensors), *(f"the state of {owner.label}" for owner in owners)]
-            first, second = (labels[index] for index in pair)
-            raise ArrayError(f"{first} and {second} share memory: give tied weights once, and copy anything else")
-        return occupied
+
+def _apply(owner: Owner, changes: Mapping[str, Array]) -> None:
+    for flag in changes:
+        name = flag.removesuffix(FLAG_SUFFIX)
+        if name != flag and (owner.get(name) is None or owner.get(flag) is None):
+            owner.unstarted[name] = BLANK
+    for name, array in changes.items():
+        if array is None:
+            del owner.state[name]
+        else:
+            owner.holder(name)[name] = array
 
 
 def _common_library(tensors: Sequence[Tensor]) -> Library:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -18,8 +19,10 @@ from optgen.runtime.first_values import FirstValues
 from optgen.runtime.gradients import Arrays, covers
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries.base import Layout
-from optgen.runtime.overlap import Occupied, Region, reach
+from optgen.runtime.memory import Memory
+from optgen.runtime.overlap import Region, reach
 from optgen.runtime.runner import Member, Runner
+from optgen.runtime.unstarted import Start
 
 
 @functools.lru_cache(maxsize=512)
@@ -108,7 +111,8 @@ class Plan:
         members: Sequence[Member],
         runner: Runner,
         first_values: FirstValues | None,
-        written: Occupied | None,
+        memory: Memory,
+        unstarted: list[Start],
     ) -> None:
         self.key = key
         self.signatures = signatures  # None for the tensors that are not members
@@ -118,7 +122,10 @@ class Plan:
         self.first_values = first_values
         self.shared = SharedHypers(members)
         self.conditions = Conditions(members)
-        self._written = written
+        self.memory = memory
+        self.unstarted = unstarted
+        self._positions = [member.position for member in members]
+        self._checked: object = None  # the memory that the addresses in `_apart` were found to be clear of
         self._apart: dict[str | None, list[int]] = {}
         self._layouts: dict[str | None, dict[int, Layout]] = {}
         for member in members:
@@ -128,6 +135,7 @@ class Plan:
         self._reaches = {name: _reaches(layouts, len(signatures)) for name, layouts in self._layouts.items()}
 
     def fits(self, key: object, signatures: list[Hashable], groups: Sequence[Group]) -> bool:
+        """The one test of whether a plan still holds. Addresses have no part in it: it takes up the present ones."""
         if key != self.key:
             return False
         is_same = signatures is self._fitting or signatures == self._fitting
@@ -136,11 +144,21 @@ class Plan:
         if any(all(signatures[position] is None for position in positions) for positions in self._needed):
             return False
         self._fitting = signatures  # a steady step hands over the same list
-        return self.conditions.hold(groups)
+        return self.conditions.hold(groups) and self.memory.follow()
+
+    def stepped_params(self, grads: Arrays) -> list[Any]:
+        """The user's own arrays, for the tensors that have a gradient."""
+        params = self.memory.held_params()
+        if grads.is_complete:
+            return params
+        return list(itertools.compress(params, map(grads.signatures.__getitem__, self._positions)))
 
     def overwritten(self, name: str | None, arrays: Arrays) -> list[int]:
         """The positions of the gradients (or inputs of this name) that the step would write as it reads them."""
-        if self._written is None or (not arrays.sparse and arrays.addresses == self._apart.get(name)):
+        written = self.memory.occupied
+        if written is not self._checked:
+            self._checked, self._apart = written, {}
+        if written is None or (not arrays.sparse and arrays.addresses == self._apart.get(name)):
             return []
         layouts = self._layouts.get(name, {})
         starts, ends = self._reaches.get(name, np.zeros((2, 1), np.int64)) + np.array(arrays.addresses, np.int64)
@@ -149,8 +167,8 @@ class Plan:
             ends[list(arrays.sparse)] += [reach(rows.layout)[1] for rows in arrays.sparse.values()]
         shared = [
             position
-            for position in self._written.near(starts, ends)
-            if position in layouts and self._written.touches(Region(arrays.addresses[position], layouts[position]))
+            for position in written.near(starts, ends)
+            if position in layouts and written.touches(Region(arrays.addresses[position], layouts[position]))
         ]
         if not shared:
             self._apart[name] = arrays.addresses

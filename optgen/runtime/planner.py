@@ -7,6 +7,7 @@ from typing import Any
 
 from optgen.errors import UsageError
 from optgen.ir.node import Hyper
+from optgen.runtime import unstarted
 from optgen.runtime.first_values import FirstValues, Start, starts_of
 from optgen.runtime.gradients import Arrays, RowsSignature, covers, joint_signatures
 from optgen.runtime.groups import Groups
@@ -15,18 +16,27 @@ from optgen.runtime.parameters import Parameters
 from optgen.runtime.plan import Plan, needed_positions
 
 _KEPT_PLANS = 4
+_NEEDS_STEP = "take one step with the same gradients and settings before capturing a CUDA graph"
 
 
 class Planner:
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
         self._plans: list[Plan] = []
-        self._captured: set[object] = set()  # a CUDA graph may replay these at any time
         self._started: set[Start] = set()  # known to have been applied
 
     def forget(self) -> None:
         self._plans.clear()
         self._started.clear()
+
+    def follow(self) -> None:
+        """Starts afresh if a param or a state has been removed, freed, or replaced by another kind of array."""
+        if not all(plan.memory.follow() for plan in self._plans):
+            self.forget()
+
+    def check_capture(self) -> None:
+        if not self._plans:
+            raise UsageError(_NEEDS_STEP)
 
     def plan(
         self,
@@ -41,13 +51,12 @@ class Planner:
         plan = next((plan for plan in self._plans if plan.fits(key, signatures, groups)), None)
         if plan is not None and plan.first_values is not None and plan.runner.has_applied():
             plan = self._retire_first_values(plan, plan.first_values)
+        if plan is not None:
+            return plan
         if is_captured:
-            if plan is None:
-                raise UsageError("take one step with the same gradients and settings before capturing a CUDA graph")
-            if groups.has_schedule:
-                raise UsageError("a schedule would freeze in a CUDA graph: use a device scalar, and fill it each step")
-            self._captured |= {plan.runner, plan.first_values}
-        return plan or self._build(groups, key, signatures)
+            raise UsageError(_NEEDS_STEP)
+        self.follow()
+        return self._build(groups, key, signatures)
 
     def _retire_first_values(self, plan: Plan, first_values: FirstValues) -> Plan | None:
         """After a step has applied. If a tensor may have missed that one, only a new plan can tell of the next."""
@@ -77,11 +86,13 @@ class Planner:
             if absent.issuperset(positions):
                 members = [member for member in members if member.position not in positions]
                 signatures = [None if at in positions else signature for at, signature in enumerate(signatures)]
-        written = parameters.complete_state(members)
+        memory = parameters.complete_state(members)
         waiting = starts_of(members) - self._started
-        runner = parameters.backend.prepare(members, parameters.model_state)
-        first_values = FirstValues(parameters.backend, members, waiting, parameters.model_state) if waiting else None
-        plan = Plan(key, signatures, members, runner, first_values, written)
+        runner = parameters.backend.prepare(members, parameters.model.state)
+        first_values = FirstValues(parameters.backend, members, waiting, parameters.model.state) if waiting else None
+        plan = Plan(
+            key, signatures, members, runner, first_values, memory, unstarted.starts_of(members, parameters.model)
+        )
         plan.conditions.hold(groups)  # a requirement on a schedule's value is checked only here
         self._plans[:] = [plan, *self._plans[: _KEPT_PLANS - 1]]
         return plan

@@ -14,13 +14,14 @@ from optgen.runtime.binding import Binding
 from optgen.runtime.gradients import Arrays
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries.base import HOST, Array, Library
+from optgen.runtime.memory import Memory
 from optgen.runtime.tensor import State, Tensor
 from optgen.runtime.toolchain import find_cxx
 
 
 @dataclass(frozen=True)
 class Member:
-    """A tensor that a runner steps. Its state is in place, and stays the same arrays for the runner's life."""
+    """A tensor that a runner steps. Its arrays keep their layouts for the runner's life, but not their addresses."""
 
     position: int  # among the engine's tensors, and so in a call's lists
     tensor: Tensor
@@ -34,6 +35,7 @@ class Call:
     inputs: Mapping[str, Arrays]
     groups: Sequence[Group]
     model_numbers: Mapping[Hyper, Any]  # the model-level hypers and inputs
+    memory: Memory  # where the params and states are for this step
     stream: int | None = None
     is_captured: bool = False  # in a CUDA graph
 

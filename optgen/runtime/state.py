@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,11 @@ from optgen.ir.node import Level, Node, Operand, in_order, load, scalar
 from optgen.ir.ops import BLOCK, OPS, Type
 from optgen.ir.program import FLAG_SUFFIX
 from optgen.runtime.binding import Binding
-from optgen.runtime.libraries import library_of
-from optgen.runtime.libraries.base import Array, Layout, Library, dense_strides
-from optgen.runtime.overlap import Region
+from optgen.runtime.libraries import dtype_of, library_of, to_numpy
+from optgen.runtime.libraries.base import Array, Layout, Library, dense_strides, refuse_freed
+from optgen.runtime.unstarted import BLANK, BLANK_SCALE, is_blank
 
 _SLICE = BLOCK << 15  # elements converted at a time, to bound the temporaries
-
-
-def to_numpy(value: object) -> npt.NDArray[Any]:
-    library = library_of(value)
-    return np.asarray(value) if library is None else library.to_numpy(value)
 
 
 def tensor_state(
@@ -35,16 +30,12 @@ def tensor_state(
     """The entries that must be added to the state, or replace its own; None for what another format left."""
     wanted = _wanted(binding)
     arrays = {operand.name: state.get(operand.name) for operand, _, _ in wanted}
-    if len(state) == len(arrays) and all(
-        isinstance(array, library.array_type) and library.is_writable(array) for array in arrays.values()
-    ):
-        layouts = map(library.layout_from, library.signatures(list(arrays.values())))
-        if all(found == layout for found, (_, _, layout) in zip(layouts, wanted, strict=True)):
+    if len(state) == len(arrays) and all(map(library.is_addressable, arrays.values())):
+        present = list(arrays.values())
+        layouts = map(library.layout_from, library.signatures(present))
+        if all(found == each[2] for found, each in zip(layouts, wanted, strict=True)) and not library.freed(present):
             return {}
-    given = dict(state)
-    for name in arrays:
-        if given.get(name) is None:
-            given.pop(name + FLAG_SUFFIX, None)  # a state that was removed starts again
+    given = _with_flags(state, arrays, label)
     for variable, codec in binding.specialized.codecs.items():
         if variable.role == "state" and given.get(variable.name) is not None:
             given |= _recoded(codec, given, binding.param.shape, label)
@@ -52,7 +43,7 @@ def tensor_state(
         arrays[operand.name] = _array(library, like, operand, layout.shape, order, given, label)
     extras = (name + SCALE_SUFFIX for name in arrays)
     unused = dict.fromkeys((state.keys() - arrays) & {*extras, "param.remainder", "param.master"})
-    return {name: array for name, array in arrays.items() if array is not state.get(name)} | unused
+    return _changes(arrays, state, label) | unused
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,14 +60,57 @@ def _wanted(binding: Binding) -> list[tuple[Operand, tuple[int, ...], Layout]]:
 def model_state(
     library: Library, like: Array, operands: Iterable[Operand], state: Mapping[str, Any]
 ) -> dict[str, Array]:
-    arrays = {operand.name: _array(library, like, operand, (), (), state, "the model") for operand in operands}
-    return {name: array for name, array in arrays.items() if array is not state.get(name)}
+    named = {operand.name: operand for operand in operands}
+    given = _with_flags(state, named, "the model")
+    arrays = {name: _array(library, like, operand, (), (), given, "the model") for name, operand in named.items()}
+    return _changes(arrays, state, "the model")
 
 
-def regions(library: Library, arrays: Sequence[Array]) -> list[Region]:
-    signatures = library.signatures(arrays)
-    layouts = {signature: library.layout_from(signature) for signature in set(signatures)}
-    return [Region(at, layouts[each]) for at, each in zip(library.addresses(arrays), signatures, strict=True)]
+def looks_like_codes(value: Any) -> bool:
+    """Whether floats are 8-bit codes that have been cast: bytes, with the largest byte in each block but zero ones."""
+    shape = tuple(getattr(value, "shape", ()))
+    if len(shape) < 2 or 0 in shape or math.prod(shape[1:]) % BLOCK or "float" not in dtype_of(value):
+        return False
+    if (library := library_of(value)) is None or library.is_sparse(value):
+        return False
+    for part in (value[:1], value):  # the first row nearly always settles it, and spares a copy from the device
+        blocks = to_numpy(part).reshape(-1, BLOCK).astype(np.float32)
+        if not ((blocks == np.rint(blocks)).all() and blocks.min() >= -128 and blocks.max() <= 255):
+            return False
+    heights = (blocks.astype(np.int16) & 127).max(axis=1)
+    # The byte -1 is the largest negative one, so small whole numbers alone are far more likely to be values.
+    return bool(np.isin(heights, (0, 127)).all() and blocks.max() >= 64)
+
+
+def _with_flags(state: Mapping[str, Any], names: Collection[str], label: str) -> dict[str, Any]:
+    """A copy of the state, in which each of the names that has a flag has the one that suits its value."""
+    given = dict(state)
+    for name in names:
+        if (library := library_of(value := given.get(name))) is not None and library.is_addressable(value):
+            refuse_freed(library, [value], lambda _: f"the state `{name}` of {label}")  # noqa: B023
+    for name in names:
+        if (flag := name + FLAG_SUFFIX) not in names:
+            continue
+        if given.get(name) is None:
+            given[flag] = 0.0  # a state that was removed starts again
+            given.pop(name + SCALE_SUFFIX, None)
+        elif given.get(flag) is None:  # as in torch's checkpoints
+            _check_numeric(name, given[name], label)
+            given[flag] = float(not is_blank(given, name))
+    return given
+
+
+def _changes(arrays: Mapping[str, Array], state: Mapping[str, Any], label: str) -> dict[str, Array]:
+    changes = {name: array for name, array in arrays.items() if array is not state.get(name)}
+    for name, array in changes.items():
+        library = library_of(old := state.get(name))
+        if library is not None and library is library_of(array) and library.is_shared(old):
+            layout = library.layout(array)
+            raise ArrayError(
+                f"the state `{name}` of {label} is in shared memory, where other processes would not see a converted "
+                f"copy: make it {layout.dtype} with strides {layout.strides} on {layout.device}, or clone it"
+            )
+    return changes
 
 
 def _array(
@@ -90,41 +124,51 @@ def _array(
 ) -> Array:
     value = given.get(operand.name)
     if value is None:
-        # State that arrives without its flag, as from another library's checkpoint, is past its first value.
-        is_started = (
-            operand.name.endswith(FLAG_SUFFIX) and given.get(operand.name.removesuffix(FLAG_SUFFIX)) is not None
-        )
-        return library.full(like, shape, operand.dtype, 1.0 if is_started else operand.fill, order)
+        is_unstarted = operand.name.removesuffix(SCALE_SUFFIX) + FLAG_SUFFIX in given
+        blank = BLANK_SCALE if operand.block > 1 else BLANK if "float" in operand.dtype else 0
+        return library.full(like, shape, operand.dtype, blank if is_unstarted else operand.fill, order)
     _check_shape(operand.name, value, shape, label)
     if library_of(value) is library and library.is_as_made(value, like, shape, operand.dtype, order):
         return value
+    host = to_numpy(value)
+    if operand.dtype == "int16" and host.dtype.name == "bfloat16":
+        host = host.view(np.int16)  # as a torch state dict holds it
     array = library.full(like, shape, operand.dtype, None, order)
-    return library.assign(array, to_numpy(value).astype(numpy_dtype(operand.dtype), copy=False).reshape(shape))
+    return library.assign(array, host.astype(numpy_dtype(operand.dtype), copy=False).reshape(shape))
+
+
+def _check_numeric(name: str, value: object, label: str) -> None:
+    if library_of(value) is None and not isinstance(value, int | float | np.number):
+        raise ArrayError(f"the state `{name}` of {label} is a {type(value).__name__}, not an array")
 
 
 def _check_shape(name: str, value: object, shape: tuple[int, ...], label: str) -> None:
+    _check_numeric(name, value, label)
     found = tuple(getattr(value, "shape", ()))
-    is_numeric = library_of(value) is not None or isinstance(value, int | float | np.number)
-    if not is_numeric:
-        raise ArrayError(f"the state `{name}` of {label} is a {type(value).__name__}, not an array")
     if found != shape and (shape or math.prod(found) != 1):
         raise ArrayError(f"the state `{name}` of {label} has shape {found}, but should have {shape}")
 
 
-def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], label: str) -> dict[str, npt.NDArray[Any]]:
+def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], label: str) -> dict[str, Any]:
     """A variable in the codec's format, rounded to nearest, if it is in blocks and should not be or the reverse."""
     name = codec.variable.name
     _check_shape(name, given[name], shape, label)
-    library = library_of(given[name])
-    dtype = library.layout(given[name]).dtype if library else "float64"
+    dtype = dtype_of(given[name])
     source = (Blocks if dtype in ("int8", "uint8") else Codec)(codec.variable, dtype)
     if isinstance(source, Blocks):
         if name + SCALE_SUFFIX not in given:
             raise ArrayError(f"the state `{name}` of {label} is {dtype}, but `{name}{SCALE_SUFFIX}` is missing")
         _check_shape(name + SCALE_SUFFIX, given[name + SCALE_SUFFIX], (shape[0], math.prod(shape[1:]) // BLOCK), label)
+    elif name + SCALE_SUFFIX in given and looks_like_codes(given[name]):
+        raise ArrayError(
+            f"the state `{name}` of {label} holds 8-bit codes that have been cast to {dtype}: keep its dtype"
+        )
     if source == codec or not (isinstance(source, Blocks) or isinstance(codec, Blocks)):
         return {}
+    if name + FLAG_SUFFIX in given and is_blank(given, name):
+        return dict.fromkeys(operand.name for operand in codec.operands)
     arrays = {operand: to_numpy(given[operand.name]).reshape(-1) for operand in source.operands}
+    arrays |= {o: array.view(np.int16) for o, array in arrays.items() if o.block > 1 and array.dtype.itemsize == 2}
     results = {
         operand: np.empty(math.prod(shape) // operand.block, numpy_dtype(operand.dtype)) for operand in codec.operands
     }

@@ -2,39 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
+from optgen.ir.program import FLAG_SUFFIX
 from optgen.runtime.libraries.base import Array
 
 TRAINING_WEIGHTS = "param.training"  # the state that holds them while `eval` has swapped others in
 
-
-class State(dict[str, Array]):
-    """Named arrays. Replacing or removing one calls `on_change`, so that no step has to look for it."""
-
-    on_change: Callable[[], None] | None = None
-
-    def renew(self, arrays: Mapping[str, Array]) -> None:
-        """Takes a step's own results, from a library whose arrays cannot be updated in place."""
-        dict.update(self, arrays)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-def _notifying(name: str) -> Callable[..., Any]:
-    def method(self: State, *args: Any, **kwargs: Any) -> Any:
-        if self.on_change is not None:
-            self.on_change()
-        return getattr(dict, name)(self, *args, **kwargs)
-
-    return method
-
-
-for _name in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
-    setattr(State, _name, _notifying(_name))
+State = MutableMapping[str, Any]  # arrays by name; the user may edit it between any two steps
 
 
 class Ranks(Protocol):
@@ -59,18 +36,56 @@ class Shard:
     splits: tuple[tuple[int, Ranks], ...]  # each split axis, and among whom
 
 
+@dataclass(eq=False, kw_only=True)
+class Owner:
+    """Of state: the model, or as a `Tensor` one parameter."""
+
+    STATE_FIELD: ClassVar[str] = "state"  # the attribute that is the user's own dict
+
+    state: State = field(default_factory=dict)
+    # The states that are not known to have started, and the placeholder that each was given: see `unstarted`.
+    unstarted: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def flags(self) -> State:
+        """Where the flags of states with a computed first value are kept."""
+        return self.state
+
+    @property
+    def label(self) -> str:
+        return "the model"
+
+    def field_of(self, name: str) -> str:
+        """The attribute that is the dict with this entry."""
+        return self.STATE_FIELD
+
+    def holder(self, name: str) -> State:
+        return self.flags if name.endswith(FLAG_SUFFIX) else self.state
+
+    def get(self, name: str) -> Any:
+        return self.holder(name).get(name)
+
+
 @dataclass(eq=False)
-class Tensor:
+class Tensor(Owner):
+    PARAM_FIELD: ClassVar[str] = "param"  # the attribute that is the user's own array
+
     param: Array
     index: int  # its place among the optimizer's tensors, which keys its noise
     name: str | None = None
     group: int = 0
-    state: State = field(default_factory=State)
     shard: Shard | None = None
+    # The training weights once more, so that clearing the state after `eval` does not lose them.
+    backup: Array | None = None
+
+    @property
+    def training_weights(self) -> Array | None:
+        """None unless `eval` has swapped others in."""
+        return self.state.get(TRAINING_WEIGHTS, self.backup)
 
     @property
     def is_evaluating(self) -> bool:
-        return TRAINING_WEIGHTS in self.state
+        return self.training_weights is not None
 
     @property
     def label(self) -> str:

@@ -123,7 +123,7 @@ class WholeArrayRunner(ABC):
             member.binding.viewed,
             self._view(tensor.param),
             Rows(*map(self._view, grad)) if isinstance(grad, Rows) else self._view(grad),
-            {operand.name: self._view(tensor.state[operand.name]) for operand in member.program.tensor_states},
+            {operand.name: self._view(tensor.get(operand.name)) for operand in member.program.tensor_states},
             nested(self._hypers[variant], call.groups[tensor.group].numbers),
             {name: self._view(call.inputs[name].items[member.position]) for name in member.binding.inputs},
         )

@@ -57,7 +57,7 @@ class XlaRunner(WholeArrayRunner):
             arrays, state = jax.tree.map(_placed_like, tuple(after), before)
         for member, renewed in zip(members, arrays, strict=True):
             member.tensor.param = renewed.pop("param")
-            member.tensor.state.renew(renewed)
-        self.model_state.renew(state)
+            member.tensor.state.update(renewed)
+        self.model_state.update(state)
         is_constant = self.unit.applied.op == "const"
         return Outcome(self.unit.applied.attribute if is_constant else applied, reports)

@@ -3,28 +3,43 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
-from collections.abc import Mapping
+import functools
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from optgen.checkpoint import check_complete
+from optgen.checkpoint import check_complete, is_unset
 from optgen.errors import CheckpointError
+from optgen.ir.node import find, load
 from optgen.ir.program import FLAG_SUFFIX, STEP
+from optgen.language import syntax
+from optgen.language.settings import all_settings
+from optgen.language.spec import Spec
+from optgen.runtime.binding import Binding
+from optgen.runtime.engine import check_training_weights
 from optgen.runtime.groups import has_schedule
+from optgen.runtime.libraries import to_numpy
+from optgen.runtime.libraries.torch import LIBRARY
+from optgen.runtime.state import looks_like_codes
 from optgen.runtime.tensor import TRAINING_WEIGHTS
-from optgen.torch.arguments import CALLS, EVALUATING, PROGRESS, RUNTIME_DEFAULTS
-from optgen.torch.attachment import Attachment, Groups, Slot, States
-from optgen.torch.saved_state import as_saved
+from optgen.runtime.unstarted import is_blank
+from optgen.torch.arguments import CALLS, EVALUATING, MODEL_STATE, PROGRESS, RUNTIME_DEFAULTS, Arguments
+from optgen.torch.attachment import Attachment, States
+from optgen.torch.saved_state import as_saved, as_used
+from optgen.torch.settings import Groups, logged_names
+from optgen.torch.slots import Slot
 
 _SCHEDULE = "schedule"  # saved in place of a schedule, which belongs to the program that makes the optimizer
 _NOT_LOADED = {"params", "param_names", *RUNTIME_DEFAULTS} - {"seed"}  # how to store and run is this optimizer's choice
+_UNCOUNTED = (torch.optim.SGD, torch.optim.Muon)  # these keep no `step`
 
 
 def record_progress(groups: Groups, state: States, calls: int, can_evaluate: bool) -> None:
     """In the groups themselves, since the distributed checkpoint loads only the keys that it finds there."""
-    if any(has_schedule(value) for group in groups for key, value in group.items() if key != "params"):
+    is_scheduled = any(has_schedule(value) for group in groups for key, value in group.items() if key != "params")
+    if is_scheduled or CALLS in groups[0]:
         groups[0][CALLS] = calls
     if can_evaluate or EVALUATING in groups[0]:
         groups[0][EVALUATING] = _has_training_weights(state)
@@ -34,20 +49,74 @@ def _has_training_weights(state: States) -> bool:
     return any(isinstance(entry, dict) and TRAINING_WEIGHTS in entry for entry in state.values())
 
 
-def exported(saved: Mapping[str, Any]) -> dict[str, Any]:
+@functools.lru_cache(maxsize=128)
+def peer_states(arguments: Arguments) -> frozenset[str]:
+    """The states that torch's class has too, and so without a flag."""
+    nodes = syntax.walk(arguments.spec.body) if arguments._peer else ()
+    return frozenset(node.name.text for node in nodes if isinstance(node, syntax.State))
+
+
+def exported(saved: Mapping[str, Any], arguments: Arguments, slots: Sequence[Slot], calls: int) -> dict[str, Any]:
     """From what the base class has packed."""
 
     def setting(value: Any) -> Any:
         return _SCHEDULE if has_schedule(value) else dict(value) if isinstance(value, dict) else value
 
-    return {
-        "state": {key: as_saved(e) if isinstance(e, dict) else e for key, e in saved["state"].items() if e != {}},
-        "param_groups": [{key: setting(value) for key, value in group.items()} for group in saved["param_groups"]],
+    by_entry = {id(slot.entry): slot for slot in slots}
+    state = {
+        key: _exported_entry(entry, by_entry.get(id(entry)), arguments) if isinstance(entry, dict) else entry
+        for key, entry in saved["state"].items()
     }
+    # The logged values are saved with the model's state. torch.distributed.checkpoint wants every key of a live group
+    # in a flattened state dict, and of all values only an empty dict asks nothing of a checkpoint that lacks the key.
+    logged = logged_names(arguments.spec) if MODEL_STATE in saved["param_groups"][0] else ()
+    result: Any = OrderedDict(
+        state={key: entry for key, entry in state.items() if not isinstance(entry, dict) or entry},
+        param_groups=[
+            {key: setting(value) for key, value in group.items()} | {name: {} for name in logged}
+            for group in saved["param_groups"]
+        ],
+    )
+    result._metadata = {CALLS: calls}  # as a module's state dict has, for what is no key of torch's
+    return result  # type: ignore[no-any-return]
+
+
+def _exported_entry(entry: Mapping[str, Any], slot: Slot | None, arguments: Arguments) -> dict[str, Any]:
+    if slot is None:
+        return as_saved(entry)
+    saved = dict(entry)
+    for flag, is_set in slot.flags.items():
+        name = flag.removesuffix(FLAG_SUFFIX)
+        if not LIBRARY.is_addressable(array := slot.state.get(name)):
+            continue
+        if name not in peer_states(arguments):
+            saved[flag] = is_set
+        elif array.is_floating_point() and not LIBRARY.freed([array]) and is_blank(slot.state, name) and is_set:
+            array.zero_()  # without its flag, it would pass for a state that has not started
+    if arguments._peer in _UNCOUNTED and slot.view.binding is not None and not _reads_count(slot.view.binding):
+        saved.pop(STEP.name, None)
+    return as_saved(saved)
+
+
+@functools.lru_cache(maxsize=128)
+def _reads_count(binding: Binding) -> bool:
+    """As stochastic rounding does, for its noise."""
+    programs = [each for each in (binding.specialized.program, binding.specialized.evaluation) if each is not None]
+    roots = [root for each in programs for root in each.roots if root is not each.stores.get(STEP)]
+    return load(STEP) in find(roots, ["load"])
+
+
+def calls_in(saved: Mapping[str, Any], groups: Groups, state: States) -> int:
+    """How often `step` had been called. Where a checkpoint does not say, the largest count stands in."""
+    calls = groups[0].get(CALLS, getattr(saved, "_metadata", {}).get(CALLS))
+    if calls is None:
+        entries = (entry for entry in state.values() if isinstance(entry, dict))
+        calls = max((to_numpy(entry.get(STEP.name, 0)).max() for entry in entries), default=0)
+    return int(calls)
 
 
 def imported(
-    saved: Mapping[str, Any], groups: Groups, state: States, fixed: Mapping[str, Any]
+    saved: Mapping[str, Any], groups: Groups, state: States, arguments: Arguments
 ) -> tuple[list[dict[str, Any]], States]:
     """New groups and state for these parameters. Settings that the checkpoint lacks keep their values."""
     saved_groups = copy.deepcopy(saved["param_groups"])
@@ -59,14 +128,7 @@ def imported(
         if len(mine["params"]) != len(theirs["params"]):
             raise CheckpointError("loaded state dict contains a parameter group that doesn't match the size of ours")
         params.update(zip(theirs["params"], mine["params"], strict=True))
-        loaded = {
-            key: value
-            for key, value in theirs.items()
-            if key not in _NOT_LOADED and not has_schedule(mine.get(key)) and not _is_schedule_mark(value)
-        }
-        kept = {key: value for key, value in mine.items() if key not in PROGRESS}
-        names = {"param_names": theirs["param_names"]} if "param_names" in theirs else {}
-        resumed.append(names | kept | loaded | dict(fixed))
+        resumed.append(_resumed_group(arguments.spec, mine, theirs) | arguments.fixed)
 
     def own(value: Any, present: Any) -> Any:
         # The distributed checkpoint fills our own tensors in place, and those need no copy.
@@ -77,9 +139,11 @@ def imported(
         if key not in params:
             states[key] = entry  # a wrapper's own, which torch keeps too
             continue
+        _refuse_cast_codes(key, entry)
         present = state.get(params[key], {})
         with torch.inference_mode(False):
-            states[params[key]] = {name: own(v, present.get(name)) for name, v in entry.items() if v is not None}
+            owned = {name: own(value, present.get(name)) for name, value in entry.items() if value is not None}
+        states[params[key]] = as_used(owned)
     if resumed[0].get(EVALUATING) and not _has_training_weights(states):
         raise CheckpointError(
             "the checkpoint was saved after eval(), and its training weights were not loaded: with "
@@ -88,44 +152,78 @@ def imported(
     return resumed, states
 
 
+def _resumed_group(spec: Spec, mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    loaded = {
+        key: value
+        for key, value in theirs.items()
+        if key not in (*_NOT_LOADED, *logged_names(spec))
+        and not (has_schedule(mine.get(key)) or _is_schedule_mark(value))
+        and not (key in mine and is_unset(spec, key, value))
+    }
+    kept = {key: value for key, value in mine.items() if key not in (*PROGRESS, *logged_names(spec))}
+    names = {"param_names": theirs["param_names"]} if "param_names" in theirs else {}
+    return names | kept | loaded
+
+
+def keep_tensor_hypers(spec: Spec, groups: Groups, resumed: Groups) -> None:
+    """Fills this optimizer's own tensors with the loaded values, so that they stay on their device, and live."""
+    filled: dict[torch.Tensor, float] = {}
+
+    def kept(mine: Any, theirs: Any) -> Any:
+        if isinstance(mine, tuple | list) and isinstance(theirs, tuple | list) and len(mine) == len(theirs):
+            return type(theirs)(map(kept, mine, theirs))
+        if not isinstance(mine, torch.Tensor) or not isinstance(theirs, torch.Tensor | float | int) or mine is theirs:
+            return theirs
+        number = float(theirs)
+        if not mine.is_floating_point() or filled.setdefault(mine, number) != number:
+            return torch.tensor(number, dtype=torch.float64, device=mine.device)  # the groups shared one, but differ
+        mine.detach().fill_(number)
+        return mine
+
+    for mine, theirs in zip(groups, resumed, strict=True):
+        theirs.update({name: kept(mine[name], theirs[name]) for name in all_settings(spec, "hyper") if name in mine})
+
+
+def _refuse_cast_codes(key: Any, entry: Mapping[str, Any]) -> None:
+    for name, value in entry.items():
+        if looks_like_codes(getattr(value, "_local_tensor", value)):
+            raise CheckpointError(
+                f"the state `{name}` of parameter {key!r} holds 8-bit codes that have been cast to {value.dtype}, as "
+                'torch.distributed.checkpoint and torch\'s own classes do: load it with state_dtype="int8", and change '
+                "the format through that optimizer's state_dict()"
+            )
+
+
 def _is_schedule_mark(value: object) -> bool:
     return isinstance(value, str) and value == _SCHEDULE
 
 
+def check_replaceable(attachment: Attachment | None, state: States, loaded: States) -> None:
+    evaluating = {key for key, entry in state.items() if isinstance(entry, dict) and TRAINING_WEIGHTS in entry}
+    evaluating |= (
+        {param for param, slot in attachment.slots.items() if slot.backup is not None} if attachment else set()
+    )
+    check_training_weights(loaded.get(param, {}) for param in evaluating)
+
+
 def convert(attachment: Attachment, settings: Groups, calls: int) -> None:
     """Brings loaded state into this optimizer's formats and onto its devices. Raises if it is another rule's."""
-    model = dict(attachment.model)
+    model = dict(attachment.model.state)
     for device in attachment.devices:
-        given = {place: dict(slot.tensor.state) for place, slot in enumerate(device.slots) if slot.tensor.state}
+        given = {place: {**slot.flags, **slot.state} for place, slot in enumerate(device.slots) if slot.state}
         device.engine.allocate(settings, list(given), calls)
         for place, entry in given.items():
             _check_entry(device.slots[place], entry)
-    check_complete("the model", [name for name in attachment.model if name not in model], model)
+    check_complete("the model", [name for name in attachment.model.state if name not in model], model)
 
 
 def _check_entry(slot: Slot, entry: Mapping[str, Any]) -> None:
-    tensor = slot.tensor
-    added = [name for name in tensor.state if name not in (*entry, STEP.name)]  # torch's SGD and Muon keep no count
-    check_complete(tensor.label, added, entry)
+    added = [name for name in (*slot.state, *slot.flags) if name not in (*entry, STEP.name)]  # see `_UNCOUNTED`
+    check_complete(slot.label, added, entry)
     # A state that has a first value may not have started yet, but then no other stands in its place.
-    assert slot.member is not None
-    own = {operand.name for operand in slot.member.program.tensor_states}
+    assert slot.view.binding is not None
+    own = {operand.name for operand in slot.view.binding.specialized.program.tensor_states}
     unstarted = [name for name in added if name + FLAG_SUFFIX in added]
-    arrays = (name for name, value in entry.items() if getattr(value, "shape", None) == tensor.param.shape)
+    arrays = (name for name, value in entry.items() if getattr(value, "shape", None) == slot.param.shape)
     if unstarted and (others := [name for name in arrays if name not in own and not name.startswith("param.")]):
-        raise CheckpointError(f"the checkpoint has `{others[0]}` but no `{unstarted[0]}` for {tensor.label}")
-
-
-def answer_probe(attachment: Attachment, settings: Groups) -> bool:
-    """torch.distributed.checkpoint makes a new optimizer show its state by a step with lr 0 and zero gradients.
-
-    If this first step is that one, allocates the state without counting a step.
-    """
-    rates = [group.get("lr", 0) for group in settings]
-    if any(callable(rate) or rate != 0 for rate in rates):
-        return False
-    if not all(device.has_only_zero_gradients() for device in attachment.devices):
-        return False
-    for device in attachment.devices:
-        device.engine.allocate(settings, [place for place, param in enumerate(device.params) if param.grad is not None])
-    return True
+        raise CheckpointError(f"the checkpoint has `{others[0]}` but no `{unstarted[0]}` for {slot.label}")

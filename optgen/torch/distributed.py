@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,11 +21,12 @@ class ProcessRanks:
     group: Any
     size: int
     rank: int
+    device_type: str  # the mesh's: under NCCL, a shard that FSDP has offloaded to the CPU must travel through the GPU
 
     def all_to_all(self, send: Sequence[torch.Tensor], receive: Sequence[torch.Tensor]) -> None:
         # Through flat buffers: gloo has no other all-to-all, and the parts are strided.
         sent, wanted = [part.numel() for part in send], [part.numel() for part in receive]
-        source, target = send[0].new_empty(sum(sent)), send[0].new_empty(sum(wanted))
+        source, target = (send[0].new_empty(sum(n), device=self._device_for(send[0])) for n in (sent, wanted))
         for flat, part in zip(source.split_with_sizes(sent), send, strict=True):
             flat.view(part.shape).copy_(part)
         dist.all_to_all_single(target, source, wanted, sent, self.group)
@@ -33,14 +34,19 @@ class ProcessRanks:
             part.copy_(flat.view(part.shape))
 
     def all_reduce(self, array: torch.Tensor, combine: str) -> None:
+        carried = array.to(self._device_for(array))
         if combine == "add":
-            dist.all_reduce(array, dist.ReduceOp.SUM, self.group)
+            dist.all_reduce(carried, dist.ReduceOp.SUM, self.group)
+            array.copy_(carried)
             return
         # A collective's own max and min may drop a NaN. So integers go instead, and a NaN as the one that wins.
         op, nan = (dist.ReduceOp.MAX, _INT64.max) if combine == "max" else (dist.ReduceOp.MIN, _INT64.min)
-        keys = _ordered(array.view(torch.int64)).masked_fill_(array.isnan(), nan)
+        keys = _ordered(carried.view(torch.int64)).masked_fill_(carried.isnan(), nan)
         dist.all_reduce(keys, op, self.group)
         array.view(torch.int64).copy_(_ordered(keys))
+
+    def _device_for(self, array: torch.Tensor) -> torch.device:
+        return torch.device(self.device_type) if array.is_cpu else array.device
 
 
 def _ordered(bits: torch.Tensor) -> torch.Tensor:
@@ -57,6 +63,17 @@ def is_dtensor(value: object) -> bool:
     return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
+def wrapped_shard(
+    local: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int], strides: Sequence[int]
+) -> Any:
+    """A DTensor around this very tensor. `DTensor.from_local` would copy an offloaded shard to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), tuple(strides), local.dtype))
+    return DTensor(local, spec, requires_grad=False)
+
+
 def is_flattened(param: torch.Tensor) -> bool:
     """Whether it is a piece of a flat buffer of the first FSDP, which keeps no record of the whole tensor on it."""
     return getattr(param, "_fsdp_flattened", False)
@@ -64,10 +81,23 @@ def is_flattened(param: torch.Tensor) -> bool:
 
 def enclosing_zero() -> Any:
     """The ZeroRedundancyOptimizer that is constructing this optimizer, if any. Only the call stack tells."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in _callers():
         owner = frame.f_locals.get("self") if "zero_redundancy_optimizer" in frame.f_code.co_filename else None
         if is_instance(owner, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
             return owner
-        frame = frame.f_back
     return None
+
+
+def is_probed() -> bool:
+    """Whether this step is the one by which torch.distributed.checkpoint makes a new optimizer show its state.
+
+    That step has zero gradients and an `lr` of 0, but a real one may too. So again only the call stack tells.
+    """
+    return any(frame.f_code.co_name.endswith("init_optim_state") for frame in _callers())
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,12 +14,15 @@ from optgen.checkpoint import refusals
 from optgen.errors import ArrayError, UsageError
 from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Spec
+from optgen.runtime.interrupts import Uninterrupted
+from optgen.runtime.patterns import warn_of_unmatched_patterns
 from optgen.runtime.runner import Outcome
 from optgen.torch import checkpoint
-from optgen.torch.arguments import CALLS, MODEL_STATE, PROGRESS, Arguments
+from optgen.torch.arguments import MODEL_STATE, PROGRESS, Arguments, named_params
 from optgen.torch.attachment import Attachment
-from optgen.torch.distributed import enclosing_zero
+from optgen.torch.distributed import enclosing_zero, is_probed
 from optgen.torch.errors import translated
+from optgen.torch.settings import Groups, Settings, logged_names
 
 _NO_UPDATE = Outcome(False, {})
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -33,10 +37,12 @@ def _untraced(method: _Method) -> _Method:
 class _Run:
     """All that changes. Lightning calls our methods on a proxy, where assigning an attribute would not reach us."""
 
+    settings: Settings
     calls: int = 0
     zero: Callable[[], Any] | None = None  # a weak reference
     attachment: Attachment | None = None
     outcome: Outcome = _NO_UPDATE
+    is_constructed: bool = True
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -50,20 +56,26 @@ class Optimizer(torch.optim.Optimizer):
             raise UsageError("optgen.torch.Optimizer has no rule: use a class such as AdamW, or optgen.torch.load()")
         params, defaults = self._arguments.bind(args, kwargs)
         zero = enclosing_zero()
-        self._start(_Run(zero=None if zero is None else weakref.ref(zero)), defaults)
+        self._start(_Run(Settings(self._arguments), zero=zero and weakref.ref(zero), is_constructed=False), defaults)
         with translated():
             super().__init__(params, defaults)
         self._arguments.check_params(self.param_groups)
+        self._check_patterns(self.param_groups, stacklevel=3)
+        self._run.is_constructed = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             if "params" not in param_group:
                 raise UsageError('a parameter group needs the key "params"')
             self._arguments.resolve(self.defaults | param_group)
-            if not param_group.keys().isdisjoint(PROGRESS):  # it has served another optimizer
-                param_group = {key: value for key, value in param_group.items() if key not in PROGRESS}
+            progress = (*PROGRESS, *logged_names(self.spec))
+            if not param_group.keys().isdisjoint(progress):  # it has served another optimizer
+                param_group = {key: value for key, value in param_group.items() if key not in progress}
+            own = {key: value for key, value in param_group.items() if key != "params"}
         with translated():
             super().add_param_group(param_group)
+        if self._run.is_constructed:
+            self._check_patterns([own], stacklevel=2)
 
     @_untraced
     def step(self, /, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
@@ -78,19 +90,24 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        run, groups, attachment = self._run, self.param_groups, self._attach()
-        settings = attachment.settings(groups)
+        run = self._run
+        if not any(self.state.values()) and is_probed():
+            self._answer_probe()
+            return loss
+        settings = run.settings(self.param_groups)
+        attachment = self._attach(settings)
         try:
-            if run.calls == 0 and not any(self.state.values()) and checkpoint.answer_probe(attachment, settings):
-                return loss
             if (found_inf := getattr(self, "found_inf", None)) is not None:
                 settings, inputs = _with_scaler(getattr(self, "grad_scale", None), found_inf, settings, inputs)
-            outcomes = [device.step(settings, inputs, run.calls) for device in attachment.devices]
+            # Every device is checked before any is changed.
+            steps = [device.prepare(settings, inputs, run.calls) for device in attachment.devices]
         finally:
-            attachment.publish(groups, self.state, is_forced=False)
-        # A device that had no gradients says False; the others agree.
-        run.outcome = max(outcomes, key=lambda outcome: outcome.updated is not False, default=_NO_UPDATE)
-        run.calls += 1
+            attachment.publish(self.param_groups, self.state)
+        with Uninterrupted():
+            outcomes = [apply() for apply in steps]
+            # A device that had no gradients says False; the others agree.
+            run.outcome = max(outcomes, key=lambda outcome: outcome.updated is not False, default=_NO_UPDATE)
+            run.calls += 1
         return loss
 
     @property
@@ -117,52 +134,61 @@ class Optimizer(torch.optim.Optimizer):
     def eval(self) -> None:
         """Swaps in the weights to evaluate with: the rule's own, or the average that `ema_decay` keeps."""
         if self.state:
-            attachment = self._attach()
+            settings = self._run.settings(self.param_groups)
+            attachment = self._attach(settings)
             for device in attachment.devices:
-                device.engine.eval(attachment.settings(self.param_groups), self._run.calls)
+                device.engine.eval(settings, self._run.calls)
             attachment.publish(self.param_groups, self.state)
 
     @_untraced
     def train(self) -> None:
         """Restores the training weights exactly."""
-        if self.state:
-            attachment = self._attach()
-            for device in attachment.devices:
+        if self.state or self._run.attachment is not None:
+            for device in self._attach(self._run.settings(self.param_groups)).devices:
                 device.engine.train()
-            attachment.publish(self.param_groups, self.state)
 
     @_untraced
     def state_dict(self) -> dict[str, Any]:
         """In torch's layout, with tensors and plain values only. As there, it shares the state's memory."""
-        run = self._run
-        can_evaluate = run.attachment is not None and run.attachment.can_evaluate
-        checkpoint.record_progress(self.param_groups, self.state, run.calls, can_evaluate)
-        with self.register_state_dict_post_hook(lambda _, saved: checkpoint.exported(saved), prepend=True):
+        run, arguments = self._run, self._arguments
+
+        def export(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            slots = [] if run.attachment is None else list(run.attachment.slots.values())
+            return checkpoint.exported(saved, arguments, slots, run.calls)
+
+        with (
+            self.register_state_dict_pre_hook(lambda _: self._settle()),
+            self.register_state_dict_post_hook(export, prepend=True),
+        ):
             return super().state_dict()
 
     @_untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes from a checkpoint of this class or of torch's. One that does not fit changes nothing."""
         # torch's own casts all state to the parameter's dtype.
-        saved = dict(state_dict)
+        saved = copy.copy(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             saved = before(self, saved) or saved
+        run = self._run
         with refusals():
-            groups, state = checkpoint.imported(saved, self.param_groups, self.state, self._arguments.fixed)
-            calls = int(groups[0].get(CALLS, 0))
-            for group in groups:
-                self._arguments.resolve(group)
+            groups, state = checkpoint.imported(saved, self.param_groups, self.state, self._arguments)
+            calls = checkpoint.calls_in(saved, groups, state)
+            settings = Settings(self._arguments)(groups)
+            checkpoint.check_replaceable(run.attachment, self.state, state)
             attachment = None
             if any(state.values()):  # else the parameters may be placeholders yet
-                attachment = Attachment(self._arguments, groups, state, self._zero)
-                checkpoint.convert(attachment, attachment.settings(groups), calls)
-                attachment.publish(groups, state)
-        for group, resumed in zip(self.param_groups, groups, strict=True):
-            group.clear()
-            group.update(resumed)
-        self.state.clear()
-        self.state.update(state)
-        self._run.attachment, self._run.calls = attachment, calls
+                attachment = Attachment(self.spec, groups, state, settings[0]["backend"], self._zero)
+                checkpoint.convert(attachment, settings, calls)
+        with Uninterrupted():
+            checkpoint.keep_tensor_hypers(self.spec, self.param_groups, groups)
+            for group, resumed in zip(self.param_groups, groups, strict=True):
+                group.clear()
+                group.update(resumed)
+            self.state.clear()
+            self.state.update(state)
+            run.attachment, run.calls, run.settings = attachment, calls, Settings(self._arguments)
+            if attachment is not None:
+                attachment.publish(self.param_groups, self.state)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -171,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        self._start(_Run(state.pop("calls", 0)), state.get("defaults") or self.defaults)
+        self._start(_Run(Settings(self._arguments), state.pop("calls", 0)), state.get("defaults") or self.defaults)
         super().__setstate__(state)
 
     def _start(self, run: _Run, defaults: Mapping[str, Any]) -> None:
@@ -184,14 +210,41 @@ class Optimizer(torch.optim.Optimizer):
     def _zero(self) -> Any:
         return self._run.zero and self._run.zero()
 
-    def _attach(self) -> Attachment:
+    def _attach(self, settings: Groups) -> Attachment:
         run, groups = self._run, self.param_groups
-        if run.attachment is None or not run.attachment.fits(groups, self.state):
-            if run.attachment is not None:
-                run.attachment.keep_model_state(groups)
-            run.attachment = None
-            run.attachment = Attachment(self._arguments, groups, self.state, self._zero)
+        if run.attachment is None or not run.attachment.follow(groups, self.state):
+            backend = settings[0]["backend"]
+            run.attachment = Attachment(self.spec, groups, self.state, backend, self._zero, run.attachment)
         return run.attachment
+
+    def _answer_probe(self) -> None:
+        """Allocates the state without taking a step. The probe's rate of 0 is not the user's, and may be refused."""
+        rate = {"lr": self.defaults.get("lr", 1.0)}
+        groups = [group | rate if "lr" in group else group for group in self.param_groups]
+        settings = Settings(self._arguments)(groups)
+        attachment = self._attach(settings)
+        for device in attachment.devices:
+            positions = [place for place, param in enumerate(device.params) if param.grad is not None]
+            device.engine.allocate(settings, positions, self._run.calls)
+        attachment.publish(self.param_groups, self.state, logs=False)
+
+    def _settle(self) -> None:
+        """Brings all that a state dict must hold into the state and the groups."""
+        run, groups, attachment = self._run, self.param_groups, self._run.attachment
+        if attachment is not None:
+            fits = attachment.follow(groups, self.state)
+            for slot in attachment.slots.values():
+                slot.keep_training_weights()
+            is_unsettled = any(owner.unstarted for owner in (attachment.model, *attachment.slots.values()))
+            for device in attachment.devices if fits and is_unsettled else ():
+                device.engine.settle(run.settings(groups), run.calls, checkpoint.peer_states(self._arguments))
+            attachment.publish(groups, self.state, logs=False)
+        checkpoint.record_progress(groups, self.state, run.calls, attachment is not None and attachment.can_evaluate)
+
+    def _check_patterns(self, groups: Groups, stacklevel: int) -> None:
+        whole = self.param_groups if self._zero is None else self._zero.param_groups
+        names = [name for group in whole for name, _ in named_params(group)]
+        warn_of_unmatched_patterns(self.spec, groups, names, stacklevel + 1)
 
     def _read_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         declared = all_settings(self.spec, "input")

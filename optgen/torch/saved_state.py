@@ -9,7 +9,7 @@ import torch
 
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.program import STEP
-from optgen.torch.distributed import is_dtensor
+from optgen.torch.distributed import is_dtensor, wrapped_shard
 
 
 def as_saved(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,5 +35,5 @@ def _reinterpreted(state: Mapping[str, Any], source: torch.dtype, target: torch.
 def _viewed(tensor: Any, dtype: torch.dtype) -> Any:
     if not is_dtensor(tensor):
         return tensor.view(dtype)
-    local = tensor.to_local().view(dtype)
-    return tensor.from_local(local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+    local = tensor._local_tensor.view(dtype)
+    return wrapped_shard(local, tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,10 +11,10 @@ from optgen.ir.node import Level
 from optgen.ir.program import operand_shape
 from optgen.language import syntax
 from optgen.language.spec import Spec
+from optgen.runtime.binding import Binding
 from optgen.runtime.libraries.base import dense_strides
-from optgen.runtime.runner import Member
 from optgen.runtime.tensor import Shard
-from optgen.torch.distributed import ProcessRanks, is_dtensor
+from optgen.torch.distributed import ProcessRanks, is_dtensor, wrapped_shard
 
 _GEOMETRY = {"shape", "ndim", "rows", "columns", "row", "column"}
 
@@ -24,6 +23,7 @@ class View:
     """Of a plain tensor, which needs none."""
 
     shard: Shard | None = None
+    binding: Binding | None = None  # how the parameter was last stepped
 
     def __init__(self, param: Any) -> None:
         self.param = param
@@ -36,13 +36,9 @@ class View:
         """A gradient or an input, as the engine takes it."""
         return self.local(grad)
 
-    def shown(self, name: str, array: Any, member: Member | None) -> Any:
-        """One of the engine's states, as torch expects it."""
+    def shown(self, name: str, array: Any, replaced: Any) -> Any:
+        """One of the engine's states, as torch expects it in the place of another."""
         return array
-
-    def memory(self) -> Hashable:
-        """Changes when `local(param)` would, in a way that the engine cannot notice."""
-        return None
 
 
 class ComplexView(View):
@@ -53,12 +49,15 @@ class ComplexView(View):
             raise ArrayError("a complex parameter has its conjugate bit set: call resolve_conj() on it first")
         return torch.view_as_real(value.detach().resolve_conj())
 
-    def shown(self, name: str, array: Any, member: Member | None) -> Any:
-        is_pairs = isinstance(array, torch.Tensor) and array.shape == (*self.param.shape, 2) and array.stride(-1) == 1
-        return torch.view_as_complex(array) if is_pairs and array.dtype == self.param.dtype.to_real() else array
+    def gradient(self, grad: Any) -> Any:
+        is_ready = type(grad) is torch.Tensor and grad.is_complex() and not grad.is_conj()
+        return torch.view_as_real(grad) if is_ready else self.local(grad)
 
-    def memory(self) -> Hashable:
-        return self.param.data_ptr(), self.param.shape, self.param.stride()
+    def shown(self, name: str, array: Any, replaced: Any) -> Any:
+        is_pairs = isinstance(array, torch.Tensor) and array.shape == (*self.param.shape, 2) and array.stride(-1) == 1
+        return (
+            torch.view_as_complex(array).detach() if is_pairs and array.dtype == self.param.dtype.to_real() else array
+        )
 
 
 class ShardView(View):
@@ -75,48 +74,47 @@ class ShardView(View):
             raise ArrayError(f"{label} lies on a device mesh that this process is not part of")
         _, offset = compute_local_shape_and_global_offset(param.shape, mesh, placements)
         splits = tuple(
-            (placement.dim, ProcessRanks(mesh.get_group(axis), mesh.size(axis), mesh.get_local_rank(axis)))
+            (
+                placement.dim,
+                ProcessRanks(mesh.get_group(axis), mesh.size(axis), mesh.get_local_rank(axis), mesh.device_type),
+            )
             for axis, placement in enumerate(placements)
             if not placement.is_replicate() and mesh.size(axis) > 1
         )
         self.shard = Shard(tuple(param.shape), tuple(offset), splits) if splits else None
-        self._placements = placements
-        self._local = param._local_tensor  # kept alive, so that its id stays its own
+        self._placements, self._kind = placements, type(param)
 
     def local(self, value: Any) -> Any:
-        return value._local_tensor if is_dtensor(value) else value
+        return getattr(value, "_local_tensor", value)
 
     def gradient(self, grad: Any) -> Any:
         """Tensor parallelism leaves some gradients as partial sums."""
-        if not is_dtensor(grad):
+        if type(grad) is not self._kind and not is_dtensor(grad):
             return grad
         if grad._spec.placements != self._placements:
             grad = grad.detach().redistribute(placements=self._placements)
             return grad.to_local().clone()  # waits for the collective
         return grad._local_tensor
 
-    def shown(self, name: str, array: Any, member: Member | None) -> Any:
-        from torch.distributed.tensor import DTensor, Replicate
+    def shown(self, name: str, array: Any, replaced: Any) -> Any:
+        from torch.distributed.tensor import Replicate
 
         if not isinstance(array, torch.Tensor) or array.ndim == 0:
             return array
-        shape, placements = tuple(self.param.shape), self._placements
-        operand = next((o for o in member.program.tensor_states if o.name == name), None) if member else None
-        if member is not None and operand is not None:
-            binding = member.binding
-            shape = operand_shape(operand, shape, binding.known.viewed(member.program))
+        shape, placements, binding = tuple(self.param.shape), self._placements, self.binding
+        operands = binding.specialized.program.tensor_states if binding else ()
+        if binding is not None and (operand := next((o for o in operands if o.name == name), None)) is not None:
+            shape = operand_shape(operand, shape, binding.known.viewed(binding.specialized.program))
             if operand.level != Level.ELEMENT:
                 placements = [
                     each if each.is_replicate() or operand.level & binding.axis_bit(each.dim) else Replicate()
                     for each in placements
                 ]
-        elif array.shape != self._local.shape:
+        elif is_dtensor(replaced):
+            shape, placements = tuple(replaced.shape), replaced.placements
+        elif array.shape != self.param._local_tensor.shape:
             return array
-        mesh = self.param.device_mesh
-        return DTensor.from_local(array, mesh, placements, shape=torch.Size(shape), stride=dense_strides(shape))
-
-    def memory(self) -> Hashable:
-        return id(self.param._local_tensor)
+        return wrapped_shard(array, self.param.device_mesh, placements, shape, dense_strides(shape))
 
 
 def view_of(param: torch.Tensor, label: str) -> View:

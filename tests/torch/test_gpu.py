@@ -147,6 +147,7 @@ def test_state_follows_a_model_that_moves_to_the_device():
     assert_follows(run(mine, [1]), run(torch.optim.AdamW(make_params(), lr=0.1), 2))
 
 
+@pytest.mark.whole_gpu
 def test_three_billion_parameters():
     if torch.cuda.mem_get_info()[0] < 56 * 2**30:
         pytest.skip("needs 56 GiB of free GPU memory")

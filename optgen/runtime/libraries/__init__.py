@@ -2,6 +2,10 @@
 
 import functools
 import importlib
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 from optgen.runtime.libraries.base import Library
 
@@ -22,3 +26,13 @@ def library_of(array: object) -> Library | None:
     kind: type = type(array)
     library = _library_of_type(kind)
     return library if library is not None and isinstance(array, library.array_type) else None
+
+
+def to_numpy(value: object) -> npt.NDArray[Any]:
+    library = library_of(value)
+    return np.asarray(value) if library is None else library.to_numpy(value)
+
+
+def dtype_of(value: Any) -> str:
+    """Of an array of any library and layout; a plain number counts as float64."""
+    return str(getattr(value, "dtype", "float64")).removeprefix("torch.")

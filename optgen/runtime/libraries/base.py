@@ -44,11 +44,21 @@ def byte_layout(shape: Sequence[int], byte_strides: Sequence[int], dtype: np.dty
     return Layout(tuple(shape), tuple(stride // dtype.itemsize for stride in byte_strides), name, device)
 
 
+def same_bits(values: npt.NDArray[Any], number: float) -> npt.NDArray[np.bool_]:
+    """Which elements are this number, with its sign if it is zero."""
+    bits = f"u{values.dtype.itemsize}"
+    return np.asarray(values.view(bits) == np.array(number).astype(values.dtype).view(bits))
+
+
+def refuse_freed(library: Library, arrays: Sequence[Array], label: Callable[[int], str]) -> None:
+    for index in library.freed(arrays):
+        raise ArrayError(f"the memory of {label(index)} has been freed, as offloading does: bring it back first")
+
+
 class Library(ABC):
     name: str
     array_type: Any
     is_mutable = True
-    can_move = False  # whether an array can be pointed at other memory
     has_graph_memory = False  # whether temporaries made in a CUDA graph stay reserved for it
     takes_stream = False  # whether the caller names the stream, for want of a current one
 
@@ -80,6 +90,37 @@ class Library(ABC):
         """A test, quicker than `signatures`, that holds only for as many arrays with the same signatures as these."""
         return None
 
+    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool]:
+        """A quick test that holds only for arrays with the layouts and addresses that these have now."""
+        kinds, marks = list(map(type, arrays)), self.marks(arrays)
+        return lambda others: list(map(type, others)) == kinds and self.marks(others) == marks
+
+    def marks(self, arrays: Sequence[Array]) -> object:
+        """All that can change about the arrays, apart from their values."""
+        return self.signatures(arrays), self.addresses(arrays)
+
+    def freed(self, arrays: Sequence[Array]) -> list[int]:
+        """The indices of those whose memory has been taken from under them."""
+        return []
+
+    def is_addressable(self, value: object) -> bool:
+        """Whether it is an array whose elements a kernel may read and write where they lie."""
+        return isinstance(value, self.array_type) and self.is_writable(value)
+
+    def is_sparse(self, array: Array) -> bool:
+        return False
+
+    def is_shared(self, array: Array) -> bool:
+        """Whether other processes are meant to see its memory."""
+        return False
+
+    def holds_only(self, array: Array, number: float) -> bool:
+        return bool(same_bits(self.to_numpy(array), number).all())
+
+    def brought_to(self, like: Array, scalar: Array) -> Array:
+        """The scalar on the device of `like`, if it can get there without a sync; else as it is."""
+        return scalar
+
     def layout(self, array: Array) -> Layout:
         return self.layout_from(self.signatures([array])[0])
 
@@ -92,14 +133,12 @@ class Library(ABC):
 
     def is_as_made(self, array: Array, like: Array, shape: tuple[int, ...], dtype: str, order: Sequence[int]) -> bool:
         """Whether the array could have come from `full` with these arguments."""
+        if not self.is_addressable(array):
+            return False
         found = self.layout(array)
         axes = zip(shape, found.strides, dense_strides(shape, order), strict=False)
         is_dense = 0 in shape or all(length == 1 or stride == wanted for length, stride, wanted in axes)
-        return (
-            is_dense
-            and self.is_writable(array)
-            and (found.shape, found.dtype, found.device) == (shape, dtype, self.layout(like).device)
-        )
+        return is_dense and (found.shape, found.dtype, found.device) == (shape, dtype, self.layout(like).device)
 
     def are_dense(self, values: Sequence[object]) -> bool:
         """Whether `as_gradient` would return each as it is."""
@@ -120,6 +159,9 @@ class Library(ABC):
 
     def mark_written(self, arrays: Sequence[Array]) -> None:  # noqa: B027
         """Tells the library of writes through raw addresses."""
+
+    def record_stream(self, arrays: Sequence[Array]) -> None:  # noqa: B027
+        """Tells the library's allocator that work on the current stream uses these arrays."""
 
     def threads(self) -> int:
         """How many CPU threads to use; 0 leaves it to OpenMP."""

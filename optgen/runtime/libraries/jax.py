@@ -22,7 +22,7 @@ class JaxLibrary(Library):
     is_mutable = False
 
     def signatures(self, arrays: Sequence[Array]) -> list[Hashable]:
-        return [(array.shape, array.dtype, next(iter(array.devices())).platform) for array in arrays]
+        return [(array.shape, array.dtype, next(iter(array.sharding.device_set)).platform) for array in arrays]
 
     def layout_from(self, signature: Any) -> Layout:
         shape, dtype, platform = signature
@@ -30,6 +30,12 @@ class JaxLibrary(Library):
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [0] * len(arrays)  # nothing is written in place, so nothing can overlap
+
+    def marks(self, arrays: Sequence[Array]) -> object:
+        return [(array.shape, array.dtype, array.sharding, array.is_deleted()) for array in arrays]
+
+    def freed(self, arrays: Sequence[Array]) -> list[int]:
+        return [index for index, array in enumerate(arrays) if array.is_deleted()]
 
     def full(
         self, like: Array, shape: tuple[int, ...], dtype: str, fill: float | None, order: Sequence[int] = ()

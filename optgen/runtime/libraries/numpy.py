@@ -2,7 +2,9 @@
 
 import ctypes
 import operator
-from collections.abc import Hashable, Sequence
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,21 @@ from optgen.runtime.libraries.base import HOST, Array, Layout, Library, byte_lay
 
 _signature = operator.attrgetter("shape", "strides", "dtype")
 _read_word = ctypes.c_size_t.from_address
-_DATA_OFFSET = object.__basicsize__  # NumPy's C ABI puts the data pointer right after the object's header
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+# NumPy's C ABI puts these after an object's header, a word each. The ints `ndim` and `flags` fill half of theirs.
+_DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(
+    object.__basicsize__, object.__basicsize__ + 7 * _WORD, _WORD
+)
+_HALF_WORDS = np.asarray(  # all of the address space, so that one `take` reads the fields of many arrays
+    SimpleNamespace(
+        __array_interface__={"shape": (sys.maxsize // 8,), "typestr": "=u4", "data": (4, True), "version": 3}
+    )
+)
+
+
+def _indices(addresses: Sequence[int]) -> npt.NDArray[np.intp]:
+    """Into `_HALF_WORDS`, for the words at these addresses."""
+    return (np.array(addresses, np.intp)[:, None] // 4 - 1 + np.arange(_WORD // 4)).ravel()
 
 
 class NumPyLibrary(Library):
@@ -29,7 +45,26 @@ class NumPyLibrary(Library):
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         # Ten times faster than `array.ctypes.data`, which would be most of a step on small tensors.
-        return [_read_word(id(array) + _DATA_OFFSET).value for array in arrays]
+        return [_read_word(id(array) + _DATA).value for array in arrays]
+
+    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool]:
+        # Comparing the arrays' own fields is ten times faster than asking each array for them.
+        offsets = (_DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE, _FLAGS)
+        fields = _indices([id(array) + offset for array in arrays for offset in offsets])
+        tables = ((_read_word(id(x) + offset).value, x.ndim) for x in arrays for offset in (_SHAPE, _STRIDES))
+        axes = _indices([start + _WORD * axis for start, ndim in tables for axis in range(ndim)])
+        before = [_HALF_WORDS.take(each).tobytes() for each in (fields, axes)]
+        dtypes = [array.dtype for array in arrays]  # kept, so that no other dtype can take one's address
+
+        def is_unchanged(others: Sequence[Any], _alive: object = dtypes) -> bool:
+            # The order matters: the tables of lengths and strides exist only while the fields still point at them.
+            return (
+                all(map(operator.is_, others, arrays))
+                and _HALF_WORDS.take(fields).tobytes() == before[0]
+                and _HALF_WORDS.take(axes).tobytes() == before[1]
+            )
+
+        return is_unchanged
 
     def full(
         self, like: Array, shape: tuple[int, ...], dtype: str, fill: float | None, order: Sequence[int] = ()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,8 +15,11 @@ from optgen.dtypes import numpy_dtype
 from optgen.errors import ArrayError
 from optgen.rows import Rows
 from optgen.runtime.libraries.base import Array, Layout, Library, dense_strides
+from optgen.runtime.overlap import reach
 
 _kind = operator.attrgetter("shape", "dtype", "device")
+_nbytes = operator.attrgetter("nbytes")
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -28,6 +32,11 @@ def _is_deferred(tensor: torch.Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
+def _local_tensors(values: Sequence[Any]) -> list[Any]:
+    """With each DTensor's shard in its place."""
+    return list(map(getattr, values, itertools.repeat("_local_tensor"), values))
+
+
 @functools.lru_cache(maxsize=4096)
 def _layout(signature: Any) -> Layout:
     (shape, dtype, device), strides = signature
@@ -37,7 +46,6 @@ def _layout(signature: Any) -> Layout:
 class TorchLibrary(Library):
     name = "torch"
     array_type = torch.Tensor
-    can_move = True
     has_graph_memory = True
 
     def signatures(self, arrays: Sequence[Array]) -> list[Hashable]:
@@ -56,6 +64,43 @@ class TorchLibrary(Library):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, arrays))
 
+    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool]:
+        """Takes DTensors and complex tensors too, and watches the memory behind them."""
+        is_sharded, arrays = not all(map(_is_plain, arrays)), _local_tensors(arrays)
+        matches, addresses = self.matcher(arrays), self.addresses(arrays)
+
+        def is_unchanged(others: Sequence[Any]) -> bool:
+            others = _local_tensors(others) if is_sharded else others
+            return matches(others) and self.addresses(others) == addresses
+
+        return is_unchanged
+
+    def freed(self, arrays: Sequence[Array]) -> list[int]:
+        sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, arrays)))
+        # An expanded tensor needs less than its `nbytes`, so this quick test only picks the ones to look at.
+        suspects = itertools.compress(itertools.count(), map(operator.lt, sizes, map(_nbytes, arrays)))
+        return [index for index in suspects if sizes[index] < reach(self.layout(arrays[index]))[1]]
+
+    def is_addressable(self, value: object) -> bool:
+        is_dense = isinstance(value, torch.Tensor) and _is_plain(value) and value.layout == torch.strided
+        return is_dense and not _is_deferred(value)  # type: ignore[arg-type]
+
+    def is_sparse(self, array: Array) -> bool:
+        return bool(array.layout != torch.strided)
+
+    def is_shared(self, array: Array) -> bool:
+        return bool(array.is_cpu and self.is_addressable(array) and array.is_shared())
+
+    def holds_only(self, array: Array, number: float) -> bool:
+        if not self.is_addressable(array):
+            return super().holds_only(array, number)
+        bits = _INTEGERS[array.element_size()]
+        wanted = torch.full((), number, dtype=array.dtype, device="cpu").view(bits).item()
+        return not array.numel() or all(end == wanted for end in array.detach().view(bits).aminmax())
+
+    def brought_to(self, like: Array, scalar: Array) -> Array:
+        return scalar.to(like.device, non_blocking=True) if like.is_cuda and scalar.is_cuda else scalar
+
     def full(
         self, like: Array, shape: tuple[int, ...], dtype: str, fill: float | None, order: Sequence[int] = ()
     ) -> Array:
@@ -66,7 +111,11 @@ class TorchLibrary(Library):
             return array if fill is None else array.fill_(fill)
 
     def to_numpy(self, array: Array) -> npt.NDArray[Any]:
+        if not _is_plain(array):
+            raise ArrayError(f"a {type(array).__name__} has no memory of its own: give a plain tensor in its place")
         tensor = array.detach().cpu()
+        if not self.is_addressable(tensor):
+            tensor = tensor.to_dense().clone()
         result = (
             tensor.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
             if tensor.dtype == torch.bfloat16
@@ -97,7 +146,12 @@ class TorchLibrary(Library):
 
     def check_param(self, array: Array, label: str) -> None:
         if not _is_plain(array):
-            raise ArrayError(f"{label} is a {type(array).__name__}; DTensors go through optgen.torch")
+            if hasattr(array, "device_mesh"):
+                raise ArrayError(f"{label} is a {type(array).__name__}; DTensors go through optgen.torch")
+            raise ArrayError(
+                f"{label} is a {type(array).__name__}, a tensor subclass with no memory of its own for a kernel to "
+                "update: give the optimizer the plain tensor that it wraps, or step it with torch.optim"
+            )
         if _is_deferred(array):
             raise ArrayError(f"{label} is a negated or all-zero view that torch has not computed: clone it first")
         if array.layout != torch.strided:
@@ -108,6 +162,11 @@ class TorchLibrary(Library):
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
         torch.autograd.graph.increment_version(arrays)
+
+    def record_stream(self, arrays: Sequence[Array]) -> None:
+        for array in arrays:
+            if array.is_cuda:
+                array.record_stream(torch.cuda.current_stream(array.device))
 
     def threads(self) -> int:
         return torch.get_num_threads()

@@ -12,10 +12,11 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.backends.native.tables import ROWS_VALID, SCALAR_TYPES, dtype_of
-from optgen.errors import ArrayError, BackendError, UsageError
-from optgen.ir.node import Hyper, Operand
+from optgen.errors import ArrayError, UsageError
+from optgen.ir.node import Hyper
 from optgen.ir.schedule import Schedule
 from optgen.runtime.libraries.base import HOST, Array, Library
+from optgen.runtime.memory import PARAM, Addresses, Memory, Place
 from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
 from optgen.runtime.native.launches import Launch, Multiply, actions_of, index_launch
 from optgen.runtime.native.products import MatrixProducts
@@ -74,7 +75,7 @@ class NativeBackend(ABC):
 
     def prepare(self, members: Sequence[Member], model_state: State) -> NativeRunner:
         with self.current():
-            return NativeRunner(self, members, model_state)
+            return NativeRunner(self, members)
 
     def watch(self, labels: list[str]) -> tuple[Words, int]:
         """A sparse step's status. It outlives its runner, whose last step may yet report a bad id."""
@@ -93,7 +94,7 @@ class NativeBackend(ABC):
 
 
 class NativeRunner:
-    def __init__(self, backend: NativeBackend, members: Sequence[Member], model_state: State) -> None:
+    def __init__(self, backend: NativeBackend, members: Sequence[Member]) -> None:
         self._backend, self._library = backend, backend.library
         self._group_count = 1 + max(member.tensor.group for member in members)
         blueprint = self._blueprint = Blueprint(members, self._group_count, backend.is_cuda)
@@ -108,7 +109,8 @@ class NativeRunner:
         self._live = np.zeros(blueprint.tensors_at, np.int64)
         self._sent: Words | None = None  # what the block is known to hold
         self._was_captured = False
-        self._replayed: list[object] = []  # arrays that a graph goes on using after the caller has dropped them
+        self._pinned: object = None  # the params and states, once a graph may write them at any time
+        self._streams: set[int] = set()
         shape = (self._group_count + 1, len(tables.hypers))
         self._hypers = self._live[: blueprint.sources_at].view(np.float64).reshape(shape)
         self._sources = self._live[blueprint.sources_at : blueprint.arrays_at].reshape(shape)
@@ -125,13 +127,17 @@ class NativeRunner:
             if operand.role == "input"
         ]
 
-        self._step = self._describe_step(model_state)
+        self._step = self._describe_step()
         elements = sum(entry.geometry.batch * entry.geometry.rows * entry.geometry.columns for entry in entries)
         self._actions = [
             self._kernels.bind(self._step, action, elements) if isinstance(action, list) else action
             for action in actions_of(blueprint)
         ]
-        self._table: Words | None = blueprint.table_words(self._base, self._operands())
+        self._operands = np.zeros_like(blueprint.tensors["operands"])
+        self._scratch = [self._block]
+        self._places: dict[tuple[int, int], Place] = {}  # by row and slot of `_operands`
+        self._place_operands()
+        self._sent_addresses: Addresses | None = None
 
     def __call__(self, call: Call) -> Outcome:
         backend = self._backend
@@ -141,9 +147,15 @@ class NativeRunner:
         self._fill_hypers(call)
         self._fill_arrays(call)
         outcome = self._new_outcome()
-        if call.is_captured:
-            self._replayed.append((outcome, call.grads, call.inputs))
+        if stream not in self._streams and not call.is_captured:
+            # Or once this runner is dropped, the allocator could hand its scratch out while launches are pending.
+            self._library.record_stream(self._scratch)
+            self._streams.add(stream)
         with backend.current():
+            if call.memory.addresses is not self._sent_addresses:
+                self._send_addresses(call.memory, stream, call.is_captured)
+            if call.is_captured or (self._was_captured and self._pinned is None):
+                self._pinned = self._library.pin(call.memory.arrays())
             self._send(stream, call.is_captured)
             for action in self._actions:
                 if isinstance(action, Exchange):
@@ -162,7 +174,7 @@ class NativeRunner:
     def has_applied(self) -> bool:
         return bool(self._status[1])
 
-    def _describe_step(self, model_state: State) -> npt.NDArray[Any]:
+    def _describe_step(self) -> npt.NDArray[Any]:
         blueprint, tables = self._blueprint, self._blueprint.tables
         step = np.zeros((), dtype_of(tables.step))
         step["tensor_count"], step["group_count"] = len(blueprint.entries), self._group_count
@@ -174,27 +186,33 @@ class NativeRunner:
         }
         for name, word in places.items():
             step[name] = self._base + WORD * word
-        self._model_states = [model_state[operand.name] for operand in tables.model_states]
-        step["model_states"][: len(self._model_states)] = self._library.addresses(self._model_states)
         if tables.is_sparse:
             self._status, step["status"] = self._backend.watch([e.member.tensor.label for e in blueprint.entries])
         return step
 
-    def _operands(self) -> Words:
-        def array(member: Member, operand: Operand) -> Array:
-            if operand.role == "scratch":
-                assert self._products is not None
-                return self._products.array(member.position, operand)
-            return member.tensor.param if operand.role == "param" else member.tensor.state[operand.name]
+    def _place_operands(self) -> None:
+        """Scratch stays where it is. Params and states are looked up in each step's memory."""
+        for row, entry in enumerate(self._blueprint.entries):
+            for operand, slot in self._blueprint.tables.variants[entry.variant].operands.items():
+                if operand.role == "scratch":
+                    assert self._products is not None
+                    self._scratch.append(self._products.array(entry.member.position, operand))
+                    (self._operands[row, slot],) = self._library.addresses(self._scratch[-1:])
+                else:
+                    self._places[row, slot] = entry.member.tensor, PARAM if operand.role == "param" else operand.name
 
-        blueprint = self._blueprint
-        addresses = np.zeros_like(blueprint.tensors["operands"])
-        self._pinned = []
-        for row, entry in enumerate(blueprint.entries):
-            arrays = [array(entry.member, operand) for operand in blueprint.tables.variants[entry.variant].operands]
-            addresses[row, : len(arrays)] = self._library.addresses(arrays)
-            self._pinned.append(self._library.pin(arrays))
-        return addresses
+    def _send_addresses(self, memory: Memory, stream: int, is_captured: bool) -> None:
+        if is_captured:
+            raise UsageError("the parameters or their state have moved: take one step before capturing a CUDA graph")
+        blueprint, addresses = self._blueprint, memory.addresses
+        self._operands[tuple(zip(*self._places, strict=True))] = [addresses[place] for place in self._places.values()]
+        for operand, slot in blueprint.tables.model_states.items():
+            self._step["model_states"][slot] = addresses[None, operand.name]
+        table = blueprint.table_words(self._base, self._operands)
+        self._kernels.write(self._base + WORD * blueprint.tensors_at, table, stream)
+        if self._sent_addresses is None and blueprint.is_cuda and (index := index_launch(blueprint)).count:
+            self._kernels.bind(self._step, [index], 0)(stream)
+        self._sent_addresses, self._pinned = addresses, None
 
     def _fill_hypers(self, call: Call) -> None:
         versions = [group.version for group in call.groups[: self._group_count]]
@@ -247,13 +265,6 @@ class NativeRunner:
 
     def _send(self, stream: int, is_captured: bool) -> None:
         blueprint, live = self._blueprint, self._live
-        if self._table is not None:
-            if is_captured:
-                raise BackendError("take one step before capturing a CUDA graph")
-            self._kernels.write(self._base + WORD * blueprint.tensors_at, self._table, stream)
-            if blueprint.is_cuda and (index := index_launch(blueprint)).count:
-                self._kernels.bind(self._step, [index], 0)(stream)
-            self._table = None
         # A replay rewrites these words behind the host's back, and a bad id clears one of them.
         self._was_captured |= is_captured
         if self._sent is None or self._was_captured or blueprint.tables.is_sparse:

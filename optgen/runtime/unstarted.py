@@ -1,0 +1,144 @@
+"""State whose first value is computed, between its allocation and the first step that applies.
+
+Until then its flag is 0, and the next step would put the first value in its place. So it holds a placeholder that no
+ordinary write leaves: whatever a user has loaded or filled in is found before each step, and sets the flag.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from optgen.ir.codecs import SCALE_SUFFIX
+from optgen.ir.node import Node, find
+from optgen.ir.program import FLAG_SUFFIX
+from optgen.runtime.groups import Group
+from optgen.runtime.libraries import dtype_of, library_of, to_numpy
+from optgen.runtime.libraries.base import Array, Library, same_bits
+from optgen.runtime.runner import Member
+from optgen.runtime.tensor import Owner
+
+BLANK = -0.0  # reads as zero, and survives files and casts, yet differs from the zeros that a user writes
+BLANK_SCALE = -(2**15)  # the same for 8-bit state, whose zero has no sign; no block ever has this scale
+
+Start = tuple[Owner, str, Member]  # whose state it is, its name, and a tensor whose program starts it
+
+
+def is_blank(state: Mapping[str, Any], name: str, placeholder: float = BLANK) -> bool:
+    value, scale = state[name], state.get(name + SCALE_SUFFIX)
+    if scale is not None and _is_8_bit(value):
+        return _holds_only(scale, BLANK_SCALE)
+    return _holds_only(value, placeholder)
+
+
+def loaded(owner: Owner, flags: Mapping[str, Any]) -> None:
+    """Takes up the flags that came with loaded state. Release 0.1.0 left plain zeros in state that had not started."""
+    for flag, is_set in flags.items():
+        name = flag.removesuffix(FLAG_SUFFIX)
+        if name == flag or is_set is None:
+            continue
+        owner.flags[flag] = is_set
+        if owner.state.get(name) is not None and not to_numpy(is_set).any():
+            owner.unstarted[name] = BLANK
+            if not to_numpy(owner.state[name]).any():
+                _blank(owner.state, name)
+
+
+def starts_of(members: Sequence[Member], model: Owner) -> list[Start]:
+    """The members' states, and the model's, that are not known to have started."""
+    starts: dict[tuple[Owner, str], Start] = {}
+    for member in members:
+        for owner in (member.tensor, model):
+            if owner.unstarted:
+                names = (state.name for state in member.binding.lowered.starts if state.name in owner.unstarted)
+                starts |= {(owner, name): (owner, name, member) for name in names}
+    return list(starts.values())
+
+
+def settle(library: Library, start: Start, groups: Sequence[Group]) -> None:
+    """Sets the flag of a state that has been written to. Elements that were left alone get their first value."""
+    owner, name, _ = start
+    flag = name + FLAG_SUFFIX
+    if name not in owner.unstarted or not all(map(library.is_addressable, (owner.get(name), owner.get(flag)))):
+        return
+    array, placeholder = owner.get(name), owner.unstarted[name]
+    if library.freed([array]):
+        return
+    if not to_numpy(owner.get(flag)).any():
+        if is_blank(owner.state, name, placeholder):
+            return
+        if not _is_8_bit(array) and (first := _first_value(start, groups)) is not None:
+            values = to_numpy(array)
+            if (untouched := same_bits(values, placeholder)).any():
+                _assign(owner.state, name, np.where(untouched, np.asarray(first).astype(values.dtype), values))
+        _assign(owner.flags, flag, np.ones(()))
+    del owner.unstarted[name]
+
+
+def is_sure_to_start(start: Start) -> bool:
+    """Whether any step that applies starts it, so that nobody needs to read its flag afterwards."""
+    _, name, member = start
+    return any(o.name == name + FLAG_SUFFIX and value.op == "const" for o, value in member.program.stores.items())
+
+
+def show_first_value(library: Library, start: Start, groups: Sequence[Group]) -> None:
+    """Makes the placeholder the first value as of now, where that is one number, for a reader that knows no flags."""
+    owner, name, _ = start
+    array = owner.get(name)
+    if name not in owner.unstarted or not library.is_addressable(array) or library.freed([array]) or _is_8_bit(array):
+        return
+    if _initial(start).op != "load" and (first := _first_value(start, groups)) is not None:
+        layout = library.layout(array)
+        library.assign(array, library.full(array, (), layout.dtype, float(first)))
+        owner.unstarted[name] = float(first)
+
+
+def _initial(start: Start) -> Node:
+    _, name, member = start
+    selection = next(value for state, value in member.binding.lowered.starts.items() if state.name == name)
+    return selection.arguments[-1]
+
+
+def _first_value(start: Start, groups: Sequence[Group]) -> Any:
+    """The parameter, or a number; None where it takes a step to know."""
+    initial, member = _initial(start), start[2]
+    if initial.op == "load" and initial.attribute.role == "param":
+        return to_numpy(member.tensor.param)
+    if find([initial], ["load", "gather", "position"]):
+        return None
+    numbers = groups[member.tensor.group].numbers
+    read = (node.attribute for node in find([initial], ["hyper"]))
+    hypers = {hyper: to_numpy(numbers[hyper]).astype(float).item() for hyper in read if hyper in numbers}
+    return replace(member.binding.known, hypers=hypers, index=member.tensor.index).value(initial)
+
+
+def _blank(state: MutableMapping[str, Any], name: str) -> None:
+    is_in_blocks = _is_8_bit(state[name]) and name + SCALE_SUFFIX in state
+    key = name + SCALE_SUFFIX if is_in_blocks else name
+    if (library := library_of(state[key])) is None:
+        state[key] = BLANK
+    else:
+        layout = library.layout(state[key])
+        fill = BLANK_SCALE if is_in_blocks else BLANK
+        state[key] = library.full(state[key], layout.shape, layout.dtype, fill, layout.order)
+
+
+def _assign(state: MutableMapping[str, Any], name: str, values: Any) -> None:
+    array = state[name]
+    library = library_of(array)
+    assert library is not None
+    result = library.assign(array, values)
+    if not library.is_mutable:
+        state[name] = result
+
+
+def _is_8_bit(value: Array) -> bool:
+    return dtype_of(value) in ("int8", "uint8")
+
+
+def _holds_only(value: Any, number: float) -> bool:
+    library = library_of(value)
+    return bool(same_bits(np.asarray(value), number).all()) if library is None else library.holds_only(value, number)

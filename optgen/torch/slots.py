@@ -1,0 +1,92 @@
+"""A parameter as the engine steps it. Its state is the very dict that `optimizer.state` holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import torch
+
+from optgen.ir.program import FLAG_SUFFIX
+from optgen.runtime import unstarted
+from optgen.runtime.tensor import TRAINING_WEIGHTS, State, Tensor
+from optgen.torch.views import View, view_of
+
+
+class Slot(Tensor):
+    """Flags are kept apart from the entry, since scripts slice, cast or zero every tensor that they find there."""
+
+    def __init__(self, view: View, index: int, name: str | None, group: int) -> None:
+        self.view, self.source = view, view.param
+        self.entry: dict[str, Any] = {}
+        self.hidden: dict[str, Any] = {}
+        super().__init__(view.local(view.param), index, name, group, view.shard, state=self.entry)
+
+    @property
+    def flags(self) -> State:
+        return self.hidden
+
+    def field_of(self, name: str) -> str:
+        return "hidden" if name.endswith(FLAG_SUFFIX) else self.STATE_FIELD
+
+    def take_entry(self, entry: dict[str, Any]) -> None:
+        self.entry = self.state = entry
+
+    def take_flags(self) -> bool:
+        """Hides the flags that were loaded into the entry, and says whether there were any."""
+        flags = {name: self.entry.pop(name) for name in list(self.entry) if str(name).endswith(FLAG_SUFFIX)}
+        unstarted.loaded(self, flags)
+        return bool(flags)
+
+    def take_over(self, earlier: Slot) -> None:
+        """Goes on from the slot that the parameter had before the groups changed."""
+        self.hidden, self.unstarted, self.backup = earlier.hidden, earlier.unstarted, earlier.backup
+        self.view.binding = earlier.view.binding
+
+    def keep_training_weights(self) -> None:
+        if self.backup is not None and TRAINING_WEIGHTS not in self.entry:
+            self.state[TRAINING_WEIGHTS] = self.backup
+
+
+class ViewedSlot(Slot):
+    """Of a complex tensor or a DTensor. The engine's arrays are found anew from the user's whenever it asks."""
+
+    PARAM_FIELD, STATE_FIELD = "source", "entry"
+
+    @property
+    def param(self) -> Any:
+        return self.view.local(self.source)
+
+    @param.setter
+    def param(self, _: Any) -> None:
+        """It is updated in place."""
+
+    def take_entry(self, entry: dict[str, Any]) -> None:
+        self.entry, self.state = entry, _ViewedState(self.view, entry)
+
+
+class _ViewedState(MutableMapping[str, Any]):
+    def __init__(self, view: View, entry: dict[str, Any]) -> None:
+        self._view, self._entry = view, entry
+
+    def __getitem__(self, name: str) -> Any:
+        return self._view.local(self._entry[name])
+
+    def __setitem__(self, name: str, array: Any) -> None:
+        self._entry[name] = self._view.shown(name, array, self._entry.get(name))
+
+    def __delitem__(self, name: str) -> None:
+        del self._entry[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entry)
+
+    def __len__(self) -> int:
+        return len(self._entry)
+
+
+def slot_of(param: torch.Tensor, index: int, name: str | None, group: int) -> Slot:
+    view = view_of(param, Tensor(param, index, name).label)
+    slot = (Slot if type(view) is View else ViewedSlot)(view, index, name, group)
+    slot.take_entry({})
+    return slot

@@ -14,6 +14,7 @@ from optax.contrib import MuonDimensionNumbers
 from optgen.errors import SettingError
 from optgen.optax.leaves import flatten
 from optgen.optax.rule import Mask
+from optgen.optax.shards import refuse_moved_shards
 from optgen.optax.transformation import Transformation, bundle
 
 ARGUMENT = "muon_weight_dimension_numbers"
@@ -25,6 +26,10 @@ class _Matrices(NamedTuple):
     shape: tuple[int, ...]
     order: tuple[int, ...]
     stacked: tuple[int, ...]
+
+    @property
+    def moves(self) -> bool:
+        return self.stacked != self.shape or list(self.order) != sorted(self.order)
 
     def of(self, x: Any) -> Any:
         if isinstance(x, jax.ShapeDtypeStruct):
@@ -48,7 +53,7 @@ def with_dimension_numbers(
 
         def moved(tree: Any, method: Callable[[_Matrices, Any], Any] = _Matrices.of) -> Any:
             return jax.tree.map(
-                lambda index, x: x if views[index] is None else method(views[index], x),
+                lambda index, x: x if (view := views[index]) is None else method(view, x),
                 structure.unflatten(range(len(views))),
                 tree,
             )
@@ -56,7 +61,9 @@ def with_dimension_numbers(
         # A mask that is a function must see the shapes that the user knows.
         settled = [mask._replace(tree=structure.unflatten(mask.leaves(params))) for mask in masks]
         chosen = Mask(ARGUMENT, structure.unflatten([view is not None for view in views]), {"use_muon": False})
-        return make([*settled, chosen]), moved
+        inner = make([*settled, chosen])
+        refuse_moved_shards(inner.partition_specs, params, lambda i, _: (view := views[i]) is not None and view.moves)
+        return inner, moved
 
     def init(params: Any) -> Any:
         inner, moved = prepared(params)
@@ -76,7 +83,11 @@ def with_dimension_numbers(
         inner, moved = prepared(params)
         return moved(inner.eval_params(state, moved(params)), _Matrices.undone)
 
-    return bundle(init, stepping("update"), stepping("step"), eval_params)
+    def convert_state(state: Any, params: Any) -> Any:
+        inner, moved = prepared(params)
+        return inner.convert_state(state, moved(params))
+
+    return bundle(init, stepping("update"), stepping("step"), eval_params, convert_state)
 
 
 def _for_each_leaf(numbers: Any, params: Any) -> list[Any]:

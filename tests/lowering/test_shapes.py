@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import optgen
+from optgen.backends.python import export_module
+from optgen.backends.python_module import execute
 from optgen.ir.node import Level, find
 from optgen.ir.ops import REDUCTIONS
 from optgen.ir.verify import verify
@@ -65,6 +67,21 @@ def test_every_backend_reduces_as_numpy_does(backend):
             "again": total,
         }
     )
+
+
+@pytest.mark.parametrize("interface", ["numpy", "jax", "optax"])
+def test_exports_and_optax_keep_a_value_for_each_matrix(interface):
+    spec = spec_of("state size = 0 per matrix\nsize += sum(amax(grad, per=row), per=matrix)\nparam -= grad / size")
+    grads = [np.abs(grad) for grad in normal((2, 3, 4), (3, 4))]
+    params = list(map(np.zeros_like, grads))
+    if interface == "optax":
+        tx = pytest.importorskip("optgen.optax.factory").spec_factory(spec)()
+        params, _ = tx.update(grads, tx.init(params), params)
+    else:
+        module = execute(export_module(spec, interface, {}))
+        params, _ = module.step(params, grads, module.init(params))
+    for param, grad in zip(params, grads, strict=True):
+        np.testing.assert_allclose(param, -grad / grad.max(-1, **KEEP).sum(-2, **KEEP), rtol=1e-6)
 
 
 FUNCTIONS = """
@@ -159,8 +176,9 @@ def test_a_value_for_each_matrix_does_not_fit_a_tensors_state(shape):
         rule("state s = 0 per tensor\ns = norm(grad, per=matrix)\nparam -= s")([np.zeros(shape)])
 
 
+@pytest.mark.parametrize("lazy", [True, False])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_lazy_rows_reduce_as_a_dense_step_does(backend):
+def test_sparse_rows_reduce_as_a_dense_step_does(backend, lazy):
     body = """
         state seen = 0 per matrix
         seen += norm(sum(grad, per=row)) + norm(sum(grad, per=column)) + norm(grad, per=matrix)
@@ -169,7 +187,7 @@ def test_lazy_rows_reduce_as_a_dense_step_does(backend):
     ids, (values,) = np.array([4, 1, 4]), normal((3, 6), dtype="float64")
     dense = np.zeros((7, 6))
     np.add.at(dense, ids, values)
-    opt = rule(body)([np.zeros((7, 6))], backend=backend, lazy=True)
+    opt = rule(body)([np.zeros((7, 6))], backend=backend, lazy=lazy)
     opt.step([optgen.Rows(ids, values)])
     seen = sum(map(np.linalg.norm, (dense.sum(0), dense.sum(1), dense)))
     np.testing.assert_allclose(opt.params[0], -dense / seen)

@@ -18,9 +18,10 @@ from optgen.files import write_atomically
 from optgen.runtime.native.cuda_driver import driver
 from optgen.runtime.toolchain import load_nvrtc, require_cxx
 from scripts.gpu import ROOT, needs
+from scripts.gpu.benchmarks import BENCHMARKS
 from scripts.gpu.jobs import Record, run_jobs
 from scripts.gpu.stages import jobs_of
-from scripts.gpu.tables import read_reports, tally, targets_table
+from scripts.gpu.tables import read_reports, tally, targets_table, untimed
 
 _BYTES_PER_PROCESS = 3 * 2**30  # of GPU memory: a context, the libraries' code, and a test's arrays
 _MOST_PROCESSES = 16
@@ -116,6 +117,8 @@ def _print_summary(done: Mapping[str, Sequence[Record]], folder: Path, missing: 
         if stage == "tests":
             tests = {name: result for record in records for name, result in (record.results or {}).items()}
             faults += [name for name, result in tests.items() if result["status"] == "failed"]
+        if stage in BENCHMARKS:
+            faults += [note for record in records if record.results for note in untimed(record.results)]
         faults += dict.fromkeys(f"skipped: {record.reason}" for record in records if record.status == "skipped")
         for fault in faults[:_SHOWN_FAILURES]:
             print(f"    {fault}")

@@ -28,6 +28,14 @@ def bench_report(reports: Reports, title: str) -> Any:
     return next((job["results"] for job in jobs if job["name"] == title and job["results"]), {"results": []})
 
 
+def untimed(report: Mapping[str, Any]) -> Iterator[str]:
+    """Why each case or contender of a benchmark has no time."""
+    for result in report["results"]:
+        for each in (result, *result["timings"]):
+            if each["skipped"]:
+                yield f"{each.get('name', result['spec'])} was not timed on {result['workload']}: {each['skipped']}"
+
+
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Columns whose cells are all empty are left out."""
     used = [index for index in range(len(headers)) if any(row[index] for row in rows)]

@@ -282,11 +282,13 @@ def test_the_tables_read_what_the_bench_command_writes(monkeypatch, tmp_path):
     monkeypatch.setattr(run, "_TURN_SECONDS", 0)
     monkeypatch.setattr(Host, "copy_size", 2**16)
     arguments = ["bench", "adamw", "-w", "8x8", "--interface", "step", "--peer", "torch fused", "--device", "cpu"]
-    assert CliRunner().invoke(main, [*arguments, "--json", str(tmp_path / "cpu.json")]).exit_code == 0
+    arguments += ["-w", "1000000x1000000", "--json", str(tmp_path / "cpu.json")]
+    assert CliRunner().invoke(main, arguments).exit_code == 0
     report = json.loads((tmp_path / "cpu.json").read_text().replace("(cpu)", "(cuda)").replace("8x8", "tiny"))
     reports = tables.read_reports([write_report(tmp_path, "targets", AdamW=report)])
     (target,) = (target for target in TARGETS if target.workload == "tiny")
     assert tables.measured(reports, target) == report["results"][0]["timings"][0]["speedup"]
+    assert list(tables.untimed(report)) == ["adamw was not timed on 1000000x1000000: does not fit in memory"]
     assert "torch fused |" in tables.benchmark_section(reports, EVERY_BENCHMARK["AdamW"])
 
 

@@ -63,10 +63,9 @@ def has_jax_plugin() -> bool:
 
 @functools.cache
 def find_sanitizer() -> str | None:
-    """On the path, in the CUDA toolkit, or in NVIDIA's wheel, nvidia-cuda-sanitizer-api."""
+    """On the path, or in the CUDA toolkit."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    wheels = [folder for entry in sys.path for folder in Path(entry).glob("nvidia/*/bin")]
-    return shutil.which("compute-sanitizer", path=os.pathsep.join(map(str, [*os.get_exec_path(), toolkit, *wheels])))
+    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
 
 
 def gpu_test_files() -> list[Path]:

@@ -32,7 +32,7 @@ def chart(reports: list[dict]) -> Figure:
     labels = [f"{speedup:.1f}x {peer}" for speedup, peer in zip(speedups, peers, strict=True)]
     axes.bar_label(axes.barh(names, speedups), labels, padding=3, fontsize="small")
     axes.axvline(1, color="0.3", linewidth=0.8)
-    axes.set(title=f"Speed of a step over the fastest peer ({reports[0]['device']})", xlim=(0, 1.2 * max(speedups)))
+    axes.set(title=f"Speed of a step over the fastest peer ({reports[0]['device']})", xlim=(0, 1.3 * max(speedups)))
     axes.tick_params(axis="y", labelsize="small")
     axes.margins(y=0.01)
     return figure

@@ -130,5 +130,6 @@ def tally(stage: str, jobs: Sequence[Mapping[str, Any]]) -> str:
     statuses = [job["status"] for job in jobs]
     if stage == "tests":
         statuses = [result["status"] for job in jobs for result in (job["results"] or {}).values()]
-        statuses += [f"run {job['status']}" for job in jobs if job["status"] != "passed"]
+        unexplained = {job["status"] for job in jobs} - {"passed", *{"failed"} & set(statuses)}
+        statuses += [f"run {job['status']}" for job in jobs if job["status"] in unexplained]
     return ", ".join(f"{count} {status}" for status, count in collections.Counter(statuses).items())

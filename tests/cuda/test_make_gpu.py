@@ -41,7 +41,10 @@ def make_gpu(tmp_path):
     if shutil.which("nvidia-smi"):
         pytest.skip("here the real libraries would run beside the fake ones")
     (tmp_path / "sitecustomize.py").write_text("from tests.support import fake_gpu\nfake_gpu.install()\n")
-    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}", "OUT": str(tmp_path / "out")}
+    for name in ("scripts", "tests", "examples"):  # as some wheels install by mistake
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").touch()
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path}", "OUT": str(tmp_path / "out")}
 
     def start(*arguments):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -160,7 +163,8 @@ def test_an_error_that_sticks_to_a_process_fails_one_test(tmp_path):
     results = {name.partition("[")[2][:-1]: result for name, result in record.results.items()}
     assert {name for name, result in results.items() if result["status"] == "failed"} == {"faults", "crashes"}
     assert "an illegal memory access" in results["faults"]["text"]
-    assert tables.tally("tests", [dataclasses.asdict(record)]) == "3 passed, 2 failed, 1 run failed"
+    assert tables.tally("tests", [dataclasses.asdict(record)]) == "3 passed, 2 failed"
+    assert tables.tally("tests", [{"status": "cut short", "results": None}]) == "1 run cut short"
 
 
 OVERRUN = "========= Invalid __global__ write of size 4 bytes\n=========     at optgen_planted_for_memcheck+0x50\n"

@@ -18,7 +18,14 @@ def without_terms(program: Program, zeros: Collection[Hyper], unbounded: Collect
 
     The weights are taken to be finite. `unbounded` names the hypers and inputs that may not be.
     """
-    return program.rewritten(functools.partial(_folded, zeros, unbounded, {"param"}))
+
+    def rule(node: Node) -> Node:
+        if node.op == "add" and _ZERO in node.arguments and node not in written:
+            return node.arguments[node.arguments[0] is _ZERO]
+        return node if node in written and node.op != "hyper" else _folded(zeros, unbounded, {"param"}, node)
+
+    written = set(in_order(program.roots))  # a zero that the spec itself has is left alone
+    return program.rewritten(rule)
 
 
 def with_known_zeros(program: Program, zeros: Collection[Hyper], unbounded: Collection[str]) -> Program:

@@ -33,7 +33,7 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
     partition_specs: Any = None  # the factory's, for the wrappers that move a leaf's axes
 
 
-def bundle(init: Any, update: Any, step: Any, eval_params: Any, convert_state: Any = None) -> Transformation:
+def bundle(init: Any, update: Any, step: Any, eval_params: Any, convert_state: Any) -> Transformation:
     transformation = Transformation(init, update)
     transformation.step, transformation.eval_params = step, eval_params
     transformation.convert_state = convert_state

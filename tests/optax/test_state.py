@@ -207,3 +207,10 @@ def test_a_pattern_that_matches_no_leaf_gets_a_warning():
     with pytest.warns(UserWarning, match="'kernal' in `frozen` matches no") as caught:
         make(frozen=["kernal"]).init(params)
     assert caught[0].filename == __file__
+
+
+def test_a_new_leaf_joins_a_trained_state_with_the_flags_of_a_new_init():
+    tx, old, both = optgen.optax.adagrad(0.1, 4.0), {"old": jnp.ones(1)}, {"old": jnp.ones(1), "new": jnp.ones(1)}
+    state = tx.init(both)
+    sums = state.tensors["sum_of_squares"] | trained(tx, old).tensors["sum_of_squares"]
+    assert tx.update(both, edited(state, sum_of_squares=sums))[1].tensors["sum_of_squares"] == {"old": 6, "new": 5}

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from optgen.backends.placeholders import first_fill, keeping_edits
 from optgen.backends.python_module import Flavor, Function, dict_lines, emit_module, suffixes
 from optgen.backends.python_printer import Printer, literal, quoted
 from optgen.compiler import Storage, optimize, specialize, working_dtype
@@ -33,7 +34,8 @@ def export_module(spec: Spec, flavor: Flavor, settings: Mapping[str, Any], dtype
     def emit(*choices: frozenset[str]) -> str:
         variants = [variant_of(spec, values, inputs, working_dtype(dtype)) for inputs in choices]
         pairs = [(v, each) for v in variants for each in lower_every_shape(spec, v, known_hypers(spec, values))]
-        programs = [specialize(each, storage).program for _, each in pairs]
+        specialized = [specialize(each, storage) for _, each in pairs]
+        programs = [keeping_edits(each.program, each) for each in specialized]
         unit = link(tuple(map(optimize, programs) if flavor == "jax" else programs))
         required, given = [each.requirements for _, each in pairs], [variant.inputs for variant, _ in pairs]
         reads_whole_tensors = any(reads_whole_tensor(each) for _, each in pairs)
@@ -90,7 +92,7 @@ def _emit_standalone(
         given=literal(tuple(given)),
         tensor_inputs=literal(tuple(name for name, level in levels.items() if level != "model")),
         model_inputs=literal(tuple(name for name, level in levels.items() if level == "model")),
-        model_state=dict_lines({operand.name: _allocation(operand) for operand in unit.model_states}, "model = "),
+        model_state=dict_lines(_allocations(unit.model_states), "model = "),
         reports=literal(tuple(unit.reports)),
         dtypes=literal(tuple(next(o.dtype for o in p.stores if o.role == "param") for p in unit.variants)),
     )
@@ -147,12 +149,16 @@ def _view(program: Program, suffix: str, requirements: Sequence[Requirement]) ->
 
 
 def _fresh(program: Program, suffix: str) -> Function:
-    entries = {operand.name: _allocation(operand) for operand in program.tensor_states}
+    entries = _allocations(program.tensor_states)
     return Function(f"fresh_state{suffix}", "param, view", "A tensor's state before any step.", dict_lines(entries))
 
 
-def _allocation(operand: Operand) -> str:
+def _allocations(states: Sequence[Operand]) -> dict[str, str]:
+    return {operand.name: _allocation(operand, first_fill(operand, states)) for operand in states}
+
+
+def _allocation(operand: Operand, fill: float) -> str:
     reduced_axes = {Level.ROW: "1", Level.COLUMN: "2", Level.MATRIX: "1, 2"}
     shapes = {Level.ELEMENT: "param"} | {level: f"reduced(view, {axes})" for level, axes in reduced_axes.items()}
     dtype = "int32" if operand.name == "step" else operand.dtype
-    return f"full({shapes.get(operand.level, '()')}, {literal(operand.fill)}, {quoted(dtype)})"
+    return f"full({shapes.get(operand.level, '()')}, {literal(fill)}, {quoted(dtype)})"

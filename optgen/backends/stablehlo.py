@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
+from optgen.backends.placeholders import keeping_edits
 from optgen.backends.python import export_storage
 from optgen.backends.python_module import load_module
 from optgen.backends.render import ascii_identifier
@@ -151,7 +152,8 @@ def _program(spec: Spec, values: Mapping[str, Any], shape: Shape, dtype: str) ->
             raise _NeedsConstraints(f"the products of {spec.name} depend on the shape {shape}: give constraints on it")
         if not find([condition], ["fact"]):
             enforce(replace(requirement, condition=condition), Known((), hypers=known_hypers(spec, values)))
-    return optimize(specialize(lowered, export_storage(values, dtype)).program)
+    specialized = specialize(lowered, export_storage(values, dtype))
+    return optimize(keeping_edits(specialized.program, specialized))
 
 
 def _settled(root: Node, shape: Shape) -> Node:

@@ -9,17 +9,17 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from optgen.backends.placeholders import flag_names, keeping_edits
 from optgen.compiler import Specialized, Storage, optimize, specialize, working_dtype
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
 from optgen.ir.link import Unit, link
-from optgen.ir.node import Hyper, Level, Node, Operand, find, load
+from optgen.ir.node import Hyper, Level, Node, Operand, find
 from optgen.ir.program import FLAG_SUFFIX, STEP, Program
 from optgen.language.diagnostics import SpecError
 from optgen.language.settings import Variant
 from optgen.language.spec import Spec
 from optgen.lowering.lower import lower_every_shape
-from optgen.optax.first_values import flag_names, keeping_edits
 from optgen.optax.rewrites import DELTA, with_delta, with_known_zeros, with_state_dtypes, without_terms
 from optgen.optax.shards import Split, check_split
 from optgen.runtime import runner
@@ -141,9 +141,7 @@ def _adapted(
     dtypes: tuple[tuple[str, str], ...],
     delta_dtype: str | None,
 ) -> Program:
-    states = specialized.program.states
-    values = {o.name: load(o) for o in states} | {o.name: codec.decode() for o, codec in specialized.codecs.items()}
-    program = keeping_edits(program, {flag: values[flag.removesuffix(FLAG_SUFFIX)] for flag in flag_names(states)})
+    program = keeping_edits(program, specialized)
     program = with_known_zeros(without_terms(program, absent, unbounded), zeros, unbounded)
     program = with_state_dtypes(program, dict(dtypes))
     return optimize(with_delta(program, delta_dtype) if delta_dtype else program)

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optgen.backends.placeholders import first_fill, flag_names
 from optgen.errors import ArrayError
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.node import Level, Operand
 from optgen.ir.program import STEP
 from optgen.language.diagnostics import SpecError
-from optgen.optax.first_values import first_fill, flag_names
 from optgen.optax.leaves import describe, flatten
 from optgen.optax.plan import Plan, is_shared, make_plan, possible_programs
 from optgen.optax.rule import Rule

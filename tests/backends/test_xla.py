@@ -132,3 +132,29 @@ def test_a_master_weight_and_its_rounding_come_from_one_value():
     settings = {"settings": {"master_weights": True, "lr": 10.0}, "group": {"skip_nonfinite": True}, "steps": [{}] * 3}
     report = replay(load_spec("radam"), json.dumps({"backend": "xla", "tensors": tensors, **settings}))
     assert report.passed, str(report)
+
+
+@pytest.mark.parametrize("flavor", ["numpy", "jax"])
+def test_a_standalone_module_keeps_state_that_was_filled_in(flavor):
+    body = "state m = param\nstate d = norm(grad, per=model) per model\nm += d\nparam -= m"
+    module, params = execute(export_module(spec_of(body), flavor, {})), [np.full(2, 1.5, "float32")] * 2
+    state = module.init(params)
+    state["tensors"][0]["m"] = np.zeros(2, "float32")
+    assert [x["m"].tolist() for x in module.step(params, params, state)[1]["tensors"]] == [[3, 3], [4.5, 4.5]]
+    state["model"]["d"] = np.zeros_like(state["model"]["d"])
+    assert [x["m"].tolist() for x in module.step(params, params, state)[1]["tensors"]] == [[0, 0], [1.5, 1.5]]
+
+
+def test_the_stablehlo_export_keeps_a_nan_in_an_extreme():
+    exported = export_step(spec_of("param -= amax(grad)"), {})
+    grad = np.ones((64, 64), "float32")
+    grad[0, 3] = np.nan
+    given = {
+        "grads": [grad],
+        "hypers": {},
+        "inputs": [{}],
+        "model": {},
+        "tensors": [{"param": grad[::-1], "step": 0.0}],
+    }
+    with jax.enable_x64(True):
+        assert np.isnan(exported.call(given)["tensors"][0]["param"]).all()

@@ -1,15 +1,16 @@
 """Tells a state that waits for its computed first value from one that the user has filled in.
 
-Under jit an edit shows only in the numbers. So `init` fills such a state, and its flag, with a placeholder. While the
-flag is below 1, an element that still equals the flag takes its first value, and any other is kept. A state of all
-zeros with a flag of zero, which is what `zeros_like` makes, therefore waits too.
+To a pure function, as in optax and the exports, an edit shows only in the numbers. So `init` fills such a state, and
+its flag, with a placeholder. While the flag is below 1, an element that still equals the flag takes its first value,
+and any other is kept. A state of all zeros with a flag of zero, which is what `zeros_like` makes, therefore waits too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
+from optgen.compiler import Specialized
 from optgen.ir.codecs import SCALE_SUFFIX, Blocks
 from optgen.ir.node import Node, Operand, apply, load
 from optgen.ir.ops import Type
@@ -24,7 +25,7 @@ def flag_names(states: Collection[Operand]) -> set[str]:
 
 
 def first_fill(operand: Operand, states: Collection[Operand]) -> float:
-    """What `init` fills the operand with. `states` are all that the transformation has."""
+    """What `init` fills the operand with. `states` are all that the rule has."""
     flags = flag_names(states)
     name = operand.name.removesuffix(SCALE_SUFFIX if operand.block > 1 else FLAG_SUFFIX * (operand.name in flags))
     if name + FLAG_SUFFIX not in flags or any((state.name, state.dtype) == (name, "float16") for state in states):
@@ -35,11 +36,14 @@ def first_fill(operand: Operand, states: Collection[Operand]) -> float:
     return PLACEHOLDER
 
 
-def keeping_edits(program: Program, flagged: Mapping[str, Node]) -> Program:
-    """`flagged` has, by the name of each flag, the stored value of its state."""
+def keeping_edits(program: Program, specialized: Specialized) -> Program:
+    """One of the specialized programs, with each test of a flag replaced by that of the placeholder."""
+    states = specialized.program.states
+    values = {o.name: load(o) for o in states} | {o.name: codec.decode() for o, codec in specialized.codecs.items()}
 
     def has_value(flag: Node) -> Node:
-        return apply("or", apply("le", 1, flag), apply("ne", flagged[flag.attribute.name], flag))
+        value = values[flag.attribute.name.removesuffix(FLAG_SUFFIX)]
+        return apply("or", apply("le", 1, flag), apply("ne", value, flag))
 
-    flags = [load(state) for state in program.states if state.name in flagged]
+    flags = [load(state) for state in program.states if state.name in flag_names(states)]
     return program.substituted({apply("ne", flag, 0): has_value(flag) for flag in flags})

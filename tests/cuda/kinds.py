@@ -36,6 +36,8 @@ KINDS = {
     "tensor_sums": Kind("lamb"),
     "model_sums": Kind("prodigy"),
     "row_sums": Kind("rowwise_adagrad", shapes=MATRICES),
+    "long_row_sums": Kind("rowwise_adagrad", shapes=[(3, 70_001)]),
+    "stacks": Kind("adafactor", shapes=[(64, 16, 3, 3), (40, 30, 1, 1), (5, 40, 70)]),
     "rows_and_columns": Kind("adafactor", shapes=[*MATRICES, (), (4099,)]),
     "narrow_rows_and_columns": Kind(
         "adafactor", shapes=MATRICES[2:], dtype="bfloat16", offset=1, tolerance=None, steps=2

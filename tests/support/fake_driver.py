@@ -71,7 +71,7 @@ def argument_sizes(source, name):
         body = re.search(rf"^struct {struct} {{\n(.*?)^}};", source, re.MULTILINE | re.DOTALL)[1]
         return sum(int(length or 1) for length in re.findall(r"^[^/\n]*?(?:\[(\d+)\])?;", body, re.MULTILINE))
 
-    parameters = re.search(rf"^KERNEL {name}\((.*?)\)", source, re.MULTILINE)[1]
+    parameters = re.search(rf"^KERNEL\S* {name}\((.*?)\)", source, re.MULTILINE)[1]
     return [8 * words(parameter.split()[-2]) for parameter in parameters.split(",")]
 
 
@@ -115,8 +115,8 @@ class FakeDriver:
         source = Path(__file__).with_name("fake_libcuda.cpp").read_text()
         toolchain.build_library(source, ["-Wl,-soname,libcuda.so.1"]).fake_install(self._finder)
 
-        def build_and_note(source, architecture, flags):
-            image = toolchain.build_cuda(source, architecture, flags)
+        def build_and_note(source, architecture, *flags):
+            image = toolchain.build_cuda(source, architecture, *flags)
             self._sources[image] = source, architecture
             return image
 

@@ -17,8 +17,9 @@ from optgen.optax.plan import make_plan
 from optgen.optax.rule import Rule
 from optgen.optax.shards import Split
 from optgen.optax.state import State, initial_state
+from optgen.runtime.libraries import to_numpy
 from optgen.runtime.libraries.jax import LIBRARY
-from optgen.runtime.state import tensor_state, to_numpy
+from optgen.runtime.state import tensor_state
 
 
 def converted(rule: Rule, state: State, tree: Any) -> State:

@@ -22,6 +22,7 @@ _SAVE_SECONDS = 2
 
 Status = Literal["not started", "running", "passed", "failed", "skipped", "cut short"]
 Verdict = tuple[Status, str]  # and the reason
+Judge = Callable[[int, str], Verdict]  # of the exit status and the output
 
 
 def by_exit_code(code: int, output: str) -> Verdict:
@@ -36,7 +37,7 @@ class Job:
     environment: Mapping[str, str] = field(default_factory=dict)
     most_seconds: float = math.inf
     is_alone: bool = False  # no other job may run beside it
-    judge: Callable[[int, str], Verdict] = by_exit_code
+    judge: Judge = by_exit_code
 
 
 @dataclass

@@ -113,7 +113,7 @@ def _print_summary(done: Mapping[str, Sequence[Record]], folder: Path, missing: 
     print()
     for stage, records in done.items():
         print(f"{stage}: {tally(stage, list(map(dataclasses.asdict, records)))}")
-        faults = [_headline(record) for record in records if record.status not in ("passed", "skipped")]
+        faults = [_headline(record) for record in records if record.status in ("failed", "cut short")]
         if stage == "tests":
             tests = {name: result for record in records for name, result in (record.results or {}).items()}
             faults += [name for name, result in tests.items() if result["status"] == "failed"]

@@ -1,14 +1,14 @@
 """The jobs of each stage."""
 
+import itertools
 import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from scripts.gpu import ROOT, needs
 from scripts.gpu.benchmarks import BENCHMARKS
-from scripts.gpu.jobs import RESULTS, Job, Verdict, by_exit_code
+from scripts.gpu.jobs import RESULTS, Job, Judge, Verdict, by_exit_code
 from scripts.gpu.needs import JAX, TORCH
 from tests.cuda.kinds import KINDS
 
@@ -19,6 +19,8 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 # With a pool, a kernel could run past the end of an array and still be inside an allocation.
 _NO_POOLS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 _SANITIZER_OPTIONS = {"memcheck": ("--padding=256", "--report-api-errors=no"), "racecheck": ()}
+# A sanitizer reaches its program through one of ten local ports, and more than ten run at once, so each gets its own.
+_FIRST_PORT, _PORTS_EACH = 49152, 10
 _FINDINGS = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: (\d+)")
 
 
@@ -52,21 +54,22 @@ def _tests(width: int) -> Iterator[Job]:
 
 
 def _sanitize() -> Iterator[Job]:
+    ports = itertools.count(_FIRST_PORT, _PORTS_EACH)
+
+    def job(tool: str, name: str, program: Sequence[str], wanted: Sequence[str], judge: Judge = finds_nothing) -> Job:
+        command = [needs.find_sanitizer() or "compute-sanitizer", f"--tool={tool}", *_SANITIZER_OPTIONS[tool]]
+        command += ["--kernel-name=kns=optgen_", "--target-processes=application-only", "--print-limit=10"]
+        command += ["--launch-timeout=180"]  # Python can take longer than the default to reach its first CUDA call
+        command += [f"--port={next(ports)}", *program]
+        wanted, environment = ("compute-sanitizer", *wanted), _ONE_THREAD | _NO_POOLS
+        return Job(f"{tool}: {name}", command, wanted, environment, most_seconds=240, judge=judge)
+
     for tool in _SANITIZER_OPTIONS:
-        planted = [*_PYTHON, "-m", "scripts.gpu.planted", tool]
-        yield replace(_sanitized(tool, "a planted bug", planted, ()), judge=finds_the_planted_bug)
-        yield _sanitized(tool, "the JAX handler", _smoke_command("jax"), JAX)
-        for kind in KINDS:
-            test = f"tests/cuda/test_kinds.py::test_matches_the_reference[torch-{kind}]"
-            yield _sanitized(tool, kind, [*_PYTEST, test], (*TORCH, "pytest"))
-
-
-def _sanitized(tool: str, name: str, program: Sequence[str], wanted: Sequence[str]) -> Job:
-    command = [needs.find_sanitizer() or "compute-sanitizer", f"--tool={tool}", *_SANITIZER_OPTIONS[tool]]
-    command += ["--kernel-name=kns=optgen_", "--target-processes=application-only", "--print-limit=10"]
-    command += ["--launch-timeout=180"]  # Python can take longer than the default to reach its first CUDA call
-    wanted, environment = ("compute-sanitizer", *wanted), _ONE_THREAD | _NO_POOLS
-    return Job(f"{tool}: {name}", [*command, *program], wanted, environment, most_seconds=240, judge=finds_nothing)
+        yield job(tool, "a planted bug", [*_PYTHON, "-m", "scripts.gpu.planted", tool], (), finds_the_planted_bug)
+        yield job(tool, "the JAX handler", _smoke_command("jax"), JAX)
+    for kind, tool in itertools.product(KINDS, _SANITIZER_OPTIONS):
+        test = f"tests/cuda/test_kinds.py::test_matches_the_reference[torch-{kind}]"
+        yield job(tool, kind, [*_PYTEST, test], (*TORCH, "pytest"))
 
 
 def finds_nothing(code: int, output: str) -> Verdict:

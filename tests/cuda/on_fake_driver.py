@@ -13,7 +13,8 @@ from pycuda import gpuarray
 
 import optgen
 from optgen.runtime.native import cuda
-from scripts.gpu import smoke
+from scripts.gpu import planted, smoke
+from tests.support import fake_driver
 from tests.support.fake_driver import LEGACY_STREAM
 
 AdamW = optgen.load("adamw")
@@ -194,3 +195,13 @@ def test_lowering_for_cuda_picks_the_kernels_unless_the_gpus_differ(driver, monk
 def test_the_smoke_test_for_jax(xla_stream, tmp_path, capsys):
     smoke.on_jax(smoke.compile_package(tmp_path), platform="cpu")
     assert capsys.readouterr().out.count("the loss went") == 2
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_a_planted_bug_is_launched(driver, monkeypatch, tool):
+    monkeypatch.setattr(planted, "build_cuda", cuda.build_cuda)  # which tells the fake driver of the image
+    monkeypatch.setattr(fake_driver, "argument_sizes", lambda source, name: [8])
+    monkeypatch.setattr(fake_driver.Launch, "__call__", lambda launch: None)
+    (launch,) = launches_of(driver, lambda: planted.launch(tool))
+    assert launch.name == f"optgen_planted_for_{tool}"
+    assert int.from_bytes(launch.arguments[0][:8], "little") == driver.memory[-1][0].ctypes.data

@@ -20,7 +20,7 @@ from optgen.bench.devices import Gpu, Host
 from optgen.bench.results import Result, Timing
 from optgen.bench.workloads import select_workloads
 from optgen.cli import main
-from scripts.gpu import ROOT, docs, needs, planted, stages, tables
+from scripts.gpu import ROOT, docs, needs, stages, tables
 from scripts.gpu.benchmarks import BENCHMARKS, TARGETS
 from scripts.gpu.jobs import RESULTS, Job, Record, run_jobs
 
@@ -190,9 +190,6 @@ def test_the_sanitizers_verdicts(code, output, of_ours, of_the_planted):
 
 
 def test_the_sanitizers_programs_exist():
-    from optgen.runtime.toolchain import build_cuda
-
-    assert b"optgen_planted_for_racecheck" in build_cuda(planted.SOURCE, "sm_90")
     tests = sorted({job.command[-1] for job in stages.jobs_of("sanitize", 1) if "pytest" in job.command})
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-p", "no:cacheprovider", *tests]
     assert f"{len(stages.KINDS)} tests collected" in subprocess.check_output(command, cwd=ROOT, text=True)

@@ -239,6 +239,10 @@ class FakeDriver:
         out[0] = self.context
         self.stack.pop()
 
+    @driver_call()
+    def cuCtxSynchronize(self):
+        self.synchronize()
+
     @driver_call(OUT_INT)
     def cuCtxGetDevice(self, out):
         out[0] = self._devices[self.context]

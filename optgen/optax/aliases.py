@@ -132,6 +132,7 @@ def alias_factory(name: str) -> Factory:
             arguments["betas"] = betas
         if arguments.get("weight_decay", 0) is None:
             arguments["weight_decay"] = 0.0
+            masks.append(Mask("weight_decay", False, {"weight_decay": 0.0}))  # no decay at all, so no params are read
         dimension_numbers = arguments.pop(ARGUMENT, None)
         for key in set(arguments) - known:
             if arguments.pop(key) is not original[key].default:

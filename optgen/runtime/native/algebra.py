@@ -49,7 +49,8 @@ class Algebra:
         return self.cast(array, "float32") if array.dtype.name == "bfloat16" else array
 
     def broadcast(self, value: Array, shape: tuple[int, ...]) -> Array:
-        return self.xp.broadcast_to(self._array(value), shape)
+        array = self._array(value)
+        return array if array.shape == shape else self.xp.broadcast_to(array, shape)
 
     def apply(self, op: str, arguments: Sequence[Array]) -> Array:
         return self.cast(arguments[0], "float32") if op == "number" else OPS[op].evaluate(*arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -87,15 +88,21 @@ def _stacks(batch: Batch) -> dict[Operand, tuple[int, ...]]:
     return {o: (len(batch.members), *level_shape(o.level, viewed)) for o in (*products.inputs, *products.outputs)}
 
 
+@functools.lru_cache(maxsize=128)
+def _analysis(products: Products) -> tuple[list[Node], set[Node], Counter[Node]]:
+    """The nodes in order, those that are read unrounded, and how often each is read."""
+    results = products.outputs.values()
+    nodes = in_order(results)
+    return nodes, read_unrounded(nodes, results), Counter([*results, *(x for node in nodes for x in node.arguments)])
+
+
 class _Interpreter:
     def __init__(self, algebra: Algebra, batch: Batch, known: Known, owners: Owners) -> None:
         self._algebra, self._known, self._owners = algebra, known, owners
         self._products, self._dtype = _products(batch), batch.program.dtype
-        results = self._products.outputs.values()
-        self._nodes = in_order(results)
-        self._exact = read_unrounded(self._nodes, results)
+        self._nodes, self._exact, uses = _analysis(self._products)
         self._values: dict[Node, Array] = {}
-        self._uses = Counter([*results, *(x for node in self._nodes for x in node.arguments)])
+        self._uses = uses.copy()
 
     def outputs(self, inputs: Mapping[Operand, Array]) -> dict[Operand, Array]:
         self._values = {load(operand): self._algebra.adopt(array) for operand, array in inputs.items()}

@@ -1,6 +1,7 @@
 """Draws the pictures of docs/cli.md and docs/rates.md."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -12,7 +13,7 @@ from optgen.language.resolve import load_spec
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
 
 
-def weights(spec: str, gradient: float, steps: int, **settings: object) -> np.ndarray:
+def weights(spec: str, gradient: float, steps: int, **settings: Any) -> np.ndarray:
     """One weight that starts at 1, before and after each step with this gradient."""
     weight = np.ones(1)
     optimizer = optgen.load(spec)([weight], backend="numpy", **settings)

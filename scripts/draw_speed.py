@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -10,7 +11,7 @@ from optgen import plot
 from scripts.draw_images import IMAGES
 
 
-def bars(report: dict) -> list[tuple[str, float, str]]:
+def bars(report: dict[str, Any]) -> list[tuple[str, float, str]]:
     """For each case that has a peer: its name, the speedup of `opt.step`, and over whom."""
     found = []
     for result in report["results"]:
@@ -23,7 +24,7 @@ def bars(report: dict) -> list[tuple[str, float, str]]:
     return found
 
 
-def chart(reports: list[dict]) -> Figure:
+def chart(reports: list[dict[str, Any]]) -> Figure:
     names, speedups, peers = zip(
         *sorted((bar for r in reports for bar in bars(r)), key=lambda bar: bar[1]), strict=True
     )

@@ -51,9 +51,10 @@ def draw_values(kind: str, shape: tuple[int, ...], dtype: str, random: np.random
     return np.asarray(kinds[kind]()).astype(dtype)
 
 
-def draw_ids(rows: int, dtype: str, batch: int, random: np.random.Generator) -> Array:
+def draw_ids(table: tuple[int, ...], dtype: str, batch: int, random: np.random.Generator) -> Array:
     """Unsorted, with repeats. `batch` picks their shape: it may be empty, or have two axes."""
-    shapes = [(5,), (1,), (2,), (0,), (2, 3), (9,), (17,), (6,)] if rows else [(0,)]
+    rows, longest = table[0], 70 if math.prod(table[1:]) < 300 else 6
+    shapes = [(5,), (1,), (2,), (0,), (2, 3), (9,), (17,), (longest,)] if rows else [(0,)]
     shape = shapes[batch % len(shapes)]
     candidates = random.integers(max(rows, 1), size=random.integers(1, 12))
     return np.asarray(random.choice(np.append(candidates, max(rows - 1, 0)), shape)).astype(dtype)

@@ -62,7 +62,7 @@ class Case:
         random = np.random.default_rng([tensor.seed, (count - index) % 2**32])
         arrays, shape = {}, tensor.shape
         if tensor.id_dtype is not None:
-            arrays[IDS] = draw_ids(shape[0], tensor.id_dtype, tensor.seed, random)
+            arrays[IDS] = draw_ids(shape, tensor.id_dtype, tensor.seed, random)
             shape = arrays[IDS].shape + shape[1:]
         arrays["grad"] = draw_values(kind, shape, tensor.grad_dtype, random)
         for name, shape in input_shapes.items():

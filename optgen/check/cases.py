@@ -33,11 +33,14 @@ _PROBES = ((4, 64), (5,), (3, 5), (5, 3), (8, 8), (2, 3, 4, 5), (), (2, 3, 32), 
 Kernels = set[tuple[Program, ...]]
 
 
-def draw_cases(spec: Spec, count: int, seed: int, fixed: Mapping[str, Any]) -> list[Case]:
-    """The first setup has the rule's defaults, in float32. Raises if the rule accepts nothing with these settings."""
+def draw_cases(spec: Spec, count: int, seed: int, fixed: Mapping[str, Any], setup: Setup | None = None) -> list[Case]:
+    """Raises if the rule accepts nothing with these settings.
+
+    The first setup has the rule's defaults, in float32, unless one is given. The others are drawn.
+    """
     fitter = _Fitter(spec, fixed)
     setups = strategies.sample(strategies.setups(spec), (count - 1) // CASES_PER_SETUP, seed)
-    templates = [fitter.plain, *map(fitter.template, setups)]
+    templates = [fitter.template(setup) if setup else fitter.plain, *map(fitter.template, setups)]
     ordinary, wild = (
         strategies.sample(strategies.examples(spec, _MAX_VARIANTS + 1, values), share, (seed, len(values)))
         for values, share in ((ORDINARY_VALUES, count - count // 2), (VALUES, count // 2))
@@ -134,7 +137,7 @@ class _Fitter:
         """Adds tensors like the model, in shapes and with names that each run another variant."""
         limit = min(len(case.tensors) + most, _MAX_VARIANTS)
         count = _variant_count(self._kernels(case)) if case.tensors else 0
-        for shape, name in _probes(model.name):
+        for shape, name in _probes(model):
             larger = replace(case, tensors=(*case.tensors, replace(model, shape=shape, name=name)))
             if len(case.tensors) < limit and (more := _variant_count(self._kernels(larger))) > count:
                 case, count = larger, more
@@ -159,9 +162,9 @@ def _is_too_large(binding: Binding) -> bool:
     return binding.lowered.program.has_products and math.prod(batch) * max(rows, columns) ** 2 > _MAX_PRODUCT
 
 
-def _probes(name: str) -> Iterator[tuple[tuple[int, ...], str]]:
-    yield from ((shape, name) for shape in _PROBES)
-    yield from ((_PROBES[0], other) for other in strategies.NAMES if other != name)
+def _probes(model: Tensor) -> Iterator[tuple[tuple[int, ...], str]]:
+    yield from ((shape, model.name) for shape in dict.fromkeys([model.shape or _PROBES[0], *_PROBES]))
+    yield from ((_PROBES[0], other) for other in strategies.NAMES if other != model.name)
 
 
 def _variant_count(found: Kernels) -> int:

@@ -49,7 +49,8 @@ class Interpreter:
         for node in in_order(program.roots) if program.has_products else ():
             if node.op in PRODUCT_OPS or not self._after_products.isdisjoint(node.arguments):
                 self._after_products.add(node)
-        self._sensitivity = Sensitivity(() if arithmetic.gives_points else self._after_products)
+        is_sampled = not arithmetic.gives_points and self._factors <= grid_of("float32")
+        self._sensitivity = Sensitivity(self._after_products if is_sampled else ())
 
     def value(self, root: Node) -> Interval:
         for node in in_order([root], stop=self._values.__contains__):

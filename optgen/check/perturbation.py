@@ -23,6 +23,7 @@ class Perturbed(Arithmetic):
     """
 
     random: np.random.Generator | None = None
+    is_consistent: bool = False  # whether equal results of an operation go the same way, so that their errors add up
     scalar_dtype: str = "float64"  # of stored scalars, which JAX narrows unless its 64-bit mode is on
     gives_points: ClassVar[bool] = True
 
@@ -87,4 +88,7 @@ class Perturbed(Arithmetic):
 
     def _signs(self, like: Array) -> Array:
         assert self.random is not None
+        if self.is_consistent:
+            hashed = np.abs(like, dtype=np.float64).view(np.uint64) * (self.random.bit_generator.random_raw() | 1)
+            return np.where(hashed >> 63, 1, -1)
         return np.asarray(self.random.integers(2, size=like.shape, dtype=np.int8) * 2 - 1)

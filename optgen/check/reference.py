@@ -155,7 +155,9 @@ class Reference:
     def _disturbed_run(self, index: int) -> Ending:
         if index == len(self._disturbed):
             scalar_dtype = "float64" if self._case.has_float64 else "float32"
-            arithmetic = Perturbed(random=np.random.default_rng(index), scalar_dtype=scalar_dtype)
+            arithmetic = Perturbed(
+                random=np.random.default_rng(index), is_consistent=index % 2 == 1, scalar_dtype=scalar_dtype
+            )
             self._disturbed.append(self._interpreted(self._admitted, arithmetic, self._codecs))
         return self._disturbed[index]
 

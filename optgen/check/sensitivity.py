@@ -2,7 +2,9 @@
 
 Intervals forget that errors cancel, and grow a hundredfold or more in each round. So the chain is also run on a few
 samples, each of which takes a random value within every operation's worst-case rounding, and a multiple of their
-spread bounds the result. This alone of the harness's bounds is statistical, and not a proof.
+spread bounds the result. This alone of the intervals is statistical, and not a proof.
+
+It does not hold for bfloat16 factors, where equal elements round alike and their errors outgrow any sample's.
 """
 
 from __future__ import annotations

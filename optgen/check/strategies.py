@@ -51,7 +51,7 @@ _NUMBERS = (0.0, 1e-8, 1e-3, 0.01, 0.1, 0.25, 0.3, 0.5, 0.7, 0.9, 0.99, 1.0, 1.5
 _RUNTIME = {
     "state_dtype": ("int8", "bfloat16", "float32"),
     "master_weights": (True,),
-    "matmul_dtype": ("float32", "float64"),
+    "matmul_dtype": ("bfloat16", "float32", "float64"),
     "lazy": (True, False),
     "use_gradient_accumulation": (False,),
 }
@@ -150,10 +150,11 @@ def _settings(settings: Mapping[str, Setting]) -> dict[str, st.SearchStrategy[tu
 
 
 def _tensor_kinds(grouped: bool) -> st.SearchStrategy[Tensor]:
-    def kind(name: str, dtype: str, grad_dtype: str | None, id_dtype: str | None) -> Tensor:
-        return Tensor((), name, grouped, dtype, grad_dtype or dtype, id_dtype)
+    def kind(shape: tuple[int, ...], name: str, dtype: str, grad_dtype: str | None, id_dtype: str | None) -> Tensor:
+        return Tensor(shape, name, grouped, dtype, grad_dtype or dtype, id_dtype)
 
-    choices = NAMES, ("float32", *FLOATS), (*[None] * 4, *FLOATS), (None, None, None, "int64", "int32")
+    shapes = (4, 64), (4, 64), (2, 3, 32), (3, 8, 5)  # The first one to try. Some rules treat a stack apart.
+    choices = shapes, NAMES, ("float32", *FLOATS), (*[None] * 4, *FLOATS), (None, None, None, "int64", "int32")
     return st.tuples(*map(st.sampled_from, choices)).map(lambda drawn: kind(*drawn))
 
 

@@ -33,6 +33,7 @@ PRODUCTS = (
     "(0.5 * {0} + ({1} @ transpose({1})) @ {0})",
     "({0} / (1 + norm({1} @ transpose({1}))))",
     "({0} * mean({0} @ transpose({1}), per=row))",
+    "(rounded(0.5 * {0} + {1} @ transpose({1}) @ {0}) / norm({0}, per=matrix))",
     "transpose(tanh(transpose({0})) * transpose({1}))",
 )
 HEAD = """\

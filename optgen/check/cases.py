@@ -28,6 +28,7 @@ CASES_PER_SETUP = 8
 RUN_LENGTH = 10  # steps, of a case with ordinary values
 _MAX_VARIANTS = 3  # in one setup
 _MAX_PRODUCT = 100**2  # elements of the largest matrix product that a tensor can lead to
+_ROW_SETTINGS = ("lazy", "use_gradient_accumulation")
 _PROBES = ((4, 64), (5,), (3, 5), (5, 3), (8, 8), (2, 3, 4, 5), (), (2, 3, 32), (128, 128), (256,))
 
 Kernels = set[tuple[Program, ...]]
@@ -71,7 +72,10 @@ class _Fitter:
 
     def template(self, setup: Setup) -> Case:
         """One step or two, on a tensor of each variant."""
-        case = self._with_settings(self.plain, "settings", setup.settings, self._is_accepted)
+        # The tensors come before the settings for rows, so that a rule which cannot be lazy still gets sparse ones.
+        for_rows = {name: values for name, values in setup.settings.items() if name in _ROW_SETTINGS}
+        others = {name: values for name, values in setup.settings.items() if name not in for_rows}
+        case = self._with_settings(self.plain, "settings", others, self._is_accepted)
         steps = tuple({name: self._inputs[name] for name in sorted(given)} for given in setup.inputs)
         case = _first(
             case,
@@ -82,7 +86,7 @@ class _Fitter:
         for wish in setup.tensors:
             choices = (self._with_tensors(filled, each, 2) for each in (wish, replace(wish, id_dtype=None)))
             filled = _first(filled, choices, functools.partial(_has_more_tensors, filled))
-        case = filled if filled.tensors else case
+        case = self._with_settings(filled if filled.tensors else case, "settings", for_rows, self._is_accepted)
         if any(tensor.grouped for tensor in case.tensors):
             case = self._with_settings(case, "group", setup.group, self._is_accepted)
         return case

@@ -23,7 +23,7 @@ from optgen.language.spec import Spec
 from optgen.runtime.groups import has_schedule
 from optgen.runtime.libraries import library_of
 from optgen.runtime.runner import BACKENDS, create_backend
-from optgen.runtime.toolchain import find_cxx
+from optgen.runtime.toolchain import require_cxx
 
 DEFAULT_EXAMPLES = 40
 
@@ -108,12 +108,12 @@ def _stand_in(backend: str) -> str:
 def _unavailable(backend: str) -> str | None:
     if backend in ADAPTERS:
         return None if importlib.util.find_spec(backend) else f"{backend} is not installed"
-    if backend in ("cpu", "emulated") and find_cxx() is None:
-        return "no C++ compiler was found: install g++ or clang++, or set CXX"
     like = Placed(np.zeros(1, np.float32), "contiguous", backend == "cuda").array
     library = library_of(like)
     assert library is not None
     try:
+        if backend in ("cpu", "emulated"):
+            require_cxx()
         create_backend(backend, library, like)
     except BackendError as error:
         return str(error)

@@ -28,7 +28,7 @@ class Perturbed(Arithmetic):
     gives_points: ClassVar[bool] = True
 
     def cast(self, a: Interval, grid: Grid) -> Interval:
-        return point(a.low if grid == grid_of("float64") else self._rounded(a.low, grid))
+        return a if self.random is None or grid == grid_of("float64") else point(self._rounded(a.low, grid))
 
     def apply(self, op: str, arguments: list[Interval], grid: Grid) -> Interval:
         value = np.asarray(OPS[op].evaluate(*(x.low for x in arguments)))

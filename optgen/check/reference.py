@@ -30,7 +30,7 @@ from optgen.language.spec import Spec
 from optgen.runtime.state import to_numpy
 
 MARGIN = 2
-_RUNS = (2, 4, 8, 16, 40)  # More disturbed runs only widen a bound, so they are made only to confirm a failure.
+_RUNS = (1, 2, 4, 8, 16, 40)  # More disturbed runs only widen a bound, so they are made only to confirm a failure.
 _LEAST_UNITS = 4  # of the working dtype, which a bound allows even where no run was disturbed
 _REPORTS = -2
 _MODEL = -1

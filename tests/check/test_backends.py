@@ -2,17 +2,20 @@
 
 import functools
 import zlib
+from pathlib import Path
 
 import pytest
 
 import optgen
 from optgen.check import check_spec
-from optgen.check.admission import kernels
+from optgen.check.admission import admit, kernels
+from optgen.check.case import Tensor
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
 from optgen.check.harness import check_cases
-from optgen.check.strategies import sample
+from optgen.check.strategies import Setup, sample
 from optgen.compiler import localize, optimize
 from optgen.ir.node import AXES
+from optgen.ir.program import Access
 from optgen.ir.verify import verify
 from optgen.language.resolve import load_spec, spec_from_text
 from tests.check.programs import programs
@@ -21,14 +24,56 @@ BACKENDS = ["numpy", "cpu", "emulated", "xla", pytest.param("cuda", marks=pytest
 RANDOM_RULES = 16
 COMPILED_RULES = 4  # the rest run on NumPy alone
 
+SPECS = Path(__file__).parents[2] / "specs"
+OPTAX_SPECS = [f"optax/{path.stem}" for path in sorted(SPECS.glob("optax/*.opt")) if path.stem != "momentum"]
+EVERY_SPEC = [*optgen.catalogue(), *OPTAX_SPECS]
+STEP_OPTIONS = (
+    {},
+    {"max_grad_norm": (0.5,)},
+    {"maximize": (True,), "gradient_clipping_limits": ((-1.0, 2.0),)},
+    {"skip_nonfinite": (True,), "grad_scale": (2.0,)},
+    {"weight_decay_factor": (0.1,), "ema_decay": (0.5,)},
+)
+
 
 def seed_of(name):
     return zlib.crc32(name.encode())
 
 
 @functools.cache
+def spec_named(name):
+    return load_spec(SPECS / f"{name}.opt" if name in OPTAX_SPECS else name)
+
+
+@functools.cache
 def catalogue_cases(name):
-    return draw_cases(load_spec(name), 2, seed_of(name), {})
+    return draw_cases(spec_named(name), 2, seed_of(name), {})
+
+
+def in_turn(name, choices):
+    """Spreads the choices evenly over the specs. Counts that share no factor give every combination."""
+    return choices[EVERY_SPEC.index(name) % len(choices)]
+
+
+@functools.cache
+def varied_cases(name):
+    """An ordinary and a wild case, with other options than the rule's defaults, narrow formats and a sparse table."""
+    spec = spec_named(name)
+    options = {
+        key: tuple(choice for choice in setting.choices or (True, False) if choice != setting.default)
+        for key, setting in spec.settings.items()
+        if setting.kind == "option" and (setting.choices or isinstance(setting.default, bool))
+    }
+    options.pop("use_muon", None)  # It would turn the rule into another.
+    rows = in_turn(
+        name, ({"lazy": (True,)}, {"lazy": (False,)}, {"lazy": (True,), "use_gradient_accumulation": (False,)})
+    )
+    formats = {"state_dtype": ("int8",), "matmul_dtype": ("bfloat16",), "master_weights": (seed_of(name) % 2 == 1,)}
+    half = "float16" if seed_of(name) % 3 == 0 else "bfloat16"
+    tensors = Tensor(id_dtype="int64"), Tensor(dtype=half, grad_dtype=half)
+    inputs = frozenset(key for key, setting in spec.settings.items() if setting.kind == "input")
+    setup = Setup(in_turn(name, STEP_OPTIONS) | options | formats | rows, {}, tensors, (inputs,))
+    return draw_cases(spec, 2, seed_of(name), {}, setup)
 
 
 @functools.cache
@@ -38,11 +83,50 @@ def random_rule(index):
     return spec, draw_cases(spec, CASES_PER_SETUP + 2, index, {})[CASES_PER_SETUP:]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [*BACKENDS, "torch"])
 @pytest.mark.parametrize("name", optgen.catalogue())
 def test_the_catalogue(name, backend):
-    cases = catalogue_cases(name)[: 1 if backend == "xla" else None]  # XLA compiles for every case
-    result = check_cases(load_spec(name), backend, cases, print)
+    assert_passes(name, backend, catalogue_cases(name))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "optax"])
+@pytest.mark.parametrize("name", OPTAX_SPECS)
+def test_optaxs_own_rules(name, backend):
+    assert_passes(name, backend, catalogue_cases(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "numpy") for name in EVERY_SPEC),
+        # Each of these costs a compile, so a rule gets one of them.
+        *(
+            (name, in_turn(name, ("cpu", "emulated", "optax", "torch", "xla", "emulated", "cpu")))
+            for name in EVERY_SPEC
+        ),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in EVERY_SPEC[::4]),
+    ],
+)
+def test_options_sparse_gradients_and_narrow_formats(name, backend):
+    assert_passes(name, backend, varied_cases(name))
+
+
+def test_the_varied_cases_are_what_they_claim():
+    accesses = set()
+    for name in EVERY_SPEC:
+        case = varied_cases(name)[0]
+        variants = [each.binding.specialized.program for each in admit(spec_named(name), case, case.steps[0])]
+        accesses |= {program.access for program in variants}
+        assert case.is_ordinary and case.settings["state_dtype"] == "int8"
+        assert any(tensor.id_dtype for tensor in case.tensors), name
+        assert any(tensor.dtype.endswith("16") for tensor in case.tensors), name
+    assert accesses == set(Access)
+    assert varied_cases("adamw")[0].settings["amsgrad"] and varied_cases("muon")[0].settings["gram"]
+
+
+def assert_passes(name, backend, cases):
+    cases = cases[: 1 if backend == "xla" else None]  # XLA compiles for every case
+    result = check_cases(spec_named(name), backend, cases, print)
     assert result.status == "passed", result.text
 
 

@@ -41,6 +41,8 @@ def draw_cases(spec: Spec, count: int, seed: int, fixed: Mapping[str, Any], setu
     """
     fitter = _Fitter(spec, fixed)
     setups = strategies.sample(strategies.setups(spec), (count - 1) // CASES_PER_SETUP, seed)
+    # A GPU multiplies in bfloat16 by default, so that is not left to chance.
+    setups[:1] = [replace(each, settings={**each.settings, "matmul_dtype": ("bfloat16",)}) for each in setups[:1]]
     templates = [fitter.template(setup) if setup else fitter.plain, *map(fitter.template, setups)]
     ordinary, wild = (
         strategies.sample(strategies.examples(spec, _MAX_VARIANTS + 1, values), share, (seed, len(values)))

@@ -7,7 +7,7 @@ import pytest
 
 import optgen
 from optgen.check import check_spec, replay
-from optgen.check.admission import kernels
+from optgen.check.admission import admit, kernels
 from optgen.check.arrays import LAYOUTS, PARAM_LAYOUTS, VALUES, Placed
 from optgen.check.case import Case, Tensor, decode, encode
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
@@ -91,6 +91,28 @@ def test_a_rule_that_rounding_decides_fails_as_too_wide():
     assert "the bounds for `param` are too wide" in str(report)
 
 
+def test_a_state_that_is_all_rounding_error_is_left_to_the_runs():
+    spec = rule("state lost = 0", "y = lost - 0.01 * grad", "t = param + y", "lost = y - (t - param)", "param = t")
+    report = check_spec(spec, ["numpy", "cpu"], 4)
+    assert report.passed
+    assert (
+        str(report).count("2 runs near the float64 reference; the runs decide where intervals are too wide: `lost`")
+        == 2
+    )
+
+
+def test_a_gpu_is_expected_to_multiply_in_bfloat16():
+    spec, case = load_spec("muon"), Case((Tensor((4, 8)),))
+    for on_gpu, dtype in {False: "float32", True: "bfloat16"}.items():
+        assert admit(spec, case, {}, on_gpu)[0].binding.specialized.program.matmul_dtype == dtype
+
+
+def test_bfloat16_products_and_stacks_of_matrices_are_drawn():
+    cases = draw_cases(load_spec("muon"), 5 * CASES_PER_SETUP, 0, {})
+    assert {case.settings.get("matmul_dtype") for case in cases} >= {"bfloat16", None}
+    assert any(case.settings.get("stacked") and len(t.shape) > 2 for case in cases for t in case.tensors)
+
+
 def test_xla_may_flush_row_state_as_it_narrows_it():
     spec = rule("state squares = 0 per row", "squares += mean(grad * grad, per=row)", "param -= squares")
     case = Case((Tensor((2, 3), grads=("tiny",) * 30),), steps=({},) * 30)
@@ -160,6 +182,7 @@ def test_a_rule_that_accepts_no_tensor_says_why():
         '{"backend": "numpy", "tensors": [{"shape": [-1]}]}',
         '{"backend": "numpy", "tensors": [{}], "steps": [{"rate": 1}]}',
         '{"backend": "numpy", "tensors": [{}], "settings": 3}',
+        '{"backend": "numpy", "tensors": [{}], "later_steps": -1}',
     ],
 )
 def test_replay_refuses_what_is_not_a_case(text):

@@ -11,7 +11,9 @@ from optgen.check import check_spec, replay
 from optgen.check.arrays import draw_values
 from optgen.check.case import Case, Tensor, decode, encode
 from optgen.language.resolve import load_spec, spec_from_text
+from optgen.lowering import lazy as laziness
 from optgen.runtime.native import cpu, emulated
+from optgen.torch.optimizer import Optimizer as TorchOptimizer
 
 RULE = """
 optimizer planted:
@@ -33,8 +35,16 @@ MISPLACED_EPS = (r"\(((?:\w+\.)?sqrt)\((total\w*)\) \+ (\S*eps\S*)\)", r"\1(\2 +
 @pytest.fixture
 def plant(monkeypatch):
     def plant(backend, pattern, replacement):
-        emit = getattr(*EMITTERS[backend])
-        monkeypatch.setattr(*EMITTERS[backend], lambda *arguments: re.sub(pattern, replacement, emit(*arguments)))
+        module, name = EMITTERS["xla" if backend == "optax" else backend]
+        emit = getattr(module, name)
+
+        def emit_with_bug(*arguments):
+            source = emit(*arguments)
+            # One emitter serves XLA and NumPy, and the reference must stay right.
+            is_spared = backend in ("xla", "optax") and "import jax" not in source
+            return source if is_spared else re.sub(pattern, replacement, source)
+
+        monkeypatch.setattr(module, name, emit_with_bug)
 
     return plant
 
@@ -50,10 +60,21 @@ def failure(backend):
     return result, decode(result.case)[1]
 
 
-def replayed(case, text=RULE):
-    (result,) = replay(fresh(text), encode("numpy", case)).results
+def replayed(case, text=RULE, backend="numpy"):
+    (result,) = replay(fresh(text), encode(backend, case)).results
     assert result.status == "failed"
     return result.text
+
+
+def found(text, backend, examples=8, **settings):
+    """What a check reports by its own cases, with no hint of where to look."""
+    (result,) = check_spec(fresh(text), [backend], examples, settings=settings).results
+    assert result.status == "failed" and result.case, result.text
+    return result.text
+
+
+def rule(*lines):
+    return "optimizer planted:\n" + "".join(f"    {line}\n" for line in lines)
 
 
 @pytest.mark.parametrize("backend", EMITTERS)
@@ -156,3 +177,83 @@ def test_a_crash_is_a_failure_with_its_traceback(plant):
     plant("numpy", r"    if applied:", "    if applied and tensors[0].param.shape[0] >= 0:")
     (result,) = replay(fresh(), json.dumps({"backend": "numpy", "tensors": [{}]})).results
     assert result.status == "failed" and "IndexError" in result.text
+
+
+MUON_IN_BFLOAT16 = Case((Tensor((16, 48)),), {"lr": 0.1, "matmul_dtype": "bfloat16"}, later_steps=9)
+
+
+@pytest.mark.parametrize(("backend", "whose"), [("xla", ""), ("numpy", "the reference's ")])
+def test_the_run_decides_where_bfloat16_products_leave_the_intervals_too_wide(plant, backend, whose):
+    muon = load_spec("muon").source.text
+    (result,) = replay(fresh(muon), encode(backend, MUON_IN_BFLOAT16)).results
+    assert result.status == "passed" and "the runs decide where intervals are too wide: `param` (100%)" in result.text
+    plant(backend, r"(tensor\.hypers\[.ns_coefficients.\]\[2\])", r"(\1 * 1.05)")
+    assert replayed(MUON_IN_BFLOAT16, muon, backend).startswith(f"after 10 steps, {whose}layer0.weight's param[")
+
+
+def test_a_fault_after_the_checked_steps_is_shrunk_and_reported_with_the_right_numbers(plant):
+    plant("xla", r"0\.5 \* grad", "0.5 * grad * f32(jnp.where(step == 6, 1.01, 1))")
+    text = found(rule("param -= 0.5 * grad * (step > 0)"), "xla", 1)
+    _, case = decode(text.partition("to replay: ")[2])
+    assert case.length == 6 and case.tensors[0].shape == ()
+
+    pattern = r"after 6 steps, layer0.weight's param is (\S+), but the float64 reference gives (\S+)\n.*off by (\S+)"
+    got, wanted, distance = map(float, re.match(pattern, text).groups())
+    grads = [float(case.draw(0, index, {})["grad"]) for index in range(6)]
+    assert wanted == pytest.approx(float(case.first_param(0)) - 0.5 * sum(grads), abs=1e-12)
+    assert got == pytest.approx(wanted - 0.005 * grads[-1], rel=1e-6)
+    assert distance == pytest.approx(abs(got - wanted), rel=0.01)
+
+
+def test_state_that_is_rounded_between_two_products(plant):
+    text = rule(
+        "state v = 1",
+        "R = grad @ transpose(grad) @ grad",
+        "v = 0.999 * v + 0.001 * R * R",
+        "param -= (R / sqrt(v)) @ transpose(grad) @ grad",
+    )
+    plant("numpy", r"v = (0\.999 \* v .*)", r"v = f32((\1).astype('bfloat16'))")
+    assert "'s v" in found(text, "numpy", matmul_dtype="bfloat16")
+
+
+def test_a_maximum_that_drops_a_nan(plant):
+    plant("numpy", r"np\.(a?max)\(", r"np.nanmax(")
+    text = found(rule("state top = 0 per tensor", "top = amax(abs(grad))", "param -= grad"), "numpy")
+    assert re.search(r"'s top is \S+, but should be NaN", text)
+
+
+def test_repeats_of_an_id_that_share_their_noise(plant):
+    plant("numpy", r"u32\(tensor\.repeats\)", "u32(0 * tensor.repeats)")
+    case = Case((Tensor((2, 8), id_dtype="int32"),), {"lazy": True, "use_gradient_accumulation": False})
+    assert "'s param[" in replayed(case, rule("param -= grad + uniform()"))
+
+
+@pytest.mark.parametrize(("noise", "way"), [("0x8000", "to the nearer"), ("0", "outwards")])
+def test_stochastic_rounding_that_is_biased(plant, noise, way):
+    plant("numpy", r"(pattern\(np\.where\(param == param, param, np\.nan\)\)) \+ .*", rf"\1 + u32({noise})")
+    text = replayed(Case((Tensor((1000,), dtype="bfloat16"),)), rule("param -= grad"))
+    assert "'s param is rounded with a bias" in text and way in text
+
+
+def test_a_rule_that_turns_lazy_where_that_changes_the_result(monkeypatch):
+    monkeypatch.setattr(laziness, "_ignores_untouched_rows", lambda *_: True)
+    case = Case((Tensor((30, 2), id_dtype="int64"),), {"weight_decay_factor": 0.01})
+    assert "with lazy rows, layer0.weight's param[" in replayed(case)
+
+
+def test_an_adapter_that_folds_a_product_with_zero(plant):
+    text = rule("hyper k = 0 in [0, 0]", "state v = 0", "param -= grad + k * (1 / v)")
+    assert check_spec(fresh(text), ["optax"], 1).passed
+    plant("optax", r" \+ f32\(k\) \* \(1\.0 / v\)", "")
+    assert "but the float64 reference gives nan" in replayed(Case((Tensor((2,)),)), text, "optax")
+
+
+def test_an_adapter_that_wipes_the_state(monkeypatch):
+    step = TorchOptimizer.step
+
+    def forgetful_step(self):
+        self.state.clear()
+        step(self)
+
+    monkeypatch.setattr(TorchOptimizer, "step", forgetful_step)
+    assert "after 2 steps, layer0.weight's step is 1.0, but the float64 reference gives 2.0" in found(RULE, "torch", 1)

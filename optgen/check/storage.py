@@ -39,7 +39,7 @@ def values(codec: Codec, arrays: Arrays) -> Array:
     """As `decode`, for a variable that another variant may have left in another format."""
     dtype = arrays[codec.variable.name].dtype.name
     if dtype != codec.dtype or not all(operand.name in arrays for operand in codec.operands):
-        codec = (Blocks if "int" in dtype else Codec)(codec.variable, dtype)
+        codec = (Blocks if dtype in _CODES_BELOW_TOP else Codec)(codec.variable, dtype)
     return decode(codec, arrays)
 
 

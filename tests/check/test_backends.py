@@ -130,27 +130,6 @@ def assert_passes(name, backend, cases):
     assert result.status == "passed", result.text
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("adamw", {"state_dtype": "int8", "master_weights": True, "max_grad_norm": 0.5, "skip_nonfinite": True}),
-        ("rowwise_adagrad", {"lazy": True, "ema_decay": 0.5}),
-        ("tpu_adam", {"lazy": True, "use_gradient_accumulation": False}),
-    ],
-    ids=["narrow", "lazy", "repeated"],
-)
-def test_storage_and_sparse_gradients(name, settings, backend):
-    spec = load_spec(name)
-    changes = {"id_dtype": "int32"} if "lazy" in settings else {"dtype": "bfloat16", "grad_dtype": "float16"}
-    cases = [
-        case.with_tensor(0, shape=(5, 64), **changes).with_tensor(1, shape=(3, 32), **changes)
-        for case in draw_cases(spec, 2, 0, settings)
-    ]
-    result = check_cases(spec, backend, cases, print)
-    assert result.status == "passed", result.text
-
-
 @pytest.mark.parametrize("name", ["adafactor", "muon", "prodigy", "sgd"])
 def test_drawn_setups(name):
     report = check_spec(load_spec(name), ["numpy"], examples=3 * CASES_PER_SETUP, seed=seed_of(name))

@@ -10,6 +10,7 @@ from optgen.backends import python_module
 from optgen.check import check_spec, replay
 from optgen.check.arrays import draw_values
 from optgen.check.case import Case, Tensor, decode, encode
+from optgen.check.harness import check_cases
 from optgen.language.resolve import load_spec, spec_from_text
 from optgen.lowering import lazy as laziness
 from optgen.runtime.native import cpu, emulated
@@ -193,8 +194,9 @@ def test_the_run_decides_where_bfloat16_products_leave_the_intervals_too_wide(pl
 
 def test_a_fault_after_the_checked_steps_is_shrunk_and_reported_with_the_right_numbers(plant):
     plant("xla", r"0\.5 \* grad", "0.5 * grad * f32(jnp.where(step == 6, 1.01, 1))")
-    text = found(rule("param -= 0.5 * grad * (step > 0)"), "xla", 1)
-    _, case = decode(text.partition("to replay: ")[2])
+    spec = fresh(rule("param -= 0.5 * grad * (step > 0)"))
+    result = check_cases(spec, "xla", [Case((Tensor((3,)),), later_steps=9)], print)
+    text, (_, case) = result.text, decode(result.case)
     assert case.length == 6 and case.tensors[0].shape == ()
 
     pattern = r"after 6 steps, layer0.weight's param is (\S+), but the float64 reference gives (\S+)\n.*off by (\S+)"

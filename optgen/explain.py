@@ -7,14 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from optgen.compiler import Specialized, Storage, specialize
+from optgen.backends.native.emit import native_schedule
+from optgen.backends.native.geometry import scope_of
+from optgen.compiler import Specialized, Storage, localize, specialize
 from optgen.export import lower_variants, schedule_of
 from optgen.ir.cut import Sweep, bytes_per_element
 from optgen.ir.evaluate import Known
+from optgen.ir.link import link
 from optgen.ir.node import Level, Operand
 from optgen.ir.printer import format_condition
 from optgen.ir.program import FLAG_SUFFIX, STEP, Program
-from optgen.ir.schedule import MODEL, Fold, MatrixProducts, Pass, Schedule
+from optgen.ir.schedule import MODEL, Fold, MatrixProducts, Pass, Schedule, element_traffic
 from optgen.language.settings import input_names, known_hypers, variant_of
 from optgen.language.spec import Spec
 from optgen.lowering.lower import Lowered
@@ -22,6 +25,7 @@ from optgen.runtime.binding import Binding, bind
 from optgen.runtime.gradients import RowsSignature
 from optgen.runtime.groups import check_runtime_settings
 from optgen.runtime.libraries.base import HOST, Layout, dense_strides
+from optgen.runtime.native.blueprint import walked_shape
 
 
 class PassRow(NamedTuple):
@@ -95,7 +99,7 @@ def _explain(
 ) -> Explanation:
     program = specialized.program
     default = "as state_dtype asks" if values.get("state_dtype") else "the default for the parameter's dtype"
-    schedule = schedule_of([program])
+    schedule = schedule_of([program]) if binding is None else _schedule_for(binding)
     sweeps = [work for work in schedule.work_of(0) if isinstance(work, Sweep)]
     loaded = {operand for sweep in sweeps for operand in sweep.loads().values()}
     stored = {operand for sweep in sweeps for operand in sweep.stores}
@@ -117,6 +121,11 @@ def _explain(
     )
 
 
+def _schedule_for(binding: Binding) -> Schedule:
+    program = localize(binding.specialized.program, 0, binding.has_unit_matrices)
+    return native_schedule(link((program,)), scopes=(scope_of(program, walked_shape(binding, program)),))
+
+
 def _bytes(operands: Iterable[Operand]) -> float:
     return sum(map(bytes_per_element, operands))
 
@@ -131,10 +140,11 @@ def _passes(schedule: Schedule) -> Iterator[PassRow]:
             yield PassRow("matrix products", "", "", "", 0)
         elif isinstance(stage, Pass):
             work = stage.work[0 if 0 in stage.work else MODEL]
-            reductions = ", ".join(dict.fromkeys(f"{node.op} per {node.level}" for node in work.reductions))
-            loads = _loads(work)
-            moved = _bytes([*loads, *work.stores]) if isinstance(work, Sweep) else 0
-            yield PassRow(str(stage.level), _names(loads), _names(work.stores), reductions, moved)
+            reductions = (node for each in work.links for node in each.reductions)
+            reduced = ", ".join(dict.fromkeys(f"{node.op} per {node.level}" for node in reductions))
+            loads = (operand for each in work.links for operand in _loads(each))
+            moved = sum(map(_bytes, element_traffic(work)))
+            yield PassRow(str(stage.level), _names(loads), _names(work.stores), reduced, moved)
 
 
 def _loads(work: Sweep | Fold) -> Sequence[Operand]:

@@ -35,6 +35,6 @@ optimizer adamw:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'adamw.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'adamw.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: be66878a545c392d
+# optgen replaces this file only while it is unedited: f4d36eac27b0ea75

@@ -27,6 +27,6 @@ optimizer classical_momentum:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'classical_momentum.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'classical_momentum.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 3a4f5c79270bbfbf
+# optgen replaces this file only while it is unedited: fddf3237109c6a48

@@ -131,6 +131,6 @@ def clip_global_norm(g, max_norm):
 }
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'declearn_momentum.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'declearn_momentum.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 696a70192fe867d4
+# optgen replaces this file only while it is unedited: 6693d6b898e802d9

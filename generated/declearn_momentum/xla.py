@@ -242,8 +242,8 @@ def is_known(hypers, *names):
     return not any(x is REQUIRED or isinstance(x, jax.core.Tracer) for name in names for x in numbers(hypers[name]))
 
 
-def reduced(view, from_end):
-    return tuple(1 if axis == len(view) - from_end else length for axis, length in enumerate(view))
+def reduced(view, *from_end):
+    return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
 
 def full(like, fill, dtype):
@@ -261,4 +261,4 @@ def flatten(params):
 def leaves_like(params, tree):
     return jax.tree.structure(params).flatten_up_to(tree)
 
-# optgen replaces this file only while it is unedited: 206f53f243068ec5
+# optgen replaces this file only while it is unedited: ca7c1f918d893cf9

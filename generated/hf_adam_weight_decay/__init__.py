@@ -86,6 +86,6 @@ def clip_global_norm(g, max_norm):
 }
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'hf_adam_weight_decay.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'hf_adam_weight_decay.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 0ebe0c51104fb635
+# optgen replaces this file only while it is unedited: 7364f0c59acea6d6

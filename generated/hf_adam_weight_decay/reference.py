@@ -250,8 +250,8 @@ def is_known(hypers, *names):
     return not any(x is REQUIRED for name in names for x in numbers(hypers[name]))
 
 
-def reduced(view, from_end):
-    return tuple(1 if axis == len(view) - from_end else length for axis, length in enumerate(view))
+def reduced(view, *from_end):
+    return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
 
 def full(like, fill, dtype):
@@ -270,4 +270,4 @@ def leaves_like(params, tree):
         raise ValueError("the gradients, the state and the inputs must have the structure of the params")
     return [tree[key] for key in params] if isinstance(params, dict) else list(tree)
 
-# optgen replaces this file only while it is unedited: da4e0b7ee24afb2f
+# optgen replaces this file only while it is unedited: 16395f7af5c604e3

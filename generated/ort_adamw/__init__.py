@@ -77,6 +77,6 @@ def clip_global_norm(g, max_norm):
 }
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'ort_adamw.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'ort_adamw.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 4859d6ce37d0af0a
+# optgen replaces this file only while it is unedited: 6a436c58e835447c

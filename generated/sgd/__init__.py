@@ -19,7 +19,6 @@ optimizer sgd:
     hyper weight_decay = 0 in [0, inf)  # an L2 penalty, added to the gradient
     option nesterov = false  # looks one momentum step ahead (Sutskever et al., 2013)
     require not nesterov or (momentum > 0 and dampening == 0), "nesterov needs a momentum and no dampening"
-    default lazy = momentum == 0 and weight_decay == 0  # when rows without a gradient would not move anyway
 
     grad += weight_decay * param
     if momentum != 0:
@@ -31,6 +30,6 @@ optimizer sgd:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'sgd.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'sgd.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 913ad64690b38ca6
+# optgen replaces this file only while it is unedited: e69fd6400991397c

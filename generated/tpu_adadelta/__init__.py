@@ -30,6 +30,6 @@ optimizer tpu_adadelta:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_adadelta.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_adadelta.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 30eefb0601701246
+# optgen replaces this file only while it is unedited: 2660f94595e18b19

@@ -33,8 +33,8 @@ def update(tensor, model):
     initial_accumulator = f64(tensor.hypers["initial_accumulator"])
     grad = f32(tensor.grad)
     step = f64(tensor.state["step"])
-    updates = jnp.where(updates_initialized != 0.0, updates, f32(initial_update))
-    accumulators = jnp.where(accumulators_initialized != 0.0, accumulators, f32(initial_accumulator))
+    updates = jnp.where((1.0 <= updates_initialized) | (updates != f32(updates_initialized)), updates, f32(initial_update))
+    accumulators = jnp.where((1.0 <= accumulators_initialized) | (accumulators != f32(accumulators_initialized)), accumulators, f32(initial_accumulator))
     t = 1.0 - rho
     accumulators = f32(rho) * accumulators + f32(t) * grad * grad
     delta = jnp.sqrt(updates + f32(epsilon)) / jnp.sqrt(accumulators + f32(epsilon)) * grad
@@ -69,10 +69,10 @@ def checked_view(shape, hypers):
 def fresh_state(param, view):
     """A tensor's state before any step."""
     return {
-        "accumulators.initialized": full((), 0.0, "float64"),
-        "accumulators": full(param, 0.0, "float32"),
-        "updates.initialized": full((), 0.0, "float64"),
-        "updates": full(param, 0.0, "float32"),
+        "accumulators.initialized": full((), 7.888609052210118e-31, "float64"),
+        "accumulators": full(param, 7.888609052210118e-31, "float32"),
+        "updates.initialized": full((), 7.888609052210118e-31, "float64"),
+        "updates": full(param, 7.888609052210118e-31, "float32"),
         "step": full((), 0.0, "int32"),
     }
 
@@ -269,8 +269,8 @@ def is_known(hypers, *names):
     return not any(x is REQUIRED or isinstance(x, jax.core.Tracer) for name in names for x in numbers(hypers[name]))
 
 
-def reduced(view, from_end):
-    return tuple(1 if axis == len(view) - from_end else length for axis, length in enumerate(view))
+def reduced(view, *from_end):
+    return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
 
 def full(like, fill, dtype):
@@ -288,4 +288,4 @@ def flatten(params):
 def leaves_like(params, tree):
     return jax.tree.structure(params).flatten_up_to(tree)
 
-# optgen replaces this file only while it is unedited: 85907370ddf39007
+# optgen replaces this file only while it is unedited: fc87682cb8bf25a8

@@ -27,6 +27,6 @@ optimizer tpu_adagrad:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_adagrad.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_adagrad.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 8acc0e47cc78a83d
+# optgen replaces this file only while it is unedited: 590ebcb9780f5594

@@ -30,7 +30,7 @@ def update(tensor, model):
     accumulators = f32(tensor.state["accumulators"])
     initial_accumulator = f64(tensor.hypers["initial_accumulator"])
     step = f64(tensor.state["step"])
-    accumulators = jnp.where(accumulators_initialized != 0.0, accumulators, f32(initial_accumulator))
+    accumulators = jnp.where((1.0 <= accumulators_initialized) | (accumulators != f32(accumulators_initialized)), accumulators, f32(initial_accumulator))
     accumulators = accumulators + grad * grad
     param = param - f32(lr) * grad / jnp.sqrt(accumulators)
     step = step + 1.0
@@ -55,8 +55,8 @@ def checked_view(shape, hypers):
 def fresh_state(param, view):
     """A tensor's state before any step."""
     return {
-        "accumulators.initialized": full((), 0.0, "float64"),
-        "accumulators": full(param, 0.0, "float32"),
+        "accumulators.initialized": full((), 7.888609052210118e-31, "float64"),
+        "accumulators": full(param, 7.888609052210118e-31, "float32"),
         "step": full((), 0.0, "int32"),
     }
 
@@ -247,8 +247,8 @@ def is_known(hypers, *names):
     return not any(x is REQUIRED or isinstance(x, jax.core.Tracer) for name in names for x in numbers(hypers[name]))
 
 
-def reduced(view, from_end):
-    return tuple(1 if axis == len(view) - from_end else length for axis, length in enumerate(view))
+def reduced(view, *from_end):
+    return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
 
 def full(like, fill, dtype):
@@ -266,4 +266,4 @@ def flatten(params):
 def leaves_like(params, tree):
     return jax.tree.structure(params).flatten_up_to(tree)
 
-# optgen replaces this file only while it is unedited: 79f1486b368704d8
+# optgen replaces this file only while it is unedited: bbe81a8dfe8b8ece

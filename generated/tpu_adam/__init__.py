@@ -36,6 +36,6 @@ optimizer tpu_adam:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_adam.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_adam.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: c7273dfaa451e021
+# optgen replaces this file only while it is unedited: 2545ea3ac98cb55c

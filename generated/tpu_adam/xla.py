@@ -37,9 +37,9 @@ def update(tensor, model):
     initial_v = f64(tensor.hypers["initial_v"])
     epsilon = f64(tensor.hypers["epsilon"])
     step = f64(tensor.state["step"])
-    momenta = jnp.where(momenta_initialized != 0.0, momenta, f32(initial_m))
+    momenta = jnp.where((1.0 <= momenta_initialized) | (momenta != f32(momenta_initialized)), momenta, f32(initial_m))
     momenta = f32(beta1) * momenta + f32(1.0 - beta1) * grad
-    velocities = jnp.where(velocities_initialized != 0.0, velocities, f32(initial_v))
+    velocities = jnp.where((1.0 <= velocities_initialized) | (velocities != f32(velocities_initialized)), velocities, f32(initial_v))
     velocities = f32(beta2) * velocities + f32(1.0 - beta2) * grad * grad
     param = param - f32(lr) * momenta / jnp.sqrt(velocities + f32(epsilon * epsilon))
     step = step + 1.0
@@ -71,10 +71,10 @@ def checked_view(shape, hypers):
 def fresh_state(param, view):
     """A tensor's state before any step."""
     return {
-        "momenta.initialized": full((), 0.0, "float64"),
-        "momenta": full(param, 0.0, "float32"),
-        "velocities.initialized": full((), 0.0, "float64"),
-        "velocities": full(param, 0.0, "float32"),
+        "momenta.initialized": full((), 7.888609052210118e-31, "float64"),
+        "momenta": full(param, 7.888609052210118e-31, "float32"),
+        "velocities.initialized": full((), 7.888609052210118e-31, "float64"),
+        "velocities": full(param, 7.888609052210118e-31, "float32"),
         "step": full((), 0.0, "int32"),
     }
 
@@ -272,8 +272,8 @@ def is_known(hypers, *names):
     return not any(x is REQUIRED or isinstance(x, jax.core.Tracer) for name in names for x in numbers(hypers[name]))
 
 
-def reduced(view, from_end):
-    return tuple(1 if axis == len(view) - from_end else length for axis, length in enumerate(view))
+def reduced(view, *from_end):
+    return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
 
 def full(like, fill, dtype):
@@ -291,4 +291,4 @@ def flatten(params):
 def leaves_like(params, tree):
     return jax.tree.structure(params).flatten_up_to(tree)
 
-# optgen replaces this file only while it is unedited: 41497bd0022c55b8
+# optgen replaces this file only while it is unedited: f576b2f74ed4df07

@@ -37,6 +37,6 @@ optimizer tpu_centered_rmsprop:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_centered_rmsprop.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_centered_rmsprop.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 16ddf8c72f04b4cc
+# optgen replaces this file only while it is unedited: f3833ac342b11e79

@@ -51,6 +51,7 @@ float fabsf(float) noexcept; double fabs(double) noexcept;
 float sqrtf(float) noexcept; double sqrt(double) noexcept;
 float floorf(float) noexcept; double floor(double) noexcept;
 float ceilf(float) noexcept; double ceil(double) noexcept;
+float fmaf(float, float, float) noexcept;
 float fmodf(float, float) noexcept; double fmod(double, double) noexcept;
 VECTOR_MATH float expf(float) noexcept; VECTOR_MATH double exp(double) noexcept;
 VECTOR_MATH float expm1f(float) noexcept; VECTOR_MATH double expm1(double) noexcept;
@@ -68,6 +69,8 @@ VECTOR_MATH float powf(float, float) noexcept; VECTOR_MATH double pow(double, do
 #define FLATTENED __attribute__((flatten, noinline))
 #define FOR_SOME(i, most, count) for (int i = 0, i##_end = (count); i < i##_end; ++i)
 #define FOR_LANES(i, most, count) if (const int i##_end = (count); true) _Pragma("omp simd") for (int i = 0; i < i##_end; ++i)
+#define FOR_REDUCTIONS(k, wanted) _Pragma("GCC unroll 64") for (int k = 0; k < Pass::REDUCTIONS; ++k) if (Pass::reduction(k).level == wanted)
+#define IN_BATCHES
 
 namespace optgen {
 
@@ -86,7 +89,7 @@ struct Tensor {
     const i64* layouts[2];  // null where elements are consecutive
     double values[11];  // scratch: what a tensor pass exports
     double facts[1];  // numbers from its shape
-    void* buffers[1];  // scratch: partial results, as [part][value], and exports
+    void* buffers[1];  // scratch: partial results, and exports
     i64 parts[1];  // of each buffer of partial results
     i64 first_position;  // of its first element in the whole tensor, if it is a shard
     i64 tile_rows;
@@ -143,9 +146,10 @@ struct Reduction {
     Combine combine;
     bool squares;
     int buffer;
+    int local;  // which of a chunk's own buffers takes the place of that one; -1 for none
 };
 
-constexpr int BLOCK = 32, MERGE_WIDTH = 128;
+constexpr int BLOCK = 32;
 
 template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bit_cast(To, x); }
 
@@ -209,22 +213,8 @@ template <class real> INLINE real modulo(real x, real y) {
     return rest == 0 ? (y < 0 ? real(-0.0) : real(0)) : (rest < 0) != (y < 0) ? rest + y : rest;
 }
 
-// An exponent that is a setting is mostly a half, and a root costs far less than pow.
-template <class real, int WIDTH> INLINE void raise_lanes(real (&lanes)[WIDTH], real exponent, int count) {
-    const auto root = [](real x) { return sqrt(choose(x == -infinity<real>(), -x, x + real(0))); };
-    if (exponent == real(0.5)) {
-        FOR_LANES(lane, WIDTH, count) lanes[lane] = root(lanes[lane]);
-    } else if (exponent == real(-0.5)) {
-        FOR_LANES(lane, WIDTH, count) lanes[lane] = 1 / root(lanes[lane]);
-    } else {
-        FOR_LANES(lane, WIDTH, count) lanes[lane] = pow(lanes[lane], exponent);
-    }
-}
-
-INLINE double identity(Combine how) { return how == ADD ? 0 : how == MAX ? -infinity<double>() : infinity<double>(); }
-INLINE double combine(Combine how, double a, double b) {
-    return how == ADD ? a + b : how == MAX ? maximum(a, b) : minimum(a, b);
-}
+template <class real = double> INLINE real identity(Combine how) { return how == ADD ? 0 : how == MAX ? -infinity<real>() : infinity<real>(); }
+template <class real> INLINE real combine(Combine how, real a, real b) { return how == ADD ? a + b : how == MAX ? maximum(a, b) : minimum(a, b); }
 INLINE double accumulate(Reduction reduction, double total, double term) {
     return combine(reduction.combine, total, reduction.squares ? term * term : term);
 }
@@ -233,7 +223,7 @@ INLINE double accumulate(Reduction reduction, double total, double term) {
 template <class T> INLINE T widen(T x) { return x; }
 template <class T, class V> INLINE void narrow(T& stored, V x) { stored = T(x); }
 INLINE float widen(bfloat16 x) { return from_pattern<float>(u32(x) << 16); }
-template <class V> INLINE void narrow(bfloat16& stored, V x) { stored = bfloat16(pattern(x) >> 16); }
+template <class V> INLINE void narrow(bfloat16& stored, V x) { stored = bfloat16(pattern(float(x)) >> 16); }
 
 INLINE float widen(float16 x) {
 #ifdef __CUDA_ARCH__
@@ -292,13 +282,21 @@ OUTLINE Run run_at(const i64* layout, i64 index) {
     return run;
 }
 
-template <int WIDTH, class Visit> INLINE void for_offsets(const i64* layout, i64 index, int count, Visit visit) {
-    const i64 stride = layout[2];
+// Some elements of one row.
+struct Place {
+    i64 index;  // of the first, in the param and the state
+    int count, step = 1;  // they lie `step` apart
+    i64 matrix, row, column;  // indices of the values at those levels
+    u32 occurrence;  // how often the row has been updated in this step already
+};
+
+template <int WIDTH, class Visit> INLINE void for_offsets(const i64* layout, i64 index, const Place& at, Visit visit) {
+    const i64 stride = layout[2] * at.step;
     Run run = {0, 0};
-    FOR_SOME(lane, WIDTH, count) {
-        if (run.length == 0) run = run_at(layout, index + lane);
+    FOR_SOME(lane, WIDTH, at.count) {
+        if (run.length <= 0) run = run_at(layout, index + lane * at.step);
         visit(lane, run.offset);
-        run = {run.offset + stride, run.length - 1};
+        run = {run.offset + stride, run.length - at.step};
     }
 }
 
@@ -316,28 +314,25 @@ template <class T> INLINE Array<T> array_of(void* data, const i64* layout) { ret
 template <class T> INLINE T* operand(const Tensor& tensor, int index) { return (T*)tensor.operands[index]; }
 template <class T> INLINE T* buffer(const Tensor& tensor, int index) { return (T*)tensor.buffers[index]; }
 
-// Each element's row-major index in the whole tensor, in two halves. It keys the noise.
+// Each element's row-major index in the whole tensor, in two halves. It keys the noise, so each repeat of an id
+// moves it on by 2^48.
 struct Positions {
     i64 first;
     const i64* layout;
 
     template <int WIDTH> INLINE bool is_fast() const { return first % WIDTH == 0; }  // so no lane carries into `high`
 
-    template <bool FAST, int WIDTH> INLINE void fill(u32 (&halves)[2][WIDTH], i64 index, int count) const {
-        const u32 low = u32(first + index), high = u32((first + index) >> 32);
-        FOR_LANES(lane, WIDTH, count) halves[0][lane] = low + lane, halves[1][lane] = high + (!FAST && low + lane < low);
+    template <bool FAST, int WIDTH> INLINE void fill(u32 (&halves)[2][WIDTH], const Place& at) const {
+        const u32 low = u32(first + at.index), repeat = at.occurrence << 16, high = u32((first + at.index) >> 32) + repeat;
+        FOR_LANES(lane, WIDTH, at.count) {
+            halves[0][lane] = low + lane * at.step;
+            halves[1][lane] = high + (!FAST && halves[0][lane] < low);
+        }
         if (!is_strided(layout)) return;
-        for_offsets<WIDTH>(layout, index, count, [&](int lane, i64 offset) {
-            halves[0][lane] = u32(first + offset), halves[1][lane] = u32((first + offset) >> 32);
+        for_offsets<WIDTH>(layout, at.index, at, [&](int lane, i64 offset) {
+            halves[0][lane] = u32(first + offset), halves[1][lane] = u32((first + offset) >> 32) + repeat;
         });
     }
-};
-
-// Some consecutive elements of one row.
-struct Place {
-    i64 index;  // of the first, in the param and the state
-    int count;
-    i64 matrix, row, column;  // indices of the values at those levels
 };
 
 // One value of a level coarser than the element.
@@ -351,6 +346,22 @@ INLINE i64 items_per_matrix(const Tensor& tensor, Level level) {
 }
 INLINE i64 item_count(const Tensor& tensor, Level level) {
     return level == TENSOR ? 1 : tensor.batch * items_per_matrix(tensor, level);
+}
+
+// The partial results of one value.
+struct Parts {
+    double* first;
+    i64 stride;
+
+    INLINE double& operator[](i64 part) const { return first[part * stride]; }
+};
+
+// A row's or a column's lie as [part][value], so that neighbouring threads touch neighbouring ones. The others lie
+// as [value][part].
+INLINE Parts parts_of(const Tensor& tensor, Reduction reduction, i64 matrix, i64 within) {
+    const bool is_line = reduction.level == ROW || reduction.level == COLUMN;
+    const i64 per_matrix = is_line ? items_per_matrix(tensor, reduction.level) : tensor.parts[reduction.buffer];
+    return {buffer<double>(tensor, reduction.buffer) + matrix * per_matrix + within, is_line ? tensor.batch * per_matrix : 1};
 }
 
 INLINE i64 owner_of(const Step& step, Level level, i64 chunk) {
@@ -373,32 +384,80 @@ template <class T, int WIDTH> struct Lanes {
     INLINE T* destination(Array<T> array, i64 index) { return array.layout ? own() : elements = array.data + index; }
 };
 
+template <class T, int WIDTH> using Loaded = Lanes<T, WIDTH>;
+
+template <class T, class V> INLINE T held(V x) { return encode<T>(x); }
+
 // The CPU has no separate fast path. Its flag marks a read for later, which only asks the cache for the elements.
-template <bool LATER, class T, int WIDTH> INLINE void read(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, int count) {
+template <bool LATER, class T, int WIDTH> INLINE void read(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, const Place& at) {
     T* const elements = lanes.destination(array, index);
-    if (array.layout) for_offsets<WIDTH>(array.layout, index, count, [&](int lane, i64 at) { elements[lane] = array.data[at]; });
-    else if (LATER) for (int lane = 0; lane < count; lane += 64 / sizeof(T)) __builtin_prefetch(elements + lane);
+    if (array.layout) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { elements[lane] = array.data[offset]; });
+    else if (LATER) for (int lane = 0; lane < at.count; lane += 64 / sizeof(T)) __builtin_prefetch(elements + lane);
 }
 
-template <bool, class T, int WIDTH> INLINE void write(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, int count) {
-    if (array.layout) for_offsets<WIDTH>(array.layout, index, count, [&](int lane, i64 at) { array.data[at] = lanes.gathered[lane]; });
+template <bool, class T, int WIDTH> INLINE void write(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, const Place& at) {
+    if (array.layout) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { array.data[offset] = lanes.gathered[lane]; });
 }
 
-// Runs the rule on loaded elements, and calls add(reduction, lane, term) for each term.
-template <bool FAST, class Pass, class Add>
-INLINE void update(const Pass& pass, const Tensor& tensor, void* const* arrays, Place at, typename Pass::Loaded& in, Add add) {
-    pass.template compute<FAST>(at, in, add);
+template <class T, int WIDTH, class Lane> INLINE void fill(Lanes<T, WIDTH>& lanes, int count, Lane value_at) {
+    T* const own = lanes.own();
+    FOR_LANES(lane, WIDTH, count) own[lane] = value_at(lane);
+}
+
+// The C library's vector and scalar functions round differently. So every lane takes this one loop, which is padded
+// to whole vectors and has no scalar tail.
+template <class real, int WIDTH, class Function> OUTLINE void map_lanes(real (&x)[WIDTH], real (&y)[WIDTH], int count, Function function) {
+    constexpr int WIDEST = 64 / sizeof(real);
+    for (int lane = count; lane % WIDEST; ++lane) x[lane] = y[lane] = 1;
+    for (int first = 0; first < count; first += WIDEST) {
+#pragma omp simd
+        for (int lane = 0; lane < WIDEST; ++lane) x[first + lane] = function(x[first + lane], y[first + lane]);
+    }
+}
+
+// An exponent that is a setting is mostly a half, and a root costs far less than pow.
+template <class real, int WIDTH> INLINE void raise_lanes(real (&lanes)[WIDTH], real exponent, int count) {
+    const auto root = [](real x) { return sqrt(choose(x == -infinity<real>(), -x, x + real(0))); };
+    if (exponent == real(0.5)) {
+        FOR_LANES(lane, WIDTH, count) lanes[lane] = root(lanes[lane]);
+    } else if (exponent == real(-0.5)) {
+        FOR_LANES(lane, WIDTH, count) lanes[lane] = 1 / root(lanes[lane]);
+    } else {
+        map_lanes(lanes, lanes, count, [=](real x, real) { return pow(x, exponent); });
+    }
+}
+
+// Moves on to the row's next gradient, where repeated ids are applied one by one.
+template <class Pass> INLINE bool next_occurrence(const Tensor& tensor, void* const* arrays, Place& at) {
+    return false;
 }
 
 template <class Pass> INLINE Item item_at(const Tensor& tensor, void* const* arrays, i64 index) {
     const i64 per_matrix = items_per_matrix(tensor, Pass::LEVEL), matrix = index / per_matrix;
-    return {index, matrix, index - matrix * per_matrix, index};
+    Item item = {index, matrix, index - matrix * per_matrix, index};
+    return item;
+}
+
+// Folds every `team`th partial result of one value, starting from the `first`.
+INLINE double fold_parts(const Tensor& tensor, Reduction reduction, const Item& item, i64 first, int team) {
+    const Parts parts = parts_of(tensor, reduction, item.matrix, item.within);
+    double total = identity(reduction.combine);
+    IN_BATCHES for (i64 part = first; part < tensor.parts[reduction.buffer]; part += team) total = combine(reduction.combine, total, parts[part]);
+    return total;
+}
+
+// Computes every `team`th of these values of a level.
+template <class Pass> INLINE void fold_items(const Step& step, Tensor& tensor, void* const* arrays, i64 first, i64 end, int team) {
+    for (i64 index = first; index < end; index += team) {
+        asm volatile("");  // Vectorised, this loop would round some values' functions differently from the others'.
+        const Item item = item_at<Pass>(tensor, arrays, index);
+        double folded[Pass::SLOTS];
+        FOR_REDUCTIONS(k, Pass::LEVEL) folded[k] = fold_parts(tensor, Pass::reduction(k), item, 0, 1);
+        Pass::compute(step, tensor, arrays, item, folded);
+    }
 }
 
 // ---- One chunk of a pass
-
-#define FOR_REDUCTIONS(k, wanted) \
-    _Pragma("GCC unroll 64") for (int k = 0; k < Pass::REDUCTIONS; ++k) if (Pass::reduction(k).level == wanted)
 
 // A running total for each lane, so that the order of additions does not depend on the machine's vectors.
 template <class Pass> struct Totals {
@@ -420,14 +479,18 @@ template <class Pass> struct Totals {
 
 // `columns(k)` is where a reduction per column keeps the totals of these lanes.
 template <class Pass, class Columns>
-INLINE void visit(const Pass& pass, const Tensor& tensor, void* const* arrays, const Place& at, Totals<Pass>& totals, Columns columns) {
+INLINE void visit(const Pass& pass, const Tensor& tensor, void* const* arrays, Place at, Totals<Pass>& totals, Columns columns) {
     double* kept[Pass::SLOTS];
     _Pragma("GCC unroll 64") for (int k = 0; k < Pass::REDUCTIONS; ++k) kept[k] = Pass::reduction(k).level == COLUMN ? columns(k) : totals.of[k];
-    typename Pass::Loaded in;
-    pass.template load<false>(at, in);
-    update<false>(pass, tensor, arrays, at, in, [&](int k, int lane, double term) {
-        kept[k][lane] = accumulate(Pass::reduction(k), kept[k][lane], term);
-    });
+    const auto add = [&](int k, int lane, double term) { kept[k][lane] = accumulate(Pass::reduction(k), kept[k][lane], term); };
+    do {
+        typename Pass::Inputs in;
+        pass.template load<false>(at, in);
+        if constexpr (Pass::GUESSES) {
+            if (pass.template guess<false>(at, in, add)) continue;
+        }
+        pass.template compute<false>(at, in, add);
+    } while (next_occurrence<Pass>(tensor, arrays, at));
 }
 
 template <class Pass> INLINE void sweep_flat(const Pass& pass, const Tensor& tensor, i64 chunk, Totals<Pass>& totals) {
@@ -443,23 +506,13 @@ template <class Pass> FLATTENED void sweep(const Step& step, const Tensor& tenso
     Totals<Pass> totals;
     FOR_REDUCTIONS(k, TENSOR) totals.reset(k, lanes);
     if constexpr (!Pass::IS_TILED) sweep_flat(pass, tensor, chunk, totals);
-    FOR_REDUCTIONS(k, TENSOR) buffer<double>(tensor, Pass::reduction(k).buffer)[chunk] = totals.result(k, lanes);
+    FOR_REDUCTIONS(k, TENSOR) parts_of(tensor, Pass::reduction(k), 0, 0)[chunk] = totals.result(k, lanes);
 }
 
 template <class Pass> FLATTENED void fold(const Step& step, Tensor& tensor, void* const* arrays, i64 chunk) {
     constexpr i64 ITEMS = 2048;
     const i64 items = item_count(tensor, Pass::LEVEL), end = minimum((chunk + 1) * ITEMS, items);
-    for (i64 item = chunk * ITEMS; item < end; ++item) {
-        double folded[Pass::SLOTS];
-        FOR_REDUCTIONS(k, Pass::LEVEL) {
-            const Reduction reduction = Pass::reduction(k);
-            const double* const parts = buffer<double>(tensor, reduction.buffer) + item;
-            folded[k] = identity(reduction.combine);
-            for (i64 part = 0; part < tensor.parts[reduction.buffer]; ++part)
-                folded[k] = combine(reduction.combine, folded[k], parts[part * items]);
-        }
-        Pass::compute(step, tensor, arrays, item_at<Pass>(tensor, arrays, item), folded);
-    }
+    fold_items<Pass>(step, tensor, arrays, chunk * ITEMS, end, 1);
 }
 
 template <class Pass> void fold_model(const Step& step) {
@@ -529,7 +582,7 @@ struct Pass1 {
     using real = float;
     using Gradient = float;
     static constexpr Access ACCESS = DENSE;
-    static constexpr bool IS_TILED = false;
+    static constexpr bool IS_TILED = false, GUESSES = false;
     static constexpr int WIDTH = 256, CHUNK = 16384, UNROLL = 1;
     static constexpr int REDUCTIONS = 0, SLOTS = 1;
     static INLINE Reduction reduction(int k) {
@@ -542,7 +595,6 @@ struct Pass1 {
     Array<float> mom_array_;
     real initial_mom_;
     real lr_;
-    Array<float> grad_array_;
     real rho_;
     bool tensor_value_2_;
     Array<float> ms_array_;
@@ -552,6 +604,7 @@ struct Pass1 {
     Array<float> mg_array_;
     real initial_mg_;
     real epsilon_;
+    Array<float> grad_array_;
 
     INLINE Pass1(const Step& step, const Tensor& tensor, void* const* arrays) {
         param_array_ = array_of<float>(tensor.operands[0], tensor.layouts[0]);
@@ -560,7 +613,6 @@ struct Pass1 {
         mom_array_ = array_of<float>(tensor.operands[4], nullptr);
         initial_mom_ = real(tensor.values[2]);
         lr_ = real(tensor.values[3]);
-        grad_array_ = array_of<float>(arrays[0], tensor.layouts[1]);
         rho_ = real(tensor.values[4]);
         tensor_value_2_ = bool(tensor.values[5]);
         ms_array_ = array_of<float>(tensor.operands[2], nullptr);
@@ -570,53 +622,47 @@ struct Pass1 {
         mg_array_ = array_of<float>(tensor.operands[6], nullptr);
         initial_mg_ = real(tensor.values[9]);
         epsilon_ = real(tensor.values[10]);
+        grad_array_ = array_of<float>(arrays[0], tensor.layouts[1]);
     }
 
     static INLINE bool is_skipped(const Step& step) { return false; }
-    INLINE bool is_fast() const {
-        return param_array_.is_fast<WIDTH>() &&
-               mom_array_.is_fast<WIDTH>() &&
-               grad_array_.is_fast<WIDTH>() &&
-               ms_array_.is_fast<WIDTH>() &&
-               mg_array_.is_fast<WIDTH>();
-    }
 
-    struct Loaded {
-        Lanes<float, WIDTH> param_lanes_;
-        Lanes<float, WIDTH> mom_lanes_;
-        Lanes<float, WIDTH> grad_lanes_;
-        Lanes<float, WIDTH> ms_lanes_;
-        Lanes<float, WIDTH> mg_lanes_;
+    struct Inputs {
+        Loaded<float, WIDTH> param_lanes_;
+        Loaded<float, WIDTH> mom_lanes_;
+        Loaded<float, WIDTH> ms_lanes_;
+        Loaded<float, WIDTH> mg_lanes_;
+        Loaded<float, WIDTH> grad_lanes_;
     };
 
-    template <bool FAST> INLINE void load(const Place& at, Loaded& in) const {
-        read<FAST>(in.param_lanes_, param_array_, at.index, at.count);
-        read<FAST>(in.mom_lanes_, mom_array_, at.index, at.count);
-        read<FAST>(in.grad_lanes_, grad_array_, at.index, at.count);
-        read<FAST>(in.ms_lanes_, ms_array_, at.index, at.count);
-        read<FAST>(in.mg_lanes_, mg_array_, at.index, at.count);
+    template <bool FAST> INLINE void load(const Place& at, Inputs& in) const {
+        read<FAST>(in.param_lanes_, param_array_, at.index, at);
+        read<FAST>(in.mom_lanes_, mom_array_, at.index, at);
+        read<FAST>(in.ms_lanes_, ms_array_, at.index, at);
+        read<FAST>(in.mg_lanes_, mg_array_, at.index, at);
+        read<FAST>(in.grad_lanes_, grad_array_, at.index, at);
     }
 
-    template <bool FAST, class Add> INLINE void compute(const Place& at, Loaded& in, Add add) const {
-        const float* const param_lanes_ = in.param_lanes_.data();
-        const float* const mom_lanes_ = in.mom_lanes_.data();
-        const float* const grad_lanes_ = in.grad_lanes_.data();
-        const float* const ms_lanes_ = in.ms_lanes_.data();
-        const float* const mg_lanes_ = in.mg_lanes_.data();
+    template <bool FAST, class Add> INLINE void compute(const Place& at, Inputs& in, Add add) const {
+        const auto param_lanes_ = in.param_lanes_.data();
+        const auto mom_lanes_ = in.mom_lanes_.data();
+        const auto ms_lanes_ = in.ms_lanes_.data();
+        const auto mg_lanes_ = in.mg_lanes_.data();
+        const auto grad_lanes_ = in.grad_lanes_.data();
         Lanes<float, WIDTH> param_output_;
-        float* const param_new_ = param_output_.destination(param_array_, at.index);
+        auto* const param_new_ = param_output_.destination(param_array_, at.index);
         Lanes<float, WIDTH> ms_output_;
-        float* const ms_new_ = ms_output_.destination(ms_array_, at.index);
+        auto* const ms_new_ = ms_output_.destination(ms_array_, at.index);
         Lanes<float, WIDTH> mom_output_;
-        float* const mom_new_ = mom_output_.destination(mom_array_, at.index);
+        auto* const mom_new_ = mom_output_.destination(mom_array_, at.index);
         Lanes<float, WIDTH> mg_output_;
-        float* const mg_new_ = mg_output_.destination(mg_array_, at.index);
+        auto* const mg_new_ = mg_output_.destination(mg_array_, at.index);
         FOR_LANES(lane, WIDTH, at.count) {
             const real param_ = decode<real>(param_lanes_[lane]);
             const real mom_ = decode<real>(mom_lanes_[lane]);
-            const real grad_ = decode<real>(grad_lanes_[lane]);
             const real ms_ = decode<real>(ms_lanes_[lane]);
             const real mg_ = decode<real>(mg_lanes_[lane]);
+            const real grad_ = decode<real>(grad_lanes_[lane]);
             const real mom_2_ = choose(tensor_value_, mom_, initial_mom_);
             const real ms_2_ = choose(tensor_value_2_, ms_, initial_ms_);
             const real t_ = tensor_value_3_ * grad_;
@@ -626,15 +672,15 @@ struct Pass1 {
             const real variance_ = maximum(ms_3_ - mg_3_ * mg_3_, 0.0f);
             const real mom_3_ = momentum_ * mom_2_ + lr_ * grad_ / sqrt(variance_ + epsilon_);
             const real param_2_ = param_ - mom_3_;
-            param_new_[lane] = encode<float>(param_2_);
-            ms_new_[lane] = encode<float>(ms_3_);
-            mom_new_[lane] = encode<float>(mom_3_);
-            mg_new_[lane] = encode<float>(mg_3_);
+            param_new_[lane] = held<float>(param_2_);
+            ms_new_[lane] = held<float>(ms_3_);
+            mom_new_[lane] = held<float>(mom_3_);
+            mg_new_[lane] = held<float>(mg_3_);
         }
-        write<FAST>(param_output_, param_array_, at.index, at.count);
-        write<FAST>(ms_output_, ms_array_, at.index, at.count);
-        write<FAST>(mom_output_, mom_array_, at.index, at.count);
-        write<FAST>(mg_output_, mg_array_, at.index, at.count);
+        write<FAST>(param_output_, param_array_, at.index, at);
+        write<FAST>(ms_output_, ms_array_, at.index, at);
+        write<FAST>(mom_output_, mom_array_, at.index, at);
+        write<FAST>(mg_output_, mg_array_, at.index, at);
     }
 };
 
@@ -683,5 +729,6 @@ extern "C" void optgen_run(const Step* step, const Launch* launches, i64 count, 
 #undef FOR_LANES
 #undef FOR_SOME
 #undef FOR_REDUCTIONS
+#undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: 09e0ee3b1ee29cd3
+// optgen replaces this file only while it is unedited: 8ae2ae4ddd1d0a66

@@ -14,28 +14,34 @@ SOURCE = '''\
 optimizer tpu_ftrl:
     """Follow the regularized leader, which leaves many weights at exactly zero (McMahan et al., 2013).
 
-    Follows TensorFlow's FtrlParameters for TPU embeddings, except that a rate of 0 changes nothing.
+    Follows TensorFlow's FtrlParameters for TPU embeddings, except that a step which would divide by a rate of 0
+    changes nothing.
     """
     hyper lr = 1e-3 in [0, inf)
     hyper l1 = 0 in [0, inf)  # a weight is zero while its linear term is within this
     hyper l2 = 0 in [0, inf)  # the strength of an L2 penalty
-    hyper lr_power = -0.5 in (-inf, 0]  # each weight's rate is lr * accumulators ** lr_power
+    hyper lr_power = -0.5 in (-inf, 0]  # each weight's rate is lr / (accumulators ** -lr_power + beta)
     hyper initial_accum = 0.1 in [0, inf)
     hyper initial_linear = 0
+    hyper beta = 0 in [0, inf)  # keeps the first rates from being too high
+    option multiply_linear_by_lr = false  # keeps the linear term times the rate, which suits a warm-up
     default lazy = true
     state accumulators = initial_accum
     state linears = initial_linear
 
-    if lr > 0:
+    if multiply_linear_by_lr or lr > 0:
+        scale = lr if multiply_linear_by_lr else 1  # of the linear term
+        per_rate = 1 if multiply_linear_by_lr else 1 / lr
         old = accumulators ** -lr_power
         accumulators += grad ** 2
         new = accumulators ** -lr_power
-        linears += grad - 1 / lr * (new - old) * param
-        param = 0 if abs(linears) <= l1 else (sign(linears) * l1 - linears) / (1 / lr * new + 2 * l2)
+        linears += scale * grad - per_rate * (new - old) * param
+        quadratic = per_rate * (new + beta) + 2 * l2 * scale
+        param = 0 if abs(linears) <= l1 * scale else (sign(linears) * (l1 * scale) - linears) / quadratic
 '''
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_ftrl.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_ftrl.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 3c5088c23e59d8d9
+# optgen replaces this file only while it is unedited: 86de89942268b52e

@@ -36,14 +36,17 @@
 //   pass 0, per tensor
 //   pass 1, per element
 //
-// This variant: float32 parameters.
+// This variant: float32 parameters, multiply_linear_by_lr=False.
 
 #define INLINE __device__ __forceinline__
 #define OUTLINE inline __device__ __noinline__
-// Left alone, the compiler spends registers until too few loads are in flight to keep memory busy.
-#define KERNEL extern "C" __global__ void __launch_bounds__(256, 4)
+// So many blocks must fit a multiprocessor. Left alone, the compiler spends registers until too few loads are in
+// flight to keep memory busy.
+#define KERNEL(blocks) extern "C" __global__ void __launch_bounds__(256, blocks)
 #define FOR_LANES(i, most, count) _Pragma("unroll") for (int i = 0; i < (most); ++i)
 #define FOR_SOME(i, most, count) FOR_LANES(i, most, count) if (i < (count))
+#define FOR_REDUCTIONS(k, wanted) FOR_LANES(k, Pass::REDUCTIONS, 0) if (Pass::reduction(k).level == wanted)
+#define IN_BATCHES _Pragma("unroll 8")
 
 namespace optgen {
 
@@ -60,9 +63,9 @@ struct Tensor {
     i64 first_chunk[4];  // the chunks of all tensors before it: element, row, column, matrix
     void* operands[6];  // the param and the state
     const i64* layouts[2];  // null where elements are consecutive
-    double values[9];  // scratch: what a tensor pass exports
+    double values[10];  // scratch: what a tensor pass exports
     double facts[1];  // numbers from its shape
-    void* buffers[1];  // scratch: partial results, as [part][value], and exports
+    void* buffers[1];  // scratch: partial results, and exports
     i64 parts[1];  // of each buffer of partial results
     i64 first_position;  // of its first element in the whole tensor, if it is a shard
     i64 tile_rows;
@@ -99,6 +102,7 @@ constexpr int ARRAYS = 1;
 
 // The columns of Step::hypers.
 enum {
+    HYPER_beta,
     HYPER_initial_accum,
     HYPER_initial_linear,
     HYPER_l1,
@@ -118,9 +122,10 @@ struct Reduction {
     Combine combine;
     bool squares;
     int buffer;
+    int local;  // which of a chunk's own buffers takes the place of that one; -1 for none
 };
 
-constexpr int THREADS = 256, WARP = 32, BLOCK = 32, MERGE_WIDTH = 4;
+constexpr int THREADS = 256, WARP = 32, BLOCK = 32;
 
 template <class To, class From> INLINE To bit_cast(const From x) {
     To result;
@@ -181,22 +186,8 @@ template <class real> INLINE real modulo(real x, real y) {
     return rest == 0 ? (y < 0 ? real(-0.0) : real(0)) : (rest < 0) != (y < 0) ? rest + y : rest;
 }
 
-// An exponent that is a setting is mostly a half, and a root costs far less than pow.
-template <class real, int WIDTH> INLINE void raise_lanes(real (&lanes)[WIDTH], real exponent, int count) {
-    const auto root = [](real x) { return sqrt(choose(x == -infinity<real>(), -x, x + real(0))); };
-    if (exponent == real(0.5)) {
-        FOR_LANES(lane, WIDTH, count) lanes[lane] = root(lanes[lane]);
-    } else if (exponent == real(-0.5)) {
-        FOR_LANES(lane, WIDTH, count) lanes[lane] = 1 / root(lanes[lane]);
-    } else {
-        FOR_LANES(lane, WIDTH, count) lanes[lane] = pow(lanes[lane], exponent);
-    }
-}
-
-INLINE double identity(Combine how) { return how == ADD ? 0 : how == MAX ? -infinity<double>() : infinity<double>(); }
-INLINE double combine(Combine how, double a, double b) {
-    return how == ADD ? a + b : how == MAX ? maximum(a, b) : minimum(a, b);
-}
+template <class real = double> INLINE real identity(Combine how) { return how == ADD ? 0 : how == MAX ? -infinity<real>() : infinity<real>(); }
+template <class real> INLINE real combine(Combine how, real a, real b) { return how == ADD ? a + b : how == MAX ? maximum(a, b) : minimum(a, b); }
 INLINE double accumulate(Reduction reduction, double total, double term) {
     return combine(reduction.combine, total, reduction.squares ? term * term : term);
 }
@@ -205,7 +196,7 @@ INLINE double accumulate(Reduction reduction, double total, double term) {
 template <class T> INLINE T widen(T x) { return x; }
 template <class T, class V> INLINE void narrow(T& stored, V x) { stored = T(x); }
 INLINE float widen(bfloat16 x) { return from_pattern<float>(u32(x) << 16); }
-template <class V> INLINE void narrow(bfloat16& stored, V x) { stored = bfloat16(pattern(x) >> 16); }
+template <class V> INLINE void narrow(bfloat16& stored, V x) { stored = bfloat16(pattern(float(x)) >> 16); }
 
 INLINE float widen(float16 x) {
 #ifdef __CUDA_ARCH__
@@ -264,13 +255,21 @@ OUTLINE Run run_at(const i64* layout, i64 index) {
     return run;
 }
 
-template <int WIDTH, class Visit> INLINE void for_offsets(const i64* layout, i64 index, int count, Visit visit) {
-    const i64 stride = layout[2];
+// Some elements of one row.
+struct Place {
+    i64 index;  // of the first, in the param and the state
+    int count, step = 1;  // they lie `step` apart
+    i64 matrix, row, column;  // indices of the values at those levels
+    u32 occurrence;  // how often the row has been updated in this step already
+};
+
+template <int WIDTH, class Visit> INLINE void for_offsets(const i64* layout, i64 index, const Place& at, Visit visit) {
+    const i64 stride = layout[2] * at.step;
     Run run = {0, 0};
-    FOR_SOME(lane, WIDTH, count) {
-        if (run.length == 0) run = run_at(layout, index + lane);
+    FOR_SOME(lane, WIDTH, at.count) {
+        if (run.length <= 0) run = run_at(layout, index + lane * at.step);
         visit(lane, run.offset);
-        run = {run.offset + stride, run.length - 1};
+        run = {run.offset + stride, run.length - at.step};
     }
 }
 
@@ -288,28 +287,25 @@ template <class T> INLINE Array<T> array_of(void* data, const i64* layout) { ret
 template <class T> INLINE T* operand(const Tensor& tensor, int index) { return (T*)tensor.operands[index]; }
 template <class T> INLINE T* buffer(const Tensor& tensor, int index) { return (T*)tensor.buffers[index]; }
 
-// Each element's row-major index in the whole tensor, in two halves. It keys the noise.
+// Each element's row-major index in the whole tensor, in two halves. It keys the noise, so each repeat of an id
+// moves it on by 2^48.
 struct Positions {
     i64 first;
     const i64* layout;
 
     template <int WIDTH> INLINE bool is_fast() const { return first % WIDTH == 0; }  // so no lane carries into `high`
 
-    template <bool FAST, int WIDTH> INLINE void fill(u32 (&halves)[2][WIDTH], i64 index, int count) const {
-        const u32 low = u32(first + index), high = u32((first + index) >> 32);
-        FOR_LANES(lane, WIDTH, count) halves[0][lane] = low + lane, halves[1][lane] = high + (!FAST && low + lane < low);
+    template <bool FAST, int WIDTH> INLINE void fill(u32 (&halves)[2][WIDTH], const Place& at) const {
+        const u32 low = u32(first + at.index), repeat = at.occurrence << 16, high = u32((first + at.index) >> 32) + repeat;
+        FOR_LANES(lane, WIDTH, at.count) {
+            halves[0][lane] = low + lane * at.step;
+            halves[1][lane] = high + (!FAST && halves[0][lane] < low);
+        }
         if (!is_strided(layout)) return;
-        for_offsets<WIDTH>(layout, index, count, [&](int lane, i64 offset) {
-            halves[0][lane] = u32(first + offset), halves[1][lane] = u32((first + offset) >> 32);
+        for_offsets<WIDTH>(layout, at.index, at, [&](int lane, i64 offset) {
+            halves[0][lane] = u32(first + offset), halves[1][lane] = u32((first + offset) >> 32) + repeat;
         });
     }
-};
-
-// Some consecutive elements of one row.
-struct Place {
-    i64 index;  // of the first, in the param and the state
-    int count;
-    i64 matrix, row, column;  // indices of the values at those levels
 };
 
 // One value of a level coarser than the element.
@@ -325,6 +321,22 @@ INLINE i64 item_count(const Tensor& tensor, Level level) {
     return level == TENSOR ? 1 : tensor.batch * items_per_matrix(tensor, level);
 }
 
+// The partial results of one value.
+struct Parts {
+    double* first;
+    i64 stride;
+
+    INLINE double& operator[](i64 part) const { return first[part * stride]; }
+};
+
+// A row's or a column's lie as [part][value], so that neighbouring threads touch neighbouring ones. The others lie
+// as [value][part].
+INLINE Parts parts_of(const Tensor& tensor, Reduction reduction, i64 matrix, i64 within) {
+    const bool is_line = reduction.level == ROW || reduction.level == COLUMN;
+    const i64 per_matrix = is_line ? items_per_matrix(tensor, reduction.level) : tensor.parts[reduction.buffer];
+    return {buffer<double>(tensor, reduction.buffer) + matrix * per_matrix + within, is_line ? tensor.batch * per_matrix : 1};
+}
+
 INLINE i64 owner_of(const Step& step, Level level, i64 chunk) {
     i64 low = 0, high = step.tensor_count;
     while (high - low > 1) {
@@ -334,14 +346,59 @@ INLINE i64 owner_of(const Step& step, Level level, i64 chunk) {
     return low;
 }
 
-// ---- Lanes: one thread's WIDTH consecutive elements, in registers. FAST ones move in vectors of up to 16 bytes.
+// ---- Lanes: one thread's WIDTH elements, in registers
+//
+// They move as vectors of up to 16 bytes where their array allows that, and else one by one. FAST says that all do.
+
+// A value as a lane holds it on its way to memory. A byte stays in its word, since cutting it out would only cost time.
+template <class T, class V> INLINE auto held(V x) {
+    if constexpr (sizeof(T) == 1) return u32(x);
+    else return encode<T>(x);
+}
 
 template <class T, int WIDTH> struct Lanes {
-    T elements[WIDTH];
+    decltype(held<T>(0u)) elements[WIDTH];
 
-    INLINE T* data() { return elements; }
-    INLINE T* own() { return elements; }
-    INLINE T* destination(Array<T>, i64) { return elements; }
+    INLINE auto* own() { return elements; }
+    INLINE auto* destination(Array<T>, i64) { return elements; }
+};
+
+// Extended to a word. Spelled in PTX, or the compiler takes it from the word anew for each use.
+template <class T> INLINE u32 byte_of(u32 word, int index) {
+#ifdef __CUDA_ARCH__
+    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(T(-1) < 0 ? 0x8880 + 0x1111 * index : 0x4440 + index));
+    return word;
+#else
+    return T(word >> 8 * index);
+#endif
+}
+
+// The neighbouring narrow elements that fill a word.
+INLINE u32 word_of(const u32* bytes) {
+    return __byte_perm(__byte_perm(bytes[0], bytes[1], 0x40), __byte_perm(bytes[2], bytes[3], 0x40), 0x5410);
+}
+template <class T> INLINE u32 word_of(const T* halves) { return u32((unsigned short)halves[1]) << 16 | (unsigned short)halves[0]; }
+
+// Loaded lanes stay packed until they are used, since unpacking them would wait for the load.
+template <class T, int WIDTH> struct Loaded {
+    static constexpr int WORDS = sizeof(T) * WIDTH / 4, VECTOR = WORDS < 4 ? WORDS : 4;
+    u32 words[WORDS];
+
+    INLINE const Loaded& data() const { return *this; }
+
+    INLINE auto operator[](int lane) const {
+        if constexpr (sizeof(T) >= 4) return bit_cast<Lanes<T, WIDTH>>(*this).elements[lane];
+        else if constexpr (sizeof(T) == 2) return T(words[lane / 2] >> lane % 2 * 16);
+        else return byte_of<T>(words[lane / 4], lane % 4);
+    }
+
+    INLINE void pack(const Lanes<T, WIDTH>& lanes) {
+        if constexpr (sizeof(T) >= 4) {
+            *this = bit_cast<Loaded>(lanes);
+        } else {
+            FOR_LANES(k, WORDS, 0) words[k] = word_of(lanes.elements + k * 4 / sizeof(T));
+        }
+    }
 };
 
 // Spelled in PTX, because the compiler splits a vector access whose lanes are narrower than a word.
@@ -364,72 +421,112 @@ template <int COUNT> INLINE void load_words(u32* to, const void* from);
 template <int COUNT> INLINE void store_words(void* to, const u32* from);
 #endif
 
-template <int BYTES> struct Words {
-    static constexpr int COUNT = BYTES / 4, VECTOR = COUNT < 4 ? COUNT : 4;
-    u32 words[COUNT];
-};
+template <int WIDTH, class T> INLINE bool is_vector(Array<T> array, i64 index, const Place& at) {
+    return at.count == WIDTH && at.step == 1 && Array<T>{array.data + index, array.layout}.template is_fast<WIDTH>();
+}
 
-template <bool FAST, class T, int WIDTH> INLINE void read(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, int count) {
+template <bool FAST, class T, int WIDTH> INLINE void read(Loaded<T, WIDTH>& loaded, Array<T> array, i64 index, const Place& at) {
+    constexpr int VECTOR = Loaded<T, WIDTH>::VECTOR, VECTORS = Loaded<T, WIDTH>::WORDS / VECTOR;
     const T* const first = array.data + index;
-    if constexpr (FAST) {
-        using Raw = Words<sizeof(T) * WIDTH>;
-        Raw raw;
-        FOR_LANES(k, Raw::COUNT / Raw::VECTOR, 0) load_words<Raw::VECTOR>(raw.words + 4 * k, (const u32*)first + 4 * k);
-        if constexpr (sizeof(T) >= 4) lanes = bit_cast<Lanes<T, WIDTH>>(raw);
-        else FOR_LANES(lane, WIDTH, 0) lanes.elements[lane] = T(raw.words[lane * sizeof(T) / 4] >> lane * sizeof(T) % 4 * 8);
+    if (FAST || is_vector<WIDTH>(array, index, at)) {
+        FOR_LANES(k, VECTORS, 0) load_words<VECTOR>(loaded.words + 4 * k, (const u32*)first + 4 * k);
+        return;
+    }
+    Lanes<T, WIDTH> lanes = {};
+    if (is_strided(array.layout)) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { lanes.elements[lane] = array.data[offset]; });
+    else FOR_SOME(lane, WIDTH, at.count) lanes.elements[lane] = first[lane * at.step];
+    loaded.pack(lanes);
+}
+
+template <bool FAST, class T, int WIDTH> INLINE void write(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, const Place& at) {
+    constexpr int VECTOR = Loaded<T, WIDTH>::VECTOR, VECTORS = Loaded<T, WIDTH>::WORDS / VECTOR;
+    T* const first = array.data + index;
+    if (FAST || is_vector<WIDTH>(array, index, at)) {
+        Loaded<T, WIDTH> packed;
+        packed.pack(lanes);
+        FOR_LANES(k, VECTORS, 0) store_words<VECTOR>((u32*)first + 4 * k, packed.words + 4 * k);
     } else if (is_strided(array.layout)) {
-        lanes = {};
-        for_offsets<WIDTH>(array.layout, index, count, [&](int lane, i64 at) { lanes.elements[lane] = array.data[at]; });
+        for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { array.data[offset] = lanes.elements[lane]; });
     } else {
-        FOR_LANES(lane, WIDTH, 0) lanes.elements[lane] = lane < count ? first[lane] : T();
+        FOR_SOME(lane, WIDTH, at.count) first[lane * at.step] = lanes.elements[lane];
     }
 }
 
-template <bool FAST, class T, int WIDTH> INLINE void write(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, int count) {
-    T* const first = array.data + index;
-    if constexpr (FAST) {
-        using Raw = Words<sizeof(T) * WIDTH>;
-        Raw raw = {};
-        if constexpr (sizeof(T) >= 4) raw = bit_cast<Raw>(lanes);
-        else FOR_LANES(lane, WIDTH, 0) raw.words[lane * sizeof(T) / 4] |= (u32(lanes.elements[lane]) & ~0u >> (32 - 8 * sizeof(T))) << lane * sizeof(T) % 4 * 8;
-        FOR_LANES(k, Raw::COUNT / Raw::VECTOR, 0) store_words<Raw::VECTOR>((u32*)first + 4 * k, raw.words + 4 * k);
-    } else if (is_strided(array.layout)) {
-        for_offsets<WIDTH>(array.layout, index, count, [&](int lane, i64 at) { array.data[at] = lanes.elements[lane]; });
-    } else {
-        FOR_SOME(lane, WIDTH, count) first[lane] = lanes.elements[lane];
-    }
+template <class T, int WIDTH, class Lane> INLINE void fill(Loaded<T, WIDTH>& loaded, int, Lane value_at) {
+    Lanes<T, WIDTH> lanes;
+    FOR_LANES(lane, WIDTH, 0) lanes.elements[lane] = value_at(lane);
+    loaded.pack(lanes);
+}
+
+template <class real, int WIDTH, class Function> INLINE void map_lanes(real (&x)[WIDTH], real (&y)[WIDTH], int, Function function) {
+    FOR_LANES(lane, WIDTH, 0) x[lane] = function(x[lane], y[lane]);
 }
 
 // The mask of the `size` neighbouring threads that this one is among; `size` is a power of two up to a warp.
 INLINE u32 team_mask(int size) { return 0xFFFFFFFFu >> (WARP - size) << (threadIdx.x % WARP & -size); }
 
-// Runs the rule on loaded elements, and calls add(reduction, lane, term) for each term.
-template <bool FAST, class Pass, class Add>
-INLINE void update(const Pass& pass, const Tensor& tensor, void* const* arrays, Place at, typename Pass::Loaded& in, Add add) {
-    pass.template compute<FAST>(at, in, add);
+// An exponent that is a setting is mostly a half, and a root costs far less than pow.
+template <class real, int WIDTH> INLINE void raise_lanes(real (&lanes)[WIDTH], real exponent, int count) {
+    const auto root = [](real x) { return sqrt(choose(x == -infinity<real>(), -x, x + real(0))); };
+    if (exponent == real(0.5)) {
+        FOR_LANES(lane, WIDTH, count) lanes[lane] = root(lanes[lane]);
+    } else if (exponent == real(-0.5)) {
+        FOR_LANES(lane, WIDTH, count) lanes[lane] = 1 / root(lanes[lane]);
+    } else {
+        map_lanes(lanes, lanes, count, [=](real x, real) { return pow(x, exponent); });
+    }
+}
+
+// Moves on to the row's next gradient, where repeated ids are applied one by one.
+template <class Pass> INLINE bool next_occurrence(const Tensor& tensor, void* const* arrays, Place& at) {
+    return false;
 }
 
 template <class Pass> INLINE Item item_at(const Tensor& tensor, void* const* arrays, i64 index) {
     const i64 per_matrix = items_per_matrix(tensor, Pass::LEVEL), matrix = index / per_matrix;
-    return {index, matrix, index - matrix * per_matrix, index};
+    Item item = {index, matrix, index - matrix * per_matrix, index};
+    return item;
 }
 
-// ---- One block of a pass
+// Folds every `team`th partial result of one value, starting from the `first`.
+INLINE double fold_parts(const Tensor& tensor, Reduction reduction, const Item& item, i64 first, int team) {
+    const Parts parts = parts_of(tensor, reduction, item.matrix, item.within);
+    double total = identity(reduction.combine);
+    IN_BATCHES for (i64 part = first; part < tensor.parts[reduction.buffer]; part += team) total = combine(reduction.combine, total, parts[part]);
+    return total;
+}
 
-#define FOR_REDUCTIONS(k, wanted) \
-    _Pragma("unroll") for (int k = 0; k < Pass::REDUCTIONS; ++k) if (Pass::reduction(k).level == wanted)
+// Computes every `team`th of these values of a level.
+template <class Pass> INLINE void fold_items(const Step& step, Tensor& tensor, void* const* arrays, i64 first, i64 end, int team) {
+    for (i64 index = first; index < end; index += team) {
+        const Item item = item_at<Pass>(tensor, arrays, index);
+        double folded[Pass::SLOTS];
+        FOR_REDUCTIONS(k, Pass::LEVEL) folded[k] = fold_parts(tensor, Pass::reduction(k), item, 0, 1);
+        Pass::compute(step, tensor, arrays, item, folded);
+    }
+}
 
-INLINE double combine_team(Combine how, double value, int size) {
-    for (int distance = size / 2; distance; distance /= 2)
-        value = combine(how, value, __shfl_xor_sync(team_mask(size), value, distance));
+// ---- Running totals
+//
+// Most GPUs are 64 times slower in float64. So a float32 rule adds its terms in float32, in short runs, and takes
+// float64 only for each run's total, and for terms that float32 would overflow or underflow on. Which way a term goes
+// depends on the values and the shape alone.
+
+constexpr int RUN_ROWS = 32;  // a float32 total never covers more rows than these
+
+template <class real> INLINE real combine_team(Combine how, real value, int size) {
+    if (size == WARP) {
+        FOR_LANES(k, 5, 0) value = combine(how, value, __shfl_xor_sync(0xFFFFFFFFu, value, WARP / 2 >> k));
+        return value;
+    }
+    for (int distance = size / 2; distance; distance /= 2) value = combine(how, value, __shfl_xor_sync(team_mask(size), value, distance));
     return value;
 }
 
 // Threads whose numbers are equal modulo `items` hold parts of one value; the first `items` threads get the results.
-INLINE double combine_block(Combine how, double value, int items) {
+// Within a warp, the parts are already combined.
+INLINE double combine_warps(Combine how, double value, int items) {
     __shared__ double parts[THREADS];
-    for (int distance = WARP / 2; distance >= items; distance /= 2)
-        value = combine(how, value, __shfl_xor_sync(0xFFFFFFFFu, value, distance));
     parts[threadIdx.x] = value;
     __syncthreads();
     const int stride = maximum(items, WARP);
@@ -439,48 +536,152 @@ INLINE double combine_block(Combine how, double value, int items) {
     return value;
 }
 
-// A thread's running totals: one for each of its columns, or else just the first.
+INLINE double combine_block(Combine how, double value, int items) {
+    for (int distance = WARP / 2; distance >= items; distance /= 2) value = combine(how, value, __shfl_xor_sync(0xFFFFFFFFu, value, distance));
+    return combine_warps(how, value, items);
+}
+
+// A thread's totals. Each is the sum of a narrow part, in the rule's dtype, and a wide part in float64. A reduction
+// per column has a total for each lane, whose wide part is in memory: `columns(k, lane)`.
 template <class Pass> struct Totals {
-    double of[Pass::SLOTS][Pass::WIDTH];
+    using real = typename Pass::real;
+    using Terms = real[Pass::WIDTH];
+
+    real narrow[Pass::SLOTS][Pass::WIDTH];
+    double wide[Pass::SLOTS];
+    bool has_wide[Pass::SLOTS];
+
+    static INLINE Combine how(int k) { return Pass::reduction(k).combine; }
+    static INLINE bool may_need_wide(int k) { return sizeof(real) == 4 && how(k) == ADD; }
 
     template <Level LEVEL> INLINE void reset() {
-        FOR_REDUCTIONS(k, LEVEL) FOR_LANES(lane, Pass::WIDTH, 0) of[k][lane] = identity(Pass::reduction(k).combine);
+        FOR_REDUCTIONS(k, LEVEL) {
+            FOR_LANES(lane, Pass::WIDTH, 0) narrow[k][lane] = identity<real>(how(k));
+            wide[k] = 0, has_wide[k] = false;
+        }
     }
 
-    INLINE void add(int k, int lane, double term) {
-        double& total = of[k][Pass::reduction(k).level == COLUMN ? lane : 0];
-        total = accumulate(Pass::reduction(k), total, term);
+    static INLINE real with_term(int k, real total, real term) {
+        if (!Pass::reduction(k).squares) return combine(how(k), total, term);
+        return sizeof(real) == 4 ? real(fmaf(term, term, total)) : total + term * term;
+    }
+
+    // Lanes past the count hold the identity.
+    template <class Columns> INLINE void add(int k, const Terms& terms, int count, Columns columns) {
+        const Reduction reduction = Pass::reduction(k);
+        if (reduction.level != COLUMN) {
+            real sum = identity<real>(how(k));
+            FOR_LANES(lane, Pass::WIDTH, 0) sum = with_term(k, sum, terms[lane]);
+            if (!may_need_wide(k) || is_moderate(k, sum) || (reduction.squares && are_zero(terms))) {
+                narrow[k][0] = combine(how(k), narrow[k][0], sum);
+            } else {
+                FOR_LANES(lane, Pass::WIDTH, 0) wide[k] = accumulate(reduction, wide[k], terms[lane]);
+                has_wide[k] = true;
+            }
+        } else if (!may_need_wide(k) || are_moderate(k, terms)) {
+            FOR_LANES(lane, Pass::WIDTH, 0) narrow[k][lane] = with_term(k, narrow[k][lane], terms[lane]);
+        } else {
+            end_columns(k, count, columns);
+            FOR_SOME(lane, Pass::WIDTH, count) columns(k, lane) = accumulate(reduction, columns(k, lane), terms[lane]);
+        }
+    }
+
+    // A thousand such sums cannot overflow, and squares that have underflowed in one are negligible beside it.
+    static INLINE bool is_moderate(int k, real sum) { return fabs(sum) < 0x1p116f && (!Pass::reduction(k).squares || sum > 0x1p-100f); }
+
+    static INLINE bool are_zero(const Terms& terms) {
+        u32 any = 0;
+        FOR_LANES(lane, Pass::WIDTH, 0) any |= pattern(terms[lane]);
+        return any << 1 == 0;
+    }
+
+    // The same for each term by itself, from its bits without the sign. Less one, those of a zero are the largest.
+    static INLINE bool are_moderate(int k, const Terms& terms) {
+        u32 least = ~0u, most = 0;
+        FOR_LANES(lane, Pass::WIDTH, 0) least = minimum(least, (pattern(terms[lane]) << 1) - 1), most = maximum(most, pattern(terms[lane]) << 1);
+        if (!Pass::reduction(k).squares) return most < pattern(0x1p116f) << 1;
+        return most < pattern(0x1p58f) << 1 && least >= pattern(0x1p-63f) << 1;
+    }
+
+    // These two move the narrow part into the wide one.
+    template <class Columns> INLINE void end_columns(int k, int count, Columns columns) {
+        if (has_wide[k]) FOR_SOME(lane, Pass::WIDTH, count) columns(k, lane) = combine<double>(how(k), columns(k, lane), narrow[k][lane]);
+        if (!has_wide[k]) FOR_SOME(lane, Pass::WIDTH, count) columns(k, lane) = narrow[k][lane];
+        FOR_LANES(lane, Pass::WIDTH, 0) narrow[k][lane] = identity<real>(how(k));
+        has_wide[k] = true;
+    }
+
+    INLINE void end_run() {
+        FOR_REDUCTIONS(k, TENSOR) if (may_need_wide(k)) wide[k] += narrow[k][0], narrow[k][0] = 0, has_wide[k] = true;
+    }
+
+    // Of a team of threads, each of which gets it.
+    INLINE double result(int k, int team) const {
+        if (may_need_wide(k) && (team == WARP ? __any_sync(0xFFFFFFFFu, has_wide[k]) : __any_sync(team_mask(team), has_wide[k])))
+            return combine_team(ADD, wide[k] + narrow[k][0], team);
+        return combine_team(how(k), narrow[k][0], team);
     }
 };
 
-// Takes ROUNDS places at once: all their loads are in flight before the first is needed.
-template <bool FAST, int ROUNDS, class Pass, class Locate, class Finish>
-INLINE void visit(const Pass& pass, const Tensor& tensor, void* const* arrays, Totals<Pass>& totals, Locate locate, Finish finish) {
-    Place at[ROUNDS];
-    typename Pass::Loaded in[ROUNDS];
-    FOR_LANES(round, ROUNDS, 0) at[round] = locate(round);
-    FOR_LANES(round, ROUNDS, 0) if (at[round].count) pass.template load<FAST>(at[round], in[round]);
-    FOR_LANES(round, ROUNDS, 0) {
-        const auto add = [&](int k, int lane, double term) {
-            if (FAST || lane < at[round].count) totals.add(k, lane, term);
-        };
-        if (at[round].count) update<FAST>(pass, tensor, arrays, at[round], in[round], add);
-        finish(round);
+// ---- One block of a pass
+
+// Runs the rule on loaded elements, and adds their terms to the totals. After a wrong guess it has changed nothing,
+// and returns false.
+template <bool FAST, class Pass, class Columns>
+INLINE bool update(const Pass& pass, const Place& at, typename Pass::Inputs& in, Totals<Pass>& totals, Columns columns) {
+    typename Pass::real terms[Pass::SLOTS][Pass::WIDTH];
+    const auto add = [&](int k, int lane, typename Pass::real term) {
+        terms[k][lane] = FAST || lane < at.count ? term : identity<typename Pass::real>(Pass::reduction(k).combine);
+    };
+    if constexpr (FAST && Pass::GUESSES) {
+        if (!pass.template guess<FAST>(at, in, add)) return false;
+    } else {
+        pass.template compute<FAST>(at, in, add);
     }
+    FOR_LANES(k, Pass::REDUCTIONS, 0) totals.add(k, terms[k], at.count, columns);
+    return true;
 }
 
-template <bool FAST, class Pass> INLINE void sweep_flat(const Pass& pass, const Tensor& tensor, i64 chunk, Totals<Pass>& totals) {
-    constexpr int ROUNDS = FAST ? Pass::UNROLL : 1, SPAN = THREADS * Pass::WIDTH;
+// The general path is longer, so it is unrolled less.
+template <bool FAST, class Pass> constexpr int ROUNDS = FAST ? Pass::UNROLL : (Pass::UNROLL + 1) / 2;
+
+// Takes ROUNDS places at once: all their loads are in flight before the first is needed. Returns how many it has
+// finished, which is fewer only after a wrong guess.
+template <bool FAST, class Pass, class Locate, class Columns, class Finish>
+INLINE int visit(const Pass& pass, const Tensor& tensor, void* const* arrays, Totals<Pass>& totals, Locate locate, Columns columns, Finish finish) {
+    constexpr int COUNT = ROUNDS<FAST, Pass>;
+    Place at[COUNT];
+    typename Pass::Inputs in[COUNT];
+    FOR_LANES(round, COUNT, 0) at[round] = locate(round);
+    FOR_LANES(round, COUNT, 0) if (at[round].count) pass.template load<FAST>(at[round], in[round]);
+    FOR_LANES(round, COUNT, 0) {
+        while (at[round].count) {
+            if (!update<FAST>(pass, at[round], in[round], totals, columns)) return round;
+            if (Pass::ACCESS == REPEATED) totals.end_run();
+            if (!next_occurrence<Pass>(tensor, arrays, at[round])) break;
+            pass.template load<FAST>(at[round], in[round]);
+        }
+        finish(round);
+    }
+    return COUNT;
+}
+
+// Goes on from this offset into the chunk, and returns the one at which it has stopped.
+template <bool FAST, class Pass> INLINE int sweep_flat(const Pass& pass, const Tensor& tensor, i64 chunk, int offset, Totals<Pass>& totals) {
+    constexpr int SPAN = THREADS * Pass::WIDTH;
     const i64 first = chunk * Pass::CHUNK;
     const int length = int(minimum<i64>(tensor.columns - first, Pass::CHUNK));
+    double no_column;
 #pragma unroll 1
-    for (int offset = threadIdx.x * Pass::WIDTH; offset < length; offset += ROUNDS * SPAN) {
+    for (; offset < length; offset += ROUNDS<FAST, Pass> * SPAN) {
         const auto locate = [&](int round) {
             const int start = offset + round * SPAN;
-            return Place{first + start, start >= length ? 0 : FAST ? Pass::WIDTH : minimum(length - start, Pass::WIDTH)};
+            return Place{first + u32(start), start >= length ? 0 : FAST ? Pass::WIDTH : minimum(length - start, Pass::WIDTH)};
         };
-        visit<FAST, ROUNDS>(pass, tensor, nullptr, totals, locate, [](int) {});
+        const int done = visit<FAST>(pass, tensor, nullptr, totals, locate, [&](int, int) -> double& { return no_column; }, [](int) {});
+        if (done < ROUNDS<FAST, Pass>) return offset + done * SPAN;
     }
+    return offset;
 }
 
 template <class Pass> INLINE void sweep(const Step& step, const Tensor& tensor, void* const* arrays, i64 chunk) {
@@ -491,30 +692,28 @@ template <class Pass> INLINE void sweep(const Step& step, const Tensor& tensor, 
     const bool is_whole = tensor.columns % Pass::WIDTH == 0 || (!Pass::IS_TILED && (chunk + 1) * Pass::CHUNK <= tensor.columns);
     const bool is_fast = is_whole && pass.is_fast();
     if constexpr (!Pass::IS_TILED) {
-        if (is_fast) sweep_flat<true>(pass, tensor, chunk, totals);
-        else sweep_flat<false>(pass, tensor, chunk, totals);
+        int offset = threadIdx.x * Pass::WIDTH;
+        if (is_fast) offset = sweep_flat<true>(pass, tensor, chunk, offset, totals);
+        if (!is_fast || Pass::GUESSES) sweep_flat<false>(pass, tensor, chunk, offset, totals);
     }
     FOR_REDUCTIONS(k, TENSOR) {
-        const double part = combine_block(Pass::reduction(k).combine, totals.of[k][0], 1);
-        if (threadIdx.x == 0) buffer<double>(tensor, Pass::reduction(k).buffer)[chunk] = part;
+        const double part = combine_warps(Pass::reduction(k).combine, totals.result(k, WARP), 1);
+        if (threadIdx.x == 0) parts_of(tensor, Pass::reduction(k), 0, 0)[chunk] = part;
     }
 }
 
 template <class Pass> INLINE void fold(const Step& step, Tensor& tensor, void* const* arrays, i64 chunk) {
     const int team = int(tensor.teams[Pass::LEVEL == TENSOR ? 0 : Pass::LEVEL]), per_block = THREADS / team;
-    const i64 items = item_count(tensor, Pass::LEVEL), item = chunk * per_block + threadIdx.x % per_block;
+    const i64 index = chunk * per_block + threadIdx.x % per_block;
+    const bool exists = index < item_count(tensor, Pass::LEVEL);
+    const Item item = exists ? item_at<Pass>(tensor, arrays, index) : Item{};
     double folded[Pass::SLOTS];
     FOR_REDUCTIONS(k, Pass::LEVEL) {
         const Reduction reduction = Pass::reduction(k);
-        const double* const parts = buffer<double>(tensor, reduction.buffer) + item;
-        const i64 part_count = item < items ? tensor.parts[reduction.buffer] : 0;
-        folded[k] = identity(reduction.combine);
-#pragma unroll 8
-        for (i64 part = threadIdx.x / per_block; part < part_count; part += team)
-            folded[k] = combine(reduction.combine, folded[k], parts[part * items]);
+        folded[k] = exists ? fold_parts(tensor, reduction, item, threadIdx.x / per_block, team) : identity(reduction.combine);
         if (team > 1) folded[k] = combine_block(reduction.combine, folded[k], per_block);
     }
-    if (threadIdx.x < per_block && item < items) Pass::compute(step, tensor, arrays, item_at<Pass>(tensor, arrays, item), folded);
+    if (threadIdx.x < per_block && exists) Pass::compute(step, tensor, arrays, item, folded);
 }
 
 template <class Pass> INLINE void fold_model(const Step& step) {
@@ -552,18 +751,21 @@ struct Pass0 {
         const real initial_accum_ = hyper(step, tensor.group, HYPER_initial_accum);
         const real lr_power_ = hyper(step, tensor.group, HYPER_lr_power);
         const real l1_ = hyper(step, tensor.group, HYPER_l1);
+        const real beta_ = hyper(step, tensor.group, HYPER_beta);
         const real l2_ = hyper(step, tensor.group, HYPER_l2);
         const real step_ = decode<real>(operand<double>(tensor, 5)[item.stored]);
+        const real per_rate_ = 1.0 / lr_;
         const real step_2_ = step_ + 1.0;
         tensor.values[0] = 0.0 < lr_;
         tensor.values[1] = linears_initialized_ != 0.0;
         tensor.values[2] = initial_linear_;
-        tensor.values[3] = 1.0 / lr_;
+        tensor.values[3] = per_rate_;
         tensor.values[4] = accumulators_initialized_ != 0.0;
         tensor.values[5] = initial_accum_;
         tensor.values[6] = -lr_power_;
         tensor.values[7] = l1_;
-        tensor.values[8] = 2.0 * l2_;
+        tensor.values[8] = beta_;
+        tensor.values[9] = 2.0 * l2_;
         operand<double>(tensor, 1)[item.stored] = encode<double>(1.0);
         operand<double>(tensor, 3)[item.stored] = encode<double>(1.0);
         operand<double>(tensor, 5)[item.stored] = encode<double>(step_2_);
@@ -582,7 +784,7 @@ struct Pass1 {
     using real = float;
     using Gradient = float;
     static constexpr Access ACCESS = DENSE;
-    static constexpr bool IS_TILED = false;
+    static constexpr bool IS_TILED = false, GUESSES = false;
     static constexpr int WIDTH = 4, CHUNK = 2048, UNROLL = 1;
     static constexpr int REDUCTIONS = 0, SLOTS = 1;
     static INLINE Reduction reduction(int k) {
@@ -593,100 +795,102 @@ struct Pass1 {
     bool tensor_value_2_;
     Array<float> linears_array_;
     real initial_linear_;
-    Array<float> grad_array_;
-    real tensor_value_3_;
-    bool tensor_value_4_;
+    real per_rate_;
+    bool tensor_value_3_;
     Array<float> accumulators_array_;
     real initial_accum_;
-    real tensor_value_5_;
+    real tensor_value_4_;
     Array<float> param_array_;
     real l1_;
-    real tensor_value_6_;
+    real beta_;
+    real tensor_value_5_;
+    Array<float> grad_array_;
 
     INLINE Pass1(const Step& step, const Tensor& tensor, void* const* arrays) {
         tensor_value_ = bool(tensor.values[0]);
         tensor_value_2_ = bool(tensor.values[1]);
         linears_array_ = array_of<float>(tensor.operands[4], nullptr);
         initial_linear_ = real(tensor.values[2]);
-        grad_array_ = array_of<float>(arrays[0], tensor.layouts[1]);
-        tensor_value_3_ = real(tensor.values[3]);
-        tensor_value_4_ = bool(tensor.values[4]);
+        per_rate_ = real(tensor.values[3]);
+        tensor_value_3_ = bool(tensor.values[4]);
         accumulators_array_ = array_of<float>(tensor.operands[2], nullptr);
         initial_accum_ = real(tensor.values[5]);
-        tensor_value_5_ = real(tensor.values[6]);
+        tensor_value_4_ = real(tensor.values[6]);
         param_array_ = array_of<float>(tensor.operands[0], tensor.layouts[0]);
         l1_ = real(tensor.values[7]);
-        tensor_value_6_ = real(tensor.values[8]);
+        beta_ = real(tensor.values[8]);
+        tensor_value_5_ = real(tensor.values[9]);
+        grad_array_ = array_of<float>(arrays[0], tensor.layouts[1]);
     }
 
     static INLINE bool is_skipped(const Step& step) { return false; }
     INLINE bool is_fast() const {
         return linears_array_.is_fast<WIDTH>() &&
-               grad_array_.is_fast<WIDTH>() &&
                accumulators_array_.is_fast<WIDTH>() &&
-               param_array_.is_fast<WIDTH>();
+               param_array_.is_fast<WIDTH>() &&
+               grad_array_.is_fast<WIDTH>();
     }
 
-    struct Loaded {
-        Lanes<float, WIDTH> linears_lanes_;
-        Lanes<float, WIDTH> grad_lanes_;
-        Lanes<float, WIDTH> accumulators_lanes_;
-        Lanes<float, WIDTH> param_lanes_;
+    struct Inputs {
+        Loaded<float, WIDTH> linears_lanes_;
+        Loaded<float, WIDTH> accumulators_lanes_;
+        Loaded<float, WIDTH> param_lanes_;
+        Loaded<float, WIDTH> grad_lanes_;
     };
 
-    template <bool FAST> INLINE void load(const Place& at, Loaded& in) const {
-        read<FAST>(in.linears_lanes_, linears_array_, at.index, at.count);
-        read<FAST>(in.grad_lanes_, grad_array_, at.index, at.count);
-        read<FAST>(in.accumulators_lanes_, accumulators_array_, at.index, at.count);
-        read<FAST>(in.param_lanes_, param_array_, at.index, at.count);
+    template <bool FAST> INLINE void load(const Place& at, Inputs& in) const {
+        read<FAST>(in.linears_lanes_, linears_array_, at.index, at);
+        read<FAST>(in.accumulators_lanes_, accumulators_array_, at.index, at);
+        read<FAST>(in.param_lanes_, param_array_, at.index, at);
+        read<FAST>(in.grad_lanes_, grad_array_, at.index, at);
     }
 
-    template <bool FAST, class Add> INLINE void compute(const Place& at, Loaded& in, Add add) const {
-        const float* const linears_lanes_ = in.linears_lanes_.data();
-        const float* const grad_lanes_ = in.grad_lanes_.data();
-        const float* const accumulators_lanes_ = in.accumulators_lanes_.data();
-        const float* const param_lanes_ = in.param_lanes_.data();
+    template <bool FAST, class Add> INLINE void compute(const Place& at, Inputs& in, Add add) const {
+        const auto linears_lanes_ = in.linears_lanes_.data();
+        const auto accumulators_lanes_ = in.accumulators_lanes_.data();
+        const auto param_lanes_ = in.param_lanes_.data();
+        const auto grad_lanes_ = in.grad_lanes_.data();
         Lanes<float, WIDTH> param_output_;
-        float* const param_new_ = param_output_.destination(param_array_, at.index);
+        auto* const param_new_ = param_output_.destination(param_array_, at.index);
         Lanes<float, WIDTH> accumulators_output_;
-        float* const accumulators_new_ = accumulators_output_.destination(accumulators_array_, at.index);
+        auto* const accumulators_new_ = accumulators_output_.destination(accumulators_array_, at.index);
         Lanes<float, WIDTH> linears_output_;
-        float* const linears_new_ = linears_output_.destination(linears_array_, at.index);
+        auto* const linears_new_ = linears_output_.destination(linears_array_, at.index);
         real carried_[WIDTH];
         real carried_2_[WIDTH];
         real carried_3_[WIDTH];
         real carried_4_[WIDTH];
         FOR_LANES(lane, WIDTH, at.count) {
             const real linears_ = decode<real>(linears_lanes_[lane]);
-            const real grad_ = decode<real>(grad_lanes_[lane]);
             const real accumulators_ = decode<real>(accumulators_lanes_[lane]);
+            const real grad_ = decode<real>(grad_lanes_[lane]);
             const real linears_2_ = choose(tensor_value_2_, linears_, initial_linear_);
-            const real accumulators_2_ = choose(tensor_value_4_, accumulators_, initial_accum_);
+            const real accumulators_2_ = choose(tensor_value_3_, accumulators_, initial_accum_);
             const real accumulators_3_ = accumulators_2_ + grad_ * grad_;
             carried_[lane] = linears_2_;
             carried_2_[lane] = choose(tensor_value_, accumulators_3_, accumulators_2_);
             carried_3_[lane] = accumulators_3_;
             carried_4_[lane] = accumulators_2_;
         }
-        raise_lanes(carried_3_, tensor_value_5_, at.count);
-        raise_lanes(carried_4_, tensor_value_5_, at.count);
+        raise_lanes(carried_3_, tensor_value_4_, at.count);
+        raise_lanes(carried_4_, tensor_value_4_, at.count);
         FOR_LANES(lane, WIDTH, at.count) {
-            const real grad_2_ = decode<real>(grad_lanes_[lane]);
             const real param_ = decode<real>(param_lanes_[lane]);
+            const real grad_2_ = decode<real>(grad_lanes_[lane]);
             const real linears_3_ = carried_[lane];
             const real t_ = carried_2_[lane];
             const real new_ = carried_3_[lane];
             const real old_ = carried_4_[lane];
-            const real linears_4_ = linears_3_ + (grad_2_ - tensor_value_3_ * (new_ - old_) * param_);
-            const real t_2_ = (sign(linears_4_) * l1_ - linears_4_) / (tensor_value_3_ * new_ + tensor_value_6_);
-            const real param_2_ = choose(fabs(linears_4_) <= l1_, 0.0f, t_2_);
-            param_new_[lane] = encode<float>(choose(tensor_value_, param_2_, param_));
-            accumulators_new_[lane] = encode<float>(t_);
-            linears_new_[lane] = encode<float>(choose(tensor_value_, linears_4_, linears_3_));
+            const real linears_4_ = linears_3_ + (grad_2_ - per_rate_ * (new_ - old_) * param_);
+            const real quadratic_ = per_rate_ * (new_ + beta_) + tensor_value_5_;
+            const real param_2_ = choose(fabs(linears_4_) <= l1_, 0.0f, (sign(linears_4_) * l1_ - linears_4_) / quadratic_);
+            param_new_[lane] = held<float>(choose(tensor_value_, param_2_, param_));
+            accumulators_new_[lane] = held<float>(t_);
+            linears_new_[lane] = held<float>(choose(tensor_value_, linears_4_, linears_3_));
         }
-        write<FAST>(param_output_, param_array_, at.index, at.count);
-        write<FAST>(accumulators_output_, accumulators_array_, at.index, at.count);
-        write<FAST>(linears_output_, linears_array_, at.index, at.count);
+        write<FAST>(param_output_, param_array_, at.index, at);
+        write<FAST>(accumulators_output_, accumulators_array_, at.index, at);
+        write<FAST>(linears_output_, linears_array_, at.index, at);
     }
 };
 
@@ -701,11 +905,11 @@ INLINE void pass_1(const Step& step, i64 number) {
 
 // ---- Entry points
 
-KERNEL optgen_pass_0(const Step step, const Launch launch) { pass_0(step, launch.first + blockIdx.x); }
-KERNEL optgen_pass_1(const Step step, const Launch launch) { pass_1(step, launch.first + blockIdx.x); }
+KERNEL(4) optgen_pass_0(const Step step, const Launch launch) { pass_0(step, launch.first + blockIdx.x); }
+KERNEL(4) optgen_pass_1(const Step step, const Launch launch) { pass_1(step, launch.first + blockIdx.x); }
 
 // arguments[0] is the number of element chunks.
-KERNEL optgen_index(const Step step, const Launch launch) {
+KERNEL(4) optgen_index(const Step step, const Launch launch) {
     const i64 chunk = i64(blockIdx.x) * THREADS + threadIdx.x;
     if (chunk < launch.arguments[0]) step.owners[chunk] = int(owner_of(step, ELEMENT, chunk));
 }
@@ -716,12 +920,12 @@ template <int WORDS> struct Upload {
     i64 *target, count, words[WORDS];
 };
 
-KERNEL optgen_upload_496(const __grid_constant__ Upload<496> upload) {
+KERNEL(4) optgen_upload_496(const __grid_constant__ Upload<496> upload) {
     const i64 word = blockIdx.x * THREADS + threadIdx.x;
     if (word < upload.count) upload.target[word] = upload.words[word];
 }
 
-KERNEL optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
+KERNEL(4) optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
     const i64 word = blockIdx.x * THREADS + threadIdx.x;
     if (word < upload.count) upload.target[word] = upload.words[word];
 }
@@ -734,5 +938,6 @@ KERNEL optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
 #undef FOR_LANES
 #undef FOR_SOME
 #undef FOR_REDUCTIONS
+#undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: 15217c724cf360f2
+// optgen replaces this file only while it is unedited: c67bed5be584503e

@@ -26,6 +26,6 @@ optimizer tpu_momentum:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_momentum.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_momentum.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: a492dad1cc8be1e4
+# optgen replaces this file only while it is unedited: 92012ea26e68c7a0

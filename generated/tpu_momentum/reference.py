@@ -27,7 +27,7 @@ def update(tensor, model):
     initial_accum = f64(tensor.hypers["initial_accum"])
     grad = f32(tensor.grad)
     step = f64(tensor.state["step"])
-    momenta = np.where(momenta_initialized != 0.0, momenta, f32(initial_accum))
+    momenta = np.where((1.0 <= momenta_initialized) | (momenta != f32(momenta_initialized)), momenta, f32(initial_accum))
     momenta = f32(momentum) * momenta + grad
     param = param - f32(lr) * momenta
     step = step + 1.0
@@ -52,8 +52,8 @@ def checked_view(shape, hypers):
 def fresh_state(param, view):
     """A tensor's state before any step."""
     return {
-        "momenta.initialized": full((), 0.0, "float64"),
-        "momenta": full(param, 0.0, "float32"),
+        "momenta.initialized": full((), 7.888609052210118e-31, "float64"),
+        "momenta": full(param, 7.888609052210118e-31, "float32"),
         "step": full((), 0.0, "int32"),
     }
 
@@ -232,8 +232,8 @@ def is_known(hypers, *names):
     return not any(x is REQUIRED for name in names for x in numbers(hypers[name]))
 
 
-def reduced(view, from_end):
-    return tuple(1 if axis == len(view) - from_end else length for axis, length in enumerate(view))
+def reduced(view, *from_end):
+    return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
 
 def full(like, fill, dtype):
@@ -252,4 +252,4 @@ def leaves_like(params, tree):
         raise ValueError("the gradients, the state and the inputs must have the structure of the params")
     return [tree[key] for key in params] if isinstance(params, dict) else list(tree)
 
-# optgen replaces this file only while it is unedited: ef4f691592e1ebd9
+# optgen replaces this file only while it is unedited: 50b8cb5c27bd2ce9

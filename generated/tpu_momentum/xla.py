@@ -29,7 +29,7 @@ def update(tensor, model):
     initial_accum = f64(tensor.hypers["initial_accum"])
     grad = f32(tensor.grad)
     step = f64(tensor.state["step"])
-    momenta = jnp.where(momenta_initialized != 0.0, momenta, f32(initial_accum))
+    momenta = jnp.where((1.0 <= momenta_initialized) | (momenta != f32(momenta_initialized)), momenta, f32(initial_accum))
     momenta = f32(momentum) * momenta + grad
     param = param - f32(lr) * momenta
     step = step + 1.0
@@ -54,8 +54,8 @@ def checked_view(shape, hypers):
 def fresh_state(param, view):
     """A tensor's state before any step."""
     return {
-        "momenta.initialized": full((), 0.0, "float64"),
-        "momenta": full(param, 0.0, "float32"),
+        "momenta.initialized": full((), 7.888609052210118e-31, "float64"),
+        "momenta": full(param, 7.888609052210118e-31, "float32"),
         "step": full((), 0.0, "int32"),
     }
 
@@ -247,8 +247,8 @@ def is_known(hypers, *names):
     return not any(x is REQUIRED or isinstance(x, jax.core.Tracer) for name in names for x in numbers(hypers[name]))
 
 
-def reduced(view, from_end):
-    return tuple(1 if axis == len(view) - from_end else length for axis, length in enumerate(view))
+def reduced(view, *from_end):
+    return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
 
 def full(like, fill, dtype):
@@ -266,4 +266,4 @@ def flatten(params):
 def leaves_like(params, tree):
     return jax.tree.structure(params).flatten_up_to(tree)
 
-# optgen replaces this file only while it is unedited: 150326bee0d684a0
+# optgen replaces this file only while it is unedited: 507fe59513c315c0

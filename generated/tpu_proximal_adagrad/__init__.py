@@ -31,6 +31,6 @@ optimizer tpu_proximal_adagrad:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_proximal_adagrad.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_proximal_adagrad.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 80bc71b49332e99b
+# optgen replaces this file only while it is unedited: 043dc1e5a21cc652

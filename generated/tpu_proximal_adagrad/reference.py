@@ -30,7 +30,7 @@ def update(tensor, model):
     l1 = f64(tensor.hypers["l1"])
     l2 = f64(tensor.hypers["l2"])
     step = f64(tensor.state["step"])
-    accumulators = np.where(accumulators_initialized != 0.0, accumulators, f32(initial_accumulator))
+    accumulators = np.where((1.0 <= accumulators_initialized) | (accumulators != f32(accumulators_initialized)), accumulators, f32(initial_accumulator))
     accumulators = accumulators + grad ** 2.0
     rate = f32(lr) / np.sqrt(accumulators)
     param = param - rate * grad
@@ -57,8 +57,8 @@ def checked_view(shape, hypers):
 def fresh_state(param, view):
     """A tensor's state before any step."""
     return {
-        "accumulators.initialized": full((), 0.0, "float64"),
-        "accumulators": full(param, 0.0, "float32"),
+        "accumulators.initialized": full((), 7.888609052210118e-31, "float64"),
+        "accumulators": full(param, 7.888609052210118e-31, "float32"),
         "step": full((), 0.0, "int32"),
     }
 
@@ -240,8 +240,8 @@ def is_known(hypers, *names):
     return not any(x is REQUIRED for name in names for x in numbers(hypers[name]))
 
 
-def reduced(view, from_end):
-    return tuple(1 if axis == len(view) - from_end else length for axis, length in enumerate(view))
+def reduced(view, *from_end):
+    return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
 
 def full(like, fill, dtype):
@@ -260,4 +260,4 @@ def leaves_like(params, tree):
         raise ValueError("the gradients, the state and the inputs must have the structure of the params")
     return [tree[key] for key in params] if isinstance(params, dict) else list(tree)
 
-# optgen replaces this file only while it is unedited: f9d7b23780498c3b
+# optgen replaces this file only while it is unedited: f5ebdb2f4fd375a7

@@ -32,7 +32,7 @@ def update(tensor, model):
     l1 = f64(tensor.hypers["l1"])
     l2 = f64(tensor.hypers["l2"])
     step = f64(tensor.state["step"])
-    accumulators = jnp.where(accumulators_initialized != 0.0, accumulators, f32(initial_accumulator))
+    accumulators = jnp.where((1.0 <= accumulators_initialized) | (accumulators != f32(accumulators_initialized)), accumulators, f32(initial_accumulator))
     accumulators = accumulators + grad * grad
     rate = f32(lr) / jnp.sqrt(accumulators)
     param = param - rate * grad
@@ -59,8 +59,8 @@ def checked_view(shape, hypers):
 def fresh_state(param, view):
     """A tensor's state before any step."""
     return {
-        "accumulators.initialized": full((), 0.0, "float64"),
-        "accumulators": full(param, 0.0, "float32"),
+        "accumulators.initialized": full((), 7.888609052210118e-31, "float64"),
+        "accumulators": full(param, 7.888609052210118e-31, "float32"),
         "step": full((), 0.0, "int32"),
     }
 
@@ -255,8 +255,8 @@ def is_known(hypers, *names):
     return not any(x is REQUIRED or isinstance(x, jax.core.Tracer) for name in names for x in numbers(hypers[name]))
 
 
-def reduced(view, from_end):
-    return tuple(1 if axis == len(view) - from_end else length for axis, length in enumerate(view))
+def reduced(view, *from_end):
+    return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
 
 def full(like, fill, dtype):
@@ -274,4 +274,4 @@ def flatten(params):
 def leaves_like(params, tree):
     return jax.tree.structure(params).flatten_up_to(tree)
 
-# optgen replaces this file only while it is unedited: 01cfc0c4cf35f142
+# optgen replaces this file only while it is unedited: 0193bb1b789b7460

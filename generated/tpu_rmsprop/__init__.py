@@ -33,6 +33,6 @@ optimizer tpu_rmsprop:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_rmsprop.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_rmsprop.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: d64b5860bd0c852f
+# optgen replaces this file only while it is unedited: bda5833f8ab949b7

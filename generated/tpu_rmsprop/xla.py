@@ -36,8 +36,8 @@ def update(tensor, model):
     initial_ms = f64(tensor.hypers["initial_ms"])
     epsilon = f64(tensor.hypers["epsilon"])
     step = f64(tensor.state["step"])
-    mom = jnp.where(mom_initialized != 0.0, mom, f32(initial_mom))
-    ms = jnp.where(ms_initialized != 0.0, ms, f32(initial_ms))
+    mom = jnp.where((1.0 <= mom_initialized) | (mom != f32(mom_initialized)), mom, f32(initial_mom))
+    ms = jnp.where((1.0 <= ms_initialized) | (ms != f32(ms_initialized)), ms, f32(initial_ms))
     ms = f32(rho) * ms + f32(1.0 - rho) * grad * grad
     mom = f32(momentum) * mom + f32(lr) * grad / jnp.sqrt(ms + f32(epsilon))
     param = param - mom
@@ -63,10 +63,10 @@ def checked_view(shape, hypers):
 def fresh_state(param, view):
     """A tensor's state before any step."""
     return {
-        "ms.initialized": full((), 0.0, "float64"),
-        "ms": full(param, 0.0, "float32"),
-        "mom.initialized": full((), 0.0, "float64"),
-        "mom": full(param, 0.0, "float32"),
+        "ms.initialized": full((), 7.888609052210118e-31, "float64"),
+        "ms": full(param, 7.888609052210118e-31, "float32"),
+        "mom.initialized": full((), 7.888609052210118e-31, "float64"),
+        "mom": full(param, 7.888609052210118e-31, "float32"),
         "step": full((), 0.0, "int32"),
     }
 
@@ -264,8 +264,8 @@ def is_known(hypers, *names):
     return not any(x is REQUIRED or isinstance(x, jax.core.Tracer) for name in names for x in numbers(hypers[name]))
 
 
-def reduced(view, from_end):
-    return tuple(1 if axis == len(view) - from_end else length for axis, length in enumerate(view))
+def reduced(view, *from_end):
+    return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
 
 def full(like, fill, dtype):
@@ -283,4 +283,4 @@ def flatten(params):
 def leaves_like(params, tree):
     return jax.tree.structure(params).flatten_up_to(tree)
 
-# optgen replaces this file only while it is unedited: 6eecfc89183196f3
+# optgen replaces this file only while it is unedited: ee7cb1fb6001fccf

@@ -24,6 +24,6 @@ optimizer tpu_sgd:
 LIBRARIES = {}
 PRESETS = {}
 
-Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_sgd.opt', LIBRARIES), **PRESETS)
+Optimizer = optimizer_class(spec_from_text(SOURCE, 'tpu_sgd.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: 5c8a861f526bd5f0
+# optgen replaces this file only while it is unedited: a28ba787243b342b

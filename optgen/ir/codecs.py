@@ -15,6 +15,8 @@ from optgen.ir.ops import BLOCK, Type
 HALF = const(0x8000, Type.BITS)
 SCALE_SUFFIX = ".scale"
 _DROPPED_BITS = 20  # of a float32, leaving 8-bit state 3 bits of mantissa
+_CODE_BITS = 11  # what is left of a magnitude
+_INFINITE_CODE, _NAN_CODE = 0x7F8, 0x7F9
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Blocks(Codec):
     """One byte an element. A code is the top 11 bits of a magnitude; the byte counts down from its block's largest.
 
     Byte 0 is zero. "int8" spends a bit on the sign and flushes underflow; "uint8" clamps it up, as a divisor needs.
+    An infinity or a NaN must not swamp its neighbours. So a block that holds one is marked in its scale, keeps the
+    two highest bytes for them, and counts down from its largest finite code plus two.
     """
 
     @property
@@ -88,24 +92,58 @@ class Blocks(Codec):
         return True
 
     def decode(self) -> Node:
-        byte, top = map(load, self.operands)
+        byte, scale = map(load, self.operands)
         height = apply("bits_and", byte, 127) if self.dtype == "int8" else byte
-        code = apply("bits_sub", apply("bits_max", apply("bits_add", top, height), self._top_byte), self._top_byte)
-        bits = apply("shift_left", apply("bits_min", code, apply("shift_left", height, 11)), _DROPPED_BITS)
-        if self.dtype == "int8":
-            bits = apply("bits_or", bits, apply("shift_left", apply("bits_and", byte, 128), 24))
+        is_marked = apply("seldom", apply("bits_and", apply("shift_right", scale, _CODE_BITS), 1))
+        is_nonfinite = apply("bits_and", is_marked, _at_least(height, self._top_byte - 1))
+        top = _either(is_nonfinite, _NAN_CODE, apply("bits_sub", scale, apply("shift_left", is_marked, _CODE_BITS)))
+        # Only `top` is the same for a whole block, so what can be is worked out from it alone.
+        base = apply("shift_left", apply("bits_sub", top, self._top_byte), _DROPPED_BITS)
+        highest_zero = _less(const(self._top_byte, Type.BITS), top)
+        raised = apply("bits_max", height, highest_zero)
+        # This wraps around to nearly 2**32, except for the bytes that stand for zero.
+        limit = apply("bits_sub", highest_zero, raised)
+        bits = apply("bits_min", apply("bits_add", apply("shift_left", raised, _DROPPED_BITS), base), limit)
+        if self.dtype == "int8":  # whose load extends the sign
+            bits = apply("bits_or", bits, apply("bits_and", byte, 2**31))
         return apply("from_pattern", bits)
 
     def encode(self, x: Node, noise: Node) -> tuple[Node, ...]:
-        bits = apply("pattern", x)
-        magnitude = apply("bits_min", apply("bits_and", bits, 0x7FFFFFFF), 0x7FC00000)  # one NaN, with room to round
-        code = apply("shift_right", apply("bits_add", magnitude, apply("shift_left", noise, 4)), _DROPPED_BITS)
-        top = make("block_max", (code,), None, Level.ELEMENT, Type.BITS)
-        floor = top if self.dtype == "int8" else apply("bits_add", top, 1)
-        height = apply("bits_sub", apply("bits_max", apply("bits_add", code, self._top_byte), floor), top)
+        magnitude = apply("pattern", apply("abs", x))
+        # The code is the high half of this, and is left there until the end.
+        rounded = apply("bits_add", apply("shift_right", magnitude, _DROPPED_BITS - 16), noise)
+        is_marked = apply("seldom", _at_least(_block_max(rounded), _INFINITE_CODE << 16))
+        is_nonfinite = apply("bits_and", is_marked, _at_least(rounded, _INFINITE_CODE << 16))
+        largest = apply("shift_right", _block_max(_either(is_nonfinite, 0, rounded)), 16)
+        top = apply("bits_add", largest, apply("shift_left", is_marked, 1))
+        least = _less(top, const(self._top_byte - (self.dtype == "uint8"), Type.BITS))
+        code = apply("shift_right", apply("bits_max", rounded, apply("shift_left", least, 16)), 16)
+        height = apply("bits_add", code, apply("bits_sub", self._top_byte, top))
+        is_nan = _at_least(magnitude, (_INFINITE_CODE << _DROPPED_BITS) + 1)
+        height = _either(is_nonfinite, apply("bits_add", is_nan, self._top_byte - 1), height)
+        scale = apply("bits_or", top, apply("shift_left", is_marked, _CODE_BITS))
         if self.dtype == "int8":
-            return apply("bits_or", height, apply("bits_and", apply("shift_right", bits, 24), 128)), top
-        return apply("bits_min", height, magnitude), top
+            sign = apply("bits_and", apply("shift_right", apply("pattern", x), 24), 128)
+            return apply("bits_or", height, sign), scale
+        return apply("bits_min", height, magnitude), scale
+
+
+def _less(a: Node, b: Node) -> Node:
+    """`a - b`, or 0 where that would be negative."""
+    return apply("bits_sub", apply("bits_max", a, b), b)
+
+
+def _block_max(x: Node) -> Node:
+    return make("block_max", (x,), None, Level.ELEMENT, Type.BITS)
+
+
+def _at_least(x: Node, bound: int) -> Node:
+    """1 or 0, for numbers below 2**31."""
+    return apply("shift_right", apply("bits_add", x, 2**31 - bound), 31)
+
+
+def _either(flag: Node, if_one: Node | int, if_zero: Node) -> Node:
+    return apply("bits_add", if_zero, apply("bits_mul", flag, apply("bits_sub", if_one, if_zero)))
 
 
 def _round(x: Node, dtype: str, noise: Node) -> Node:

@@ -32,6 +32,10 @@ class Sweep:
     stores: Mapping[Operand, Node]
     reloads: Mapping[Node, Operand]  # values that an earlier pass stored
 
+    @property
+    def links(self) -> tuple[Sweep]:
+        return (self,)
+
     def nodes(self) -> list[Node]:
         """In order, down to the loads and to the coarser values that the pass is handed."""
         roots = [*(reduction.arguments[0] for reduction in self.reductions), *self.stores.values()]

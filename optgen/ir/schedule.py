@@ -40,11 +40,39 @@ class Fold:
     def nodes(self) -> list[Node]:
         return _nodes(self.roots, self.level)
 
+    @property
+    def links(self) -> tuple[Fold]:
+        return (self,)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Sweeps and folds that each chunk of elements runs one after another, in one pass: see `fuse.py`."""
+
+    links: tuple[Sweep | Fold, ...]
+
+    @property
+    def stores(self) -> dict[Operand, Node]:
+        return {operand: value for link in self.links for operand, value in link.stores.items()}
+
+
+Work = Sweep | Fold | Chain
+
+
+def element_traffic(work: Work) -> tuple[list[Operand], list[Operand]]:
+    """The element-level arrays that it reads from memory, and writes. What an earlier link touched is in the cache."""
+    reads: list[Operand] = []
+    writes: list[Operand] = []
+    for sweep in (link for link in work.links if isinstance(link, Sweep)):
+        reads += [operand for operand in sweep.loads().values() if operand not in (*reads, *writes)]
+        writes += sweep.stores
+    return reads, writes
+
 
 @dataclass(frozen=True)
 class Pass:
     level: Level
-    work: Mapping[int, Sweep | Fold]  # by variant
+    work: dict[int, Work]  # by variant
 
 
 @dataclass(frozen=True)
@@ -64,6 +92,7 @@ Stage = Pass | AllReduce | MatrixProducts
 class Schedule:
     unit: Unit
     stages: tuple[Stage, ...]
+    scopes: tuple[Level, ...] = ()  # those that `fuse` was given
     has_layouts: bool = True  # whether arrays may be strided: the code for that costs a GPU registers even when unused
 
     @property
@@ -71,12 +100,12 @@ class Schedule:
         return [stage for stage in self.stages if isinstance(stage, Pass)]
 
     def work_of(self, variant: int) -> list[Sweep | Fold]:
-        return [stage.work[variant] for stage in self.passes if variant in stage.work]
+        return [link for stage in self.passes if variant in stage.work for link in stage.work[variant].links]
 
     def bytes_per_element(self, variant: int) -> float:
         """What the element passes load and store for each element of a tensor of this variant."""
-        sweeps = [work for work in self.work_of(variant) if isinstance(work, Sweep)]
-        return sum(bytes_per_element(o) for sweep in sweeps for o in (*sweep.loads().values(), *sweep.stores))
+        work = (stage.work[variant] for stage in self.passes if variant in stage.work)
+        return sum(bytes_per_element(o) for each in work for operands in element_traffic(each) for o in operands)
 
 
 def _nodes(roots: Iterable[Node], level: Level) -> list[Node]:
@@ -119,16 +148,23 @@ class _Scheduler:
         self._closure(goals)
         for goal in goals:
             if goal.kind == "sweep":
-                self._complete(self._needs[goal])
                 assert isinstance(goal.subject, int)
+                self._complete([*self._needs[goal], *self._early_scalars(goal.subject + 1)])
                 sweeps = {variant: each[goal.subject] for variant, each in enumerate(self._sweeps)}
-                if work := {variant: sweep for variant, sweep in sweeps.items() if sweep.reductions or sweep.stores}:
+                work: dict[int, Work] = {v: sweep for v, sweep in sweeps.items() if sweep.reductions or sweep.stores}
+                if work:
                     self._stages.append(Pass(Level.ELEMENT, work))
                 self._done.add(goal)
                 if _Task("products") in self._needs and self._stores_factors(goal.subject):
                     self._complete([_Task("products")])
         self._complete(goals)
         return self._stages
+
+    def _early_scalars(self, index: int) -> list[_Task]:
+        """A sweep's tensor- and model-level needs, if none waits for a sweep. Done early, they break no chain."""
+        needs = self._closure(self._needs.get(_Task("sweep", subject=index), ()))
+        scalars = [task for task in needs if self._place(task) in (Level.TENSOR, Level.MODEL)]
+        return [] if any(task.kind == "sweep" for task in self._closure(scalars)) else scalars
 
     def _stores_factors(self, index: int) -> bool:
         return any(operand.role == "scratch" for sweeps in self._sweeps for operand in sweeps[index].stores)
@@ -152,7 +188,8 @@ class _Scheduler:
             places = [place for place in (*_FOLDS, "all_reduce", "products") if ready.get(place)]
             waiting = {self._place(task) for task in wanted if task not in ready.get(self._place(task), ())}
             useful = [place for place in places if not set(wanted).isdisjoint(ready[place])]
-            place = min(useful, key=waiting.__contains__)
+            # The model's decision goes first if it can, since the tensors' stores wait for it.
+            place = min(useful, key=lambda place: (place in waiting, place in waiting or place != Level.MODEL))
             self._stages.append(self._stage(place, ready[place]))
             self._done.update(ready[place])
 
@@ -187,7 +224,7 @@ class _Scheduler:
         if not isinstance(place, Level):
             return AllReduce({variant: nodes(variant, "all_reduce") for variant in variants})
         outputs = self._outputs() if _Task("decide") in tasks else {}
-        work = {}
+        work: dict[int, Work] = {}
         for variant in variants:
             stores = {o: value for o, value in self._stores[variant].items() if _Task("store", variant, o) in tasks}
             applied = self._unit.applied if any(operand.role == "state" for operand in stores) else TRUE

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from optgen.errors import BackendError
 
 # Without contraction a value rounds the same way in every loop, so results do not depend on layout or storage.
 CXX_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
-NVRTC_FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+NVRTC_FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space", "--ptxas-options=-warn-spills")
 
 # The CPU's kernels get the first of each list that the compiler can build with. Apple's clang, for one, has no OpenMP.
 _OPENMP_FLAGS = (("-fopenmp",), ("-fopenmp-simd",), ())
@@ -150,10 +150,13 @@ def _load_builtins(major: int, minor: int) -> None:
             ctypes.CDLL(str(builtins))
 
 
-def build_cuda(source: str, architecture: str, flags: Sequence[str] = ()) -> bytes:
-    """A cubin for an architecture such as "sm_90", or PTX for one such as "compute_90". Needs no GPU."""
+def build_cuda(source: str, architecture: str, revise: Callable[[str, str], str] | None = None) -> bytes:
+    """A cubin for an architecture such as "sm_90", or PTX for one such as "compute_90". Needs no GPU.
+
+    `revise` gets the source and the compiler's warnings, spills among them. While it changes the source, that is built.
+    """
     nvrtc, version = load_nvrtc()
-    options = [*NVRTC_FLAGS, *flags, f"--gpu-architecture={architecture}"]
+    options = [*NVRTC_FLAGS, f"--gpu-architecture={architecture}"]
 
     def checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
         if result[0]:
@@ -166,14 +169,16 @@ def build_cuda(source: str, architecture: str, flags: Sequence[str] = ()) -> byt
         checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
         return bytes(buffer)
 
-    def build() -> bytes:
-        (program,) = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    def build(text: str = source) -> bytes:
+        (program,) = checked(nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], []))
         try:
-            if nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]:
-                log = read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+            log = read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if status:
                 raise BackendError(f"NVRTC could not compile for {architecture}:\n{log[:4000]}")
-            return read(program, "CUBIN" if architecture.startswith("sm_") else "PTX")
+            code = read(program, "CUBIN" if architecture.startswith("sm_") else "PTX")
         finally:
             nvrtc.nvrtcDestroyProgram(program)
+        return code if revise is None or (revised := revise(text, log)) == text else build(revised)
 
-    return cached_bytes([source, *options, str(version)], ".cubin", build)
+    return cached_bytes([source, *options, str(version), str(revise is None)], ".cubin", build)

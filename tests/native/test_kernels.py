@@ -1,7 +1,5 @@
 """What can be known of the CUDA kernels without a GPU."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -12,11 +10,10 @@ from optgen.compiler import Storage
 from optgen.ir.ops import OPS
 from optgen.ir.program import Access
 from optgen.runtime.native import waves
-from optgen.runtime.native.blueprint import WORD, Blueprint
-from optgen.runtime.native.emulated import build_emulator
+from optgen.runtime.native.blueprint import WORD
 from optgen.runtime.native.launches import actions_of
 from optgen.runtime.toolchain import build_cuda
-from tests.support.rules import NATIVE, contents, native_unit, normal, spec_of
+from tests.support.rules import NATIVE, blueprint_of, contents, native_unit, normal, spec_of
 
 EVERY_FUNCTION = """
     x = abs(grad) + sign(grad) + sqrt(grad) + exp(grad) + expm1(grad) + log(grad) + log1p(grad) + tanh(grad) + sin(grad)
@@ -38,22 +35,6 @@ def test_every_op_has_a_spelling():
 @pytest.mark.parametrize("kind", KINDS)
 def test_nvrtc_compiles(kind, architecture):
     assert build_cuda(emit_cuda(native_schedule(KINDS[kind]())), architecture).startswith(b"\x7fELF")
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_all_vector_loads_come_before_the_arithmetic(dtype):
-    schedule = native_schedule(native_unit("adamw", Storage(dtype, dtype)), has_layouts=False)
-    ptx = build_cuda(emit_cuda(schedule), "compute_90").decode()
-    kernel = next(entry for entry in ptx.split(".entry ") if entry.startswith("optgen_pass_1"))
-    vectorised = kernel[kernel.index("ld.global.v4") :]
-    found = re.findall(r"ld\.global\.v4|sqrt|st\.global\.v4", vectorised[: vectorised.rindex("st.global.v4") + 20])
-    assert found == ["ld.global.v4"] * 4 + ["sqrt"] * (16 // np.dtype(dtype).itemsize) + ["st.global.v4"] * 3
-    assert not re.search(r"\batom\.|\bred\.|\.local", kernel)
-
-
-def blueprint_of(opt):
-    engine = opt._engine
-    return Blueprint(engine.parameters.members_like_params(engine._groups), len(opt.groups), is_cuda=True)
 
 
 def test_one_launch_covers_all_tensors_groups_and_dtypes_with_little_scratch():
@@ -90,26 +71,3 @@ def test_waves_bound_the_scratch_of_products_and_change_no_result(backend, monke
     count, *together = run()
     monkeypatch.setattr(waves, "SCRATCH_LIMIT", 2 * 8 * 16 * 8)
     assert (count, *run()) == (1, 2, *together)
-
-
-@pytest.mark.parametrize(
-    ("body", "fault"),
-    [
-        ("__syncthreads();", 0),
-        ("if (threadIdx.x) __syncthreads();", 1),
-        ("if (threadIdx.x % 32) __shfl_xor_sync(0xFFFFFFFFu, 1, 1);", 1),
-        ("alignas(16) u32 memory[8], to[4]; load_words<4>(to, memory + 1);", 2),
-        ("__shfl_xor_sync(1u << threadIdx.x % 32, 1, 1);", 3),
-    ],
-)
-def test_the_emulator_catches_what_a_gpu_would_not_survive(body, fault):
-    kernel = f"""namespace optgen {{
-#define KERNEL void
-typedef unsigned u32;
-template <int COUNT> void load_words(u32*, const void*);
-template <int COUNT> void store_words(void*, const u32*);
-KERNEL planted(const u32 unused) {{ {body} }}
-}}"""
-    argument = np.zeros(1, "u4")
-    arguments = np.array([argument.ctypes.data])
-    assert build_emulator(kernel).emulate(b"planted", 2, arguments.ctypes.data) == fault

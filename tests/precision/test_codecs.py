@@ -77,9 +77,7 @@ def values(backend):
 def stored(backend):
     """Each tensor's weights and state after storing the values, and its weights after reading them back."""
     x = values(backend)
-    # Any arithmetic would make a signalling NaN quiet. Blocks count on that, and may store one as an infinity.
-    quiet = np.where(np.isnan(x), np.copysign(np.float32("nan"), x), x)
-    grads = {name: quiet if "int" in name else x for name in TENSORS}
+    grads = dict.fromkeys(TENSORS, x)
     params = {name: np.zeros(x.shape, dtype) for name, (dtype, _) in TENSORS.items()}
     opt = Hold(params, [{"params": [name], **settings} for name, (_, settings) in TENSORS.items()], backend=backend)
     opt.step(grads)
@@ -125,6 +123,17 @@ def test_a_nonfinite_element_stays_itself_and_leaves_its_block_finite(name):
     np.testing.assert_array_equal(np.isnan(found["read"]), np.isnan(x))
     assert np.isinf(found["read"][np.isinf(x)]).all()
     assert np.isfinite(found["read"][np.abs(x) < 3e38]).all()
+
+
+@every_backend
+def test_blocks_whose_largest_code_is_nonfinite_still_load(backend):
+    """As 0.1.0 stored them, with no mark."""
+    opt = Hold([np.zeros((2, BLOCK), np.float32)], where="signed", state_dtype="int8", backend=backend)
+    opt.state[0]["held"][:, :3] = 127, -1, 1
+    opt.state[0]["held.scale"][:, 0] = 2040, 2044
+    opt.step([np.zeros((2, BLOCK), np.float32)])
+    expected = [[np.inf, -np.inf, 1.25 * 2.0**112, 0], [np.nan, np.nan, 1.75 * 2.0**112, 0]]
+    np.testing.assert_array_equal(opt.params[0][:, :4], expected)
 
 
 @every_backend

@@ -87,17 +87,29 @@ def test_tracks_float32(name):
     assert np.abs(np.diff(int8, axis=0)).max() < 2 * np.abs(np.diff(exact, axis=0)).max()
 
 
-@pytest.mark.parametrize("outlier", [1e8, 1e30, np.inf, np.nan])
-def test_one_huge_gradient_never_makes_its_block_take_larger_steps(outlier):
+def after_an_outlier(outlier):
+    """The float32 and int8 runs' weights. Every other row has had the outlier once, in its first column."""
     params = [np.zeros((64, BLOCK), dtype) for dtype, _ in STORAGES]
     opt = optgen.load("adamw")(params, GROUPS, weight_decay=0, backend="cpu")
     for step in range(200):
         grad = np.ones(params[0].shape, np.float32)
         grad[::2, 0] = outlier if step == 50 else 1
         opt.step([grad] * len(params))
-    exact, _, int8 = params
+    return params[0], params[2]
+
+
+@pytest.mark.parametrize("outlier", [1e8, 1e30])
+def test_one_huge_gradient_never_makes_its_block_take_larger_steps(outlier):
+    exact, int8 = after_an_outlier(outlier)
     np.testing.assert_allclose(int8[1::2].mean(), exact[1::2].mean(), rtol=0.02)
     assert (np.abs(int8[::2, 1:]) <= np.abs(exact[::2, 1:])).all()
+
+
+@pytest.mark.parametrize("outlier", [np.inf, -np.inf, np.nan])
+def test_one_nonfinite_gradient_changes_nothing_else_in_its_block(outlier):
+    (_, int8), (_, undisturbed) = after_an_outlier(outlier), after_an_outlier(1)
+    assert np.isnan(int8[::2, 0]).all()
+    np.testing.assert_array_equal(int8[:, 1:], undisturbed[:, 1:])
 
 
 def test_prodigy_finds_its_rate_from_first_steps_far_below_a_bfloat16s_spacing():

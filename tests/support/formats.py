@@ -53,24 +53,27 @@ def to_float16(x, noise):
     return _overflowed(np.where(np.abs(x) < 2.0**-14, small, _outward(x, _spacing(x, 10, -14), chance)), 2.0**16)
 
 
-# Every magnitude with 3 bits of mantissa, in order; then infinity, and NaN in the place that its bits give it.
+# Every finite magnitude with 3 bits of mantissa, in order.
 _MAGNITUDES = np.array(
     [k / 8 * 2.0**-126 for k in range(8)]
     + [(1 + k / 8) * 2.0**exponent for exponent in range(-126, 128) for k in range(8)]
-    + [np.inf] * 4
-    + [np.nan]
 )
 
 
 def to_blocks(x, noise, is_signed):
     """The bytes, each block's scale, and the values that they stand for."""
     rounded = _overflowed(_outward(np.abs(x), _spacing(x, 3, -126), noise / 2**16), 2.0**128)
-    rank = np.searchsorted(_MAGNITUDES, rounded).reshape(len(x), -1, BLOCK)
-    scale = rank.max(axis=-1, keepdims=True)
+    blocks = rounded.reshape(len(x), -1, BLOCK)
+    is_finite = np.isfinite(blocks)
+    rank = np.searchsorted(_MAGNITUDES, np.where(is_finite, blocks, 0))
+    is_marked = ~is_finite.all(axis=-1, keepdims=True)
+    top = rank.max(axis=-1, keepdims=True) + 2 * is_marked
     top_byte = 127 if is_signed else 255
-    height = np.maximum(top_byte - (scale - rank), 0 if is_signed else 1)
+    height = np.maximum(top_byte - (top - rank), 0 if is_signed else 1)
     if not is_signed:  # a byte never exceeds the magnitude in units of the least float32, so zero is byte 0
         height = np.fmin(height, np.abs(x).reshape(rank.shape) * 2.0**149).astype(int)
-    values = np.where(height > 0, _MAGNITUDES[np.maximum(scale - top_byte + height, 0)], 0).reshape(x.shape)
+    values = np.where(height > 0, _MAGNITUDES[np.maximum(top - top_byte + height, 0)], 0)
+    values = np.where(is_finite, values, blocks).reshape(x.shape)
+    height = np.where(is_finite, height, top_byte - 1 + np.isnan(blocks))
     stored = (height.reshape(x.shape) + 128 * (is_signed & np.signbit(x))).astype(np.uint8)
-    return stored, scale[..., 0], np.copysign(values, x) if is_signed else values
+    return stored, (top + 2048 * is_marked)[..., 0], np.copysign(values, x) if is_signed else values

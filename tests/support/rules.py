@@ -12,6 +12,7 @@ from optgen.language.settings import known_hypers, variant_of
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.lower import lower_every_shape
 from optgen.optimizer import optimizer_class
+from optgen.runtime.native.blueprint import Blueprint
 
 BACKENDS = ["numpy", "cpu", "emulated", "xla"]
 NATIVE = ["cpu", "emulated"]
@@ -53,3 +54,9 @@ def contents(opt):
         {name: np.asarray(value).tobytes() for name, value in state.items()} for state in (*states, opt.model_state)
     ]
     return [np.asarray(param).tobytes() for param in params], arrays
+
+
+def blueprint_of(opt):
+    """How a GPU would lay out a step of this optimizer, with dense gradients."""
+    engine = opt._engine
+    return Blueprint(engine.parameters.members_like_params(engine._groups), len(opt.groups), is_cuda=True)

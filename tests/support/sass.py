@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 FLOAT64 = r"D(ADD|MUL|FMA|SETP|MNMX)|\w+2\w+\S*\.F64|MUFU\.\w+64H"
 LOCAL_MEMORY = r"LDL|STL"
-VECTOR_LOAD, VECTOR_STORE = r"LDG\.E\.(64|128)$", r"STG\.E\.(64|128)$"
 
 
 class Instruction(NamedTuple):

@@ -9,16 +9,19 @@ from dataclasses import dataclass, replace
 from optgen.backends.native import geometry
 from optgen.backends.native.expressions import C_TYPES
 from optgen.backends.native.folds import FoldCode, fold_code
+from optgen.backends.native.occupancy import MOST_RESIDENT_BLOCKS
 from optgen.backends.native.sweeps import SweepCode, sweep_code
 from optgen.backends.native.tables import LAUNCH, ROWS_VALID, Tables, tables_of
 from optgen.backends.render import ascii_identifier, render
 from optgen.ir.cut import Sweep
+from optgen.ir.fuse import fuse
 from optgen.ir.link import Unit
 from optgen.ir.node import Level, apply, make
 from optgen.ir.ops import BLOCK
 from optgen.ir.printer import describe_leaf, format_condition
 from optgen.ir.program import Access
-from optgen.ir.schedule import AllReduce, Pass, Schedule, schedule
+from optgen.ir.schedule import AllReduce, Chain, Fold, Pass, Schedule, schedule
+from optgen.rows import PADDING_ID
 
 SORT_TILE = 2048  # ids that one CUDA block ranks
 UPLOAD_WORDS = (496, 4088)  # what fits in a kernel's arguments: small, and as large as CUDA 12.1 allows
@@ -27,16 +30,23 @@ UPLOAD_WORDS = (496, 4088)  # what fits in a kernel's arguments: small, and as l
 @dataclass(frozen=True)
 class _PassCode:
     level: str
-    work: dict[int, SweepCode | FoldCode]
+    work: dict[int, list[SweepCode | FoldCode]]  # each variant's links
+
+    @property
+    def resident_blocks(self) -> int:
+        codes = (code for links in self.work.values() for code in links if isinstance(code, SweepCode))
+        return min((code.resident_blocks for code in codes), default=MOST_RESIDENT_BLOCKS)
 
 
 @functools.lru_cache(maxsize=128)
-def native_schedule(unit: Unit, has_layouts: bool = True) -> Schedule:
-    """Of a unit of localized programs. A bad row id cannot raise on a device, so there it skips the step."""
+def native_schedule(unit: Unit, has_layouts: bool = True, scopes: tuple[Level, ...] | None = None) -> Schedule:
+    """Of a unit of localized programs. `scopes` has each one's `geometry.scope_of`, by default for a plain matrix."""
     if any(program.access is not Access.DENSE for program in unit.variants):
+        # A bad row id cannot raise on a device, so there it skips the step.
         is_valid = apply("ne", make("hyper", (), ROWS_VALID, Level.MODEL), 0)
         unit = replace(unit, applied=apply("and", unit.applied, is_valid))
-    return Schedule(unit, schedule(unit).stages, has_layouts)
+    scopes = scopes or tuple(map(geometry.scope_of, unit.variants))
+    return Schedule(unit, fuse(schedule(unit).stages, scopes), scopes, has_layouts)
 
 
 def emit_cuda(schedule: Schedule, note: str = "") -> str:
@@ -50,16 +60,20 @@ def emit_cpp(schedule: Schedule, note: str = "") -> str:
 
 def _emit(template: str, schedule: Schedule, note: str, is_cuda: bool) -> str:
     tables, unit = tables_of(schedule), schedule.unit
-    walks = [geometry.walk_of(program, is_cuda) for program in unit.variants]
+    walks = [geometry.walk_of(p, scope, is_cuda) for p, scope in zip(unit.variants, schedule.scopes, strict=True)]
+
+    def code(name: str, variant: int, link: Sweep | Fold) -> SweepCode | FoldCode:
+        if isinstance(link, Sweep):
+            return sweep_code(name, tables, variant, link, walks[variant])
+        return fold_code(name, tables, variant, link)
+
     passes = []
     for index, stage in enumerate(schedule.passes):
-        work: dict[int, SweepCode | FoldCode] = {}
+        work = {}
         for variant, each in stage.work.items():
-            name = f"Pass{index}" + (f"Variant{variant}" if len(stage.work) > 1 else "")
-            if isinstance(each, Sweep):
-                work[variant] = sweep_code(name, tables, variant, each, walks[variant])
-            else:
-                work[variant] = fold_code(name, tables, variant, each)
+            name = f"Pass{index}" + f"Variant{variant}" * (len(stage.work) > 1)
+            is_chain = isinstance(each, Chain)
+            work[variant] = [code(name + f"Link{k}" * is_chain, variant, link) for k, link in enumerate(each.links)]
         passes.append(_PassCode(stage.level.name, work))
     operands = [operand for program in unit.variants for operand in program.operands]
     return render(
@@ -76,7 +90,7 @@ def _emit(template: str, schedule: Schedule, note: str, is_cuda: bool) -> str:
         rows_valid=tables.hyper_names.get(ROWS_VALID),
         passes=passes,
         has_tiles=any(walk.is_tiled for walk in walks),
-        has_blocks=any(operand.block > 1 for operand in operands),
+        has_blocks=any(map(geometry.has_blocks, unit.variants)),
         has_float16=any(operand.dtype == "float16" for operand in operands),
         summed={
             variant: (C_TYPES[slots.grad.dtype], C_TYPES[program.dtype])
@@ -85,7 +99,9 @@ def _emit(template: str, schedule: Schedule, note: str, is_cuda: bool) -> str:
         },
         has_layouts=schedule.has_layouts,
         has_variants=len(unit.variants) > 1,
-        resident_blocks=min(map(geometry.resident_blocks, unit.variants, walks)),
+        has_chains=any(isinstance(each, Chain) for stage in schedule.passes for each in stage.work.values()),
+        local_buffers=max(len(slots.locals) for slots in tables.variants),
+        padding_id=PADDING_ID,
         is_sparse=tables.is_sparse,
         geometry=geometry,
         block=BLOCK,
@@ -120,7 +136,8 @@ def _manual(tables: Tables, walks: list[geometry.Walk]) -> list[str]:
             ],
         }
         lines += [f"  {kind}[{index}]: {item}" for kind, items in contents.items() for index, item in enumerate(items)]
-        lines.append("  chunks: by tiles" if walk.is_tiled else f"  chunks: of {walk.chunk} elements")
+        whole_rows = ", with tiles_per_chunk a multiple of column_tiles" * (walk.scope == Level.ROW)
+        lines.append(f"  chunks: by tiles{whole_rows}" if walk.is_tiled else f"  chunks: of {walk.chunk} elements")
     lines.append("a step is, in order:")
     for stage in tables.schedule.stages:
         if isinstance(stage, Pass):

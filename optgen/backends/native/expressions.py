@@ -75,7 +75,9 @@ _CALLS = {
     "to_bits": "u32",
     "from_bits": "real",
     "from_pattern": "from_pattern<real>",
+    "seldom": "u32",
 }
+_QUICK_CALLS = {"div": "quick_divide", "sqrt": "quick_sqrt", "multiply_add": "quick_multiply_add"}
 SPELLED = frozenset({*_INFIX, *_PREFIX, *_CALLS, "select"})
 _LONGEST_INLINED = 72
 
@@ -108,8 +110,10 @@ def identifier(names: Names, wanted: str) -> str:
 class Statements:
     """Writes nodes out in order. One gets a variable if the spec named it, or it is used twice, or it is long."""
 
-    def __init__(self, dtype: str, names: Names, labels: Mapping[Node, str]) -> None:
+    def __init__(self, dtype: str, names: Names, labels: Mapping[Node, str], is_quick: bool = False) -> None:
+        """`is_quick` allows a GPU's approximate division and root, and its fused multiply-add."""
         self.lines: list[str] = []
+        self._quick_calls = _QUICK_CALLS if is_quick else {}
         self._dtype, self._names, self._labels = dtype, names, labels
         self._codes: dict[Node, Code] = {}
 
@@ -140,6 +144,8 @@ class Statements:
 
     def _operation(self, node: Node) -> Code:
         arguments = [self._code(argument) for argument in node.arguments]
+        if node.op in self._quick_calls:
+            return Code(f"{self._quick_calls[node.op]}({', '.join(argument.text for argument in arguments)})")
         if node.op in _INFIX:
             symbol, precedence = _INFIX[node.op]
             # Few readers know where C puts its bitwise operators.

@@ -32,8 +32,8 @@ def name_of(node: Node, labels: Mapping[Node, str]) -> str:
 
 
 def reduction_entry(node: Node, slots: Slots) -> str:
-    squares = str(node.op == "sum_squares").lower()
-    return f"{{{node.level.name}, {REDUCTIONS[node.op].upper()}, {squares}, {slots.partials[node]}}}"
+    squares, local = str(node.op == "sum_squares").lower(), slots.locals.get(node, -1)
+    return f"{{{node.level.name}, {REDUCTIONS[node.op].upper()}, {squares}, {slots.partials[node]}, {local}}}"
 
 
 def exported(tables: Tables, variant: int, node: Node, item: str = "") -> str:
@@ -129,12 +129,13 @@ class _Writer:
 
     def _partial(self, reduction: Node, text: str) -> str:
         """Each value of this level is one part of the reduction's result."""
-        place = "item.index" if reduction.level == Level.TENSOR else "item.within * tensor.batch + item.matrix"
-        return f"buffer<double>(tensor, {self._tables.variants[self._variant].partials[reduction]})[{place}] = {text};"
+        matrix, part = ("0", "item.index") if reduction.level == Level.TENSOR else ("item.matrix", "item.within")
+        entry = reduction_entry(reduction, self._tables.variants[self._variant])
+        return f"parts_of(tensor, {entry}, {matrix}, 0)[{part}] = {text};"
 
     def _entry(self, node: Node) -> str:
         if node.op == "gather":
-            return f"{{MODEL, {node.attribute.combine.upper()}, false, 0}}"
+            return f"{{MODEL, {node.attribute.combine.upper()}, false, 0, -1}}"
         return reduction_entry(node, self._tables.variants[self._variant])
 
     def _shares(self, gather: Node) -> dict[int, str]:

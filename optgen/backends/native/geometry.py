@@ -5,6 +5,7 @@ It depends on shapes alone, so a reduction adds in the same order on every run, 
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,12 +21,17 @@ CPU_WIDTH = 256
 CPU_CHUNK = 16384
 CPU_TILE_COLUMNS = 16384  # whole rows where it can be, since memory is read fastest in order
 CPU_FOLD_ITEMS = 2048
-FAN = WARP  # partial sums of repeated ids that one round of merging joins
+FAN = 16  # partial sums of repeated ids that one round of merging joins; a block of THREADS makes two rounds
+MERGE_COLUMNS = 128  # that one CUDA block merges
 DIRECTORY_ROWS = 32  # rows of a table to each entry of its directory
 # The levels whose passes have chunks of their own, and the levels that fold partial results.
 CHUNKED = (Level.ELEMENT, Level.ROW, Level.COLUMN, Level.MATRIX)
 FOLDED = (Level.TENSOR, Level.ROW, Level.COLUMN, Level.MATRIX)
 _MOST_ROW_TILES = 256  # bounds the partial results of a column
+_LONGEST_WHOLE_ROW = 2**16  # A longer row is worth sharing among chunks, though that takes a second pass.
+_LARGEST_WHOLE_MATRIX = 32  # rows and columns, so that it is one tile
+# A chunk of whole matrices keeps this many buffers of partial results to itself, each with this many values.
+LOCAL_BUFFERS, LOCAL_VALUES = 3, 768
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -44,26 +50,37 @@ class Walk(NamedTuple):
     chunk: int  # elements of a chunk, where there are no tiles
     is_tiled: bool
     folds_columns: bool
+    scope: Level  # the coarsest level of which each chunk holds whole values: ELEMENT, ROW or MATRIX
 
 
-def walk_of(program: Program, is_cuda: bool) -> Walk:
+@functools.lru_cache(maxsize=4096)
+def scope_of(program: Program, shape: tuple[int, ...] | None = None) -> Level:
+    """For a tensor of this shape, as the program views it; by default, for an ordinary matrix."""
+    levels = {node.level for node in find(program.roots, REDUCTIONS) if node.attribute == Level.ELEMENT}
+    if levels <= {Level.TENSOR}:
+        return Level.ELEMENT
+    *outer, rows, columns = (1, 1, *(shape or ()))
+    if 0 in (rows, columns):  # It has no chunks, but may have values at the other levels.
+        return Level.ELEMENT
+    if math.prod(outer) > 1 and max(rows, columns) <= _LARGEST_WHOLE_MATRIX and program.access is Access.DENSE:
+        return Level.MATRIX
+    return Level.ROW if Level.COLUMN not in levels and columns <= _LONGEST_WHOLE_ROW else Level.ELEMENT
+
+
+def walk_of(program: Program, scope: Level, is_cuda: bool) -> Walk:
     reductions = find(program.roots, REDUCTIONS)
     is_tiled = program.is_tiled or program.access is not Access.DENSE
     folds_columns = any(node.level == Level.COLUMN for node in reductions)
     if not is_cuda:
-        return Walk(False, CPU_WIDTH, CPU_CHUNK, is_tiled, folds_columns)
-    # One 16-byte load a thread from the param. A chunk that ends in a reduction is longer, to make up for that cost.
+        return Walk(False, CPU_WIDTH, CPU_CHUNK, is_tiled, folds_columns, scope)
+    # One 16-byte load a thread from the param. A chunk with much to do at its start or its end is longer.
     size = min((itemsize(o.dtype) for o in program.operands if o.role == "param"), default=4)
-    width = max(16 // size, 4)
-    return Walk(True, width, THREADS * width * (4 if reductions else 2), is_tiled, folds_columns)
+    width, rounds = max(16 // size, 4), 4 if reductions or has_blocks(program) else 2
+    return Walk(True, width, THREADS * width * rounds, is_tiled, folds_columns, scope)
 
 
-def resident_blocks(program: Program, walk: Walk) -> int:
-    """How many CUDA blocks should fit a multiprocessor's 65,536 registers, going by what a thread has to hold."""
-    held = sum(itemsize(o.dtype) * walk.width / 4 / o.block for o in program.operands if o.level == Level.ELEMENT)
-    has_blocks = any(operand.block > 1 for operand in program.operands)
-    needed = (32 + 2 * held + 24 * (walk.is_tiled or has_blocks)) * (1.5 if program.dtype == "float64" else 1)
-    return int(min(max(256 // needed, 1), 4))
+def has_blocks(program: Program) -> bool:
+    return any(operand.block > 1 for operand in program.operands)
 
 
 @dataclass(frozen=True)
@@ -125,7 +142,14 @@ def geometry_of(walk: Walk, shape: tuple[int, ...]) -> Geometry:
         tile_columns, teams = team * walk.width, THREADS // team
     else:
         tile_columns, teams = min(max(columns, 1), CPU_TILE_COLUMNS), 1
-    tile_rows = max(32, ceil_div(rows, _MOST_ROW_TILES)) if walk.folds_columns else 4
+    tile_rows = max(32, ceil_div(rows, _MOST_ROW_TILES)) if walk.folds_columns or walk.scope == Level.MATRIX else 4
+    if walk.scope == Level.ROW:  # its rows must stay in the cache
+        tile_rows = min(tile_rows, ceil_div(walk.chunk, max(columns, 1)))
     tile_rows = min(tile_rows, max(rows, 1))
-    rounds = max(walk.chunk // (teams * tile_rows * tile_columns), 1)
-    return Geometry(walk, math.prod(outer), rows, columns, tile_rows, tile_columns, teams * rounds)
+    tiles = teams * max(walk.chunk // (teams * tile_rows * tile_columns), 1)
+    if walk.scope == Level.ROW:
+        across = max(ceil_div(columns, tile_columns), 1)
+        tiles = max(tiles // across, 1) * across
+    elif walk.scope == Level.MATRIX:  # a power of two, so that a mask gives a matrix's place in its chunk
+        tiles = _power_of_two(min(tiles, LOCAL_VALUES // max(rows, columns)) + 1) // 2
+    return Geometry(walk, math.prod(outer), rows, columns, tile_rows, tile_columns, tiles)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from optgen.backends.native.geometry import CHUNKED, FOLDED
+from optgen.backends.native.geometry import CHUNKED, FOLDED, LOCAL_BUFFERS
 from optgen.backends.render import Names
 from optgen.ir.node import Hyper, Level, Node, Operand, find
 from optgen.ir.program import Access, Program
-from optgen.ir.schedule import MODEL, AllReduce, Fold, Schedule
+from optgen.ir.schedule import MODEL, AllReduce, Chain, Fold, Schedule
 
 # What a hyper in device memory can be; its index here is the top byte of its address.
 SCALAR_TYPES = ("float64", "float32", "bfloat16", "float16", "bool", "int32", "int64")
@@ -93,6 +93,27 @@ class Slots:
         ]
         self.partials = {buffer.node: index for index, buffer in enumerate(self.buffers) if buffer.is_partial}
         self.exports = {buffer.node: index for index, buffer in enumerate(self.buffers) if not buffer.is_partial}
+        self.locals = _numbered(_local_reductions(schedule, variant)[:LOCAL_BUFFERS])
+
+
+def _local_reductions(schedule: Schedule, variant: int) -> list[Node]:
+    """Those whose partial results only the chunk that made them reads. Small matrices would need much scratch."""
+    if schedule.scopes[variant] != Level.MATRIX:
+        return []
+    work = [stage.work[variant] for stage in schedule.passes if variant in stage.work]
+
+    def is_read_outside(node: Node, chain: Chain) -> bool:
+        links = (link for other in work if other is not chain for link in other.links)
+        return any(isinstance(link, Fold) and link.level == node.level and node in link.nodes() for link in links)
+
+    return [
+        node
+        for chain in work
+        if isinstance(chain, Chain)
+        for link in chain.links
+        for node in link.reductions
+        if not is_read_outside(node, chain)
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +169,7 @@ class Tables:
             Field("const i64*", "layouts", "null where elements are consecutive", self._most("layouts")),
             Field("double", "values", "scratch: what a tensor pass exports", self._most("values")),
             Field("double", "facts", "numbers from its shape", self._most("facts")),
-            Field("void*", "buffers", "scratch: partial results, as [part][value], and exports", self._most("buffers")),
+            Field("void*", "buffers", "scratch: partial results, and exports", self._most("buffers")),
             Field("i64", "parts", "of each buffer of partial results", self._most("buffers")),
             Field("i64", "first_position", "of its first element in the whole tensor, if it is a shard"),
             Field("i64", "tile_rows"),

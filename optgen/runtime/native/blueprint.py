@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from optgen.backends.native.geometry import (
     Geometry,
     ceil_div,
     geometry_of,
+    scope_of,
     walk_of,
 )
 from optgen.backends.native.tables import POSITION, dtype_of, laid_out, tables_of
@@ -84,16 +86,22 @@ class Blueprint:
     def __init__(self, members: Sequence[Member], group_count: int, is_cuda: bool) -> None:
         self.is_cuda = is_cuda
         localized = [localize(m.program, m.binding.sharded_axes, m.binding.has_unit_matrices) for m in members]
-        variants = {program: index for index, program in enumerate(dict.fromkeys(localized))}
-        alike = set(zip((member.binding for member in members), localized, strict=True))
+        pairs = list(zip((member.binding for member in members), localized, strict=True))
+        alike = dict.fromkeys(pairs)
         has_layouts = not is_cuda or any(itertools.starmap(_has_layouts, alike))
-        self.schedule = native_schedule(link(tuple(variants)), has_layouts)
+        kinds = {pair: (pair[1], scope_of(pair[1], walked_shape(*pair))) for pair in alike}
+        variants = {kind: index for index, kind in enumerate(dict.fromkeys(kinds.values()))}
+        programs, scopes = zip(*variants, strict=True)
+        self.schedule = native_schedule(link(programs), has_layouts, scopes)
         self.tables = tables_of(self.schedule)
         self.waves = plan_waves(self.schedule, members, localized, is_cuda)
-        geometry = functools.cache(self._geometry)
+        placed = {
+            pair: (variants[kind], geometry_of(walk_of(*kind, is_cuda), walked_shape(*pair)))
+            for pair, kind in kinds.items()
+        }
         entries = [
-            Entry(member, program, variants[program], geometry(member.binding, program), wave)
-            for member, program, wave in zip(members, localized, self.waves.of_members, strict=True)
+            Entry(member, pair[1], *placed[pair], wave)
+            for member, pair, wave in zip(members, pairs, self.waves.of_members, strict=True)
         ]
         self.entries = sorted(entries, key=lambda entry: (entry.wave, entry.variant))
 
@@ -138,14 +146,6 @@ class Blueprint:
         self.size = start + ceil_div(size, WORD)
         return start
 
-    def _geometry(self, binding: Binding, program: Program) -> Geometry:
-        shape = binding.viewed
-        if program.access is not Access.DENSE:
-            assert isinstance(binding.grad, RowsSignature)
-            rows = binding.grad.capacity if program.access.is_lazy else binding.param.shape[0]
-            shape = (rows, int(np.prod(binding.param.shape[1:])))
-        return geometry_of(walk_of(program, self.is_cuda), shape)
-
     def _shape(self, binding: Binding, variant: int, geometry: Geometry) -> _Shape:
         slots = self.tables.variants[variant]
         row: npt.NDArray[Any] = np.zeros(1, self.tensors.dtype)
@@ -172,7 +172,8 @@ class Blueprint:
         for slot, buffer in enumerate(slots.buffers):
             parts = geometry.parts(buffer.node.attribute, buffer.node.level) if buffer.is_partial else 1
             row["parts"][0, slot] = parts
-            sizes.append(("buffers", slot, parts * geometry.items(buffer.node.level) * itemsize(buffer.dtype)))
+            if not (buffer.is_partial and buffer.node in slots.locals):
+                sizes.append(("buffers", slot, parts * geometry.items(buffer.node.level) * itemsize(buffer.dtype)))
         program = self.schedule.unit.variants[variant]
         if program.access is not Access.DENSE:
             assert isinstance(binding.grad, RowsSignature)
@@ -232,6 +233,15 @@ class Blueprint:
                     self.tensors["buffers"][row, slot] = WORD * self._reserve(WORD * entry.geometry.items(node.level))
                 exchanges.setdefault((number, wave), []).append(Exchange(start, self.size, combine, among))
         return exchanges
+
+
+def walked_shape(binding: Binding, program: Program) -> tuple[int, ...]:
+    """The tensor as the kernels go through it. A sparse one is a matrix, with a row for each id if it is lazy."""
+    if program.access is Access.DENSE:
+        return binding.viewed
+    assert isinstance(binding.grad, RowsSignature)
+    rows = binding.grad.capacity if program.access.is_lazy else binding.param.shape[0]
+    return rows, math.prod(binding.param.shape[1:])
 
 
 def _strided_axes(binding: Binding, operand: Operand) -> list[list[int]]:

@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from optgen.backends.native.emit import UPLOAD_WORDS, emit_cuda
 from optgen.backends.native.geometry import THREADS, ceil_div
+from optgen.backends.native.occupancy import without_spills
 from optgen.backends.native.tables import SCALAR_TYPES
 from optgen.errors import BackendError
 from optgen.ir.schedule import Schedule
@@ -58,12 +59,6 @@ class CudaKernels(Kernels):
             self._uploads[len(part) > small](stream)
 
 
-def nvrtc_flags(schedule: Schedule) -> tuple[str, ...]:
-    """With 8-bit state an exact divide and root, not memory, would set the pace; these are good to 2 ulps."""
-    has_blocks = any(operand.block > 1 for program in schedule.unit.variants for operand in program.operands)
-    return ("--prec-div=false", "--prec-sqrt=false") if has_blocks else ()
-
-
 def is_device_scalar(backend: NativeBackend, scalar: Array) -> bool:
     if library_of(scalar) is not backend.library:
         return False
@@ -74,7 +69,7 @@ def is_device_scalar(backend: NativeBackend, scalar: Array) -> bool:
 @functools.lru_cache(maxsize=128)
 def image(schedule: Schedule, capability: int) -> bytes:
     """What cuModuleLoadData takes, for a GPU of this compute capability."""
-    return build_cuda(emit_cuda(schedule), driver().architecture(capability), nvrtc_flags(schedule))
+    return build_cuda(emit_cuda(schedule), driver().architecture(capability), without_spills)
 
 
 @functools.cache

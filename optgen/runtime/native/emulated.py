@@ -8,6 +8,8 @@ import re
 import threading
 from collections.abc import Callable
 
+import numpy as np
+
 from optgen.backends.native import geometry
 from optgen.backends.native.emit import emit_cuda
 from optgen.backends.render import render
@@ -18,19 +20,33 @@ from optgen.runtime.native.cuda import CudaKernels, is_device_scalar
 from optgen.runtime.native.runner import Kernels, NativeBackend
 from optgen.runtime.toolchain import build_library
 
-# Unoptimized, since compiling takes longer than any test's run.
-FLAGS = ("-O0", "-fno-strict-aliasing", "-fvisibility-inlines-hidden", "-fno-gnu-unique", "-w")
-_FAULTS = (None, "threads wait for each other", "a vector access is misaligned", "a warp mask leaves a lane out")
+# Unoptimized, since compiling takes longer than any test's run. The sanitizer's hooks call the emulator's own race
+# detector, so its flag goes to the compiler proper, where the linker does not see it and add its library.
+FLAGS = (
+    *("-O0", "-fno-strict-aliasing", "-fvisibility-inlines-hidden", "-fno-gnu-unique", "-w"),
+    *("-Xpreprocessor", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
+)
+FAULTS = (
+    None,
+    "threads wait for each other",
+    "an access is misaligned",
+    "a warp mask leaves a lane out",
+    "two threads of a block race",
+    "two blocks race",
+    "shared memory is read before it is written",
+)
+_GARBAGE = 0x7FF47FC47FF47FC4  # a NaN in each float format, and a huge index
 _ONE_AT_A_TIME = threading.Lock()  # the emulator's threads and shared memory are static
 
 
 def emulator_source(kernel: str) -> str:
-    signatures = re.findall(r"^KERNEL (\w+)\((.*?)\)", kernel, re.MULTILINE)
+    signatures = re.findall(r"^KERNEL\(\d\) (\w+)\((.*?)\)", kernel, re.MULTILINE)
     kernels = {name: [parameter.split()[-2] for parameter in parameters.split(",")] for name, parameters in signatures}
     return render("emulator.cpp.j2", source=kernel, kernels=kernels, geometry=geometry)
 
 
 def build_emulator(kernel: str) -> ctypes.CDLL:
+    """Its `emulate` returns an index into FAULTS."""
     module = build_library(emulator_source(kernel), FLAGS)
     module.emulate.argtypes = (ctypes.c_char_p, ctypes.c_uint, ctypes.c_void_p)
     return module
@@ -47,13 +63,19 @@ class EmulatedBackend(NativeBackend):
     def keeps_on_device(self, scalar: Array) -> bool:
         return is_device_scalar(self, scalar)
 
+    def scratch(self, words: int) -> Array:
+        """Full of garbage, as a GPU's allocator may leave it."""
+        block = super().scratch(words)
+        self.library.to_numpy(block).view(np.int64).fill(_GARBAGE)
+        return block
+
     def load(self, schedule: Schedule) -> Kernels:
         module = _build(schedule)
 
         def launcher(name: str, blocks: int, arguments: int) -> Callable[[int], None]:
             def launch(_stream: int) -> None:
                 with _ONE_AT_A_TIME:
-                    fault = _FAULTS[module.emulate(name.encode(), blocks, arguments)]
+                    fault = FAULTS[module.emulate(name.encode(), blocks, arguments)]
                 if fault is not None:
                     raise BackendError(f"in the emulated kernel {name}, {fault}")
 

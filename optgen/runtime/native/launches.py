@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from optgen.backends.native.emit import SORT_TILE
-from optgen.backends.native.geometry import CHUNKED, DIRECTORY_ROWS, FAN, THREADS, WARP, ceil_div
+from optgen.backends.native.geometry import CHUNKED, DIRECTORY_ROWS, MERGE_COLUMNS, THREADS, WARP, ceil_div
 from optgen.ir.node import Level
 from optgen.ir.program import Access
 from optgen.ir.schedule import AllReduce, Pass
 from optgen.runtime.gradients import RowsSignature
 from optgen.runtime.native.blueprint import Blueprint, Exchange
+
+_MOST_JOINED_TILES = 32  # Each id searches every tile, so past this a radix sort is worth its launches.
+_MOST_MERGE_BLOCKS = 2**16  # for each table; that fills any GPU, and a block can take several strips of columns
 
 
 class Launch(NamedTuple):
@@ -88,17 +91,26 @@ def _sparse_launches(blueprint: Blueprint) -> Iterator[Launch]:
     def for_each_table(kernel: str, blocks: int, second: int = 0, third: int = 0) -> Launch:
         return Launch(kernel, min(sparse), (max(sparse) + 1 - min(sparse)) * blocks, (blocks, second, third))
 
-    if blueprint.is_cuda:
-        rounds = ceil_div(max(table_rows - 1, 1).bit_length(), 8)
-        tiles = ceil_div(capacity, SORT_TILE)
+    tiles = ceil_div(capacity, SORT_TILE)
+    if not blueprint.is_cuda:
+        yield for_each_table("sort", 1)
+    elif tiles <= _MOST_JOINED_TILES:
+        yield for_each_table("sort_tiles", tiles, 0, int(tiles > 1))
+        yield for_each_table("join_tiles", ceil_div(capacity, THREADS) * (tiles > 1))
+    else:
+        rounds = ceil_div(table_rows.bit_length(), 8)  # the key of padding is the number of rows
         for done in range(rounds):
             for kernel, blocks in (("count", tiles), ("scan", WARP), ("scatter", tiles)):
                 yield for_each_table(kernel, blocks, 8 * done, (rounds - 1 - done) % 2)
-    else:
-        yield for_each_table("sort", 1)
+    if accesses == {Access.REPEATED}:
+        return
+    columns = max(entry.geometry.columns for entry in sparse.values()) * blueprint.is_cuda
+    directory = (ceil_div(table_rows, DIRECTORY_ROWS) + 1) * (Access.SCATTERED in accesses)
     stride = 1
-    while stride < capacity and accesses != {Access.REPEATED}:
-        yield for_each_table("merge", ceil_div(capacity, stride * THREADS), stride)
-        stride *= FAN
-    if Access.SCATTERED in accesses:
-        yield for_each_table("directory", ceil_div(ceil_div(table_rows, DIRECTORY_ROWS) + 1, THREADS))
+    while stride == 1 or stride < capacity:
+        spans = ceil_div(capacity, stride * THREADS)
+        strips = max(min(ceil_div(columns, MERGE_COLUMNS), _MOST_MERGE_BLOCKS // max(spans, 1)), 1)
+        # The first launch also fills the directory, with a thread for each entry.
+        blocks = max(spans * strips, ceil_div(directory, THREADS) * (stride == 1))
+        yield for_each_table("merge", blocks, stride, strips)
+        stride *= THREADS

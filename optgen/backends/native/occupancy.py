@@ -1,0 +1,52 @@
+"""How much of a sweep one CUDA thread takes on at a time, and how many blocks then fit a multiprocessor."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from optgen.backends.native.geometry import THREADS, Walk, has_blocks
+from optgen.dtypes import itemsize
+from optgen.ir.cut import Sweep, bytes_per_element
+from optgen.ir.node import Level
+from optgen.ir.program import Access, Program
+
+MOST_RESIDENT_BLOCKS = 4  # which leaves each thread 64 registers
+_REGISTERS = 65536  # of a multiprocessor
+_BYTES_IN_FLIGHT = 64  # for each thread: enough to cover the latency of memory
+
+
+class Occupancy(NamedTuple):
+    unroll: int  # vectors that a thread loads from each array before it uses the first
+    resident_blocks: int
+
+
+def occupancy(program: Program, sweep: Sweep, walk: Walk) -> Occupancy:
+    """The registers are an estimate, fitted to the catalogue. Where it is too low, `without_spills` corrects it."""
+    levels = [node.level for node in sweep.nodes()]
+    real, is_sparse = itemsize(program.dtype), program.access is not Access.DENSE
+    loaded = (sum(map(bytes_per_element, sweep.loads().values())) + real * levels.count(Level.COLUMN)) * walk.width
+    most = 4 if walk.is_tiled else walk.chunk // (THREADS * walk.width)
+    if not walk.is_cuda or program.access is Access.REPEATED:
+        most = 1
+    # A sparse row's place takes as many registers as its values.
+    affordable = min(most, _BYTES_IN_FLIGHT // max(loaded * (1 + is_sparse), 1))
+    unroll = max(rounds for rounds in (1, 2, 4) if rounds == 1 or rounds <= affordable)
+
+    words = unroll * loaded / 4 + (levels.count(Level.TENSOR) + levels.count(Level.MODEL)) * real / 4
+    addresses = 2 * len({*sweep.loads().values(), *sweep.stores})
+    totals = sum(3 * walk.width if node.level == Level.COLUMN else 4 for node in sweep.reductions)
+    working = 14 + walk.width * (1.5 + 5 * (real == 8) + 4 * has_blocks(program))
+    places = (10 + (2.5 * (walk.width - 4) + 4 * totals) * is_sparse) * walk.is_tiled
+    registers = words + addresses + totals + working + places
+    return Occupancy(unroll, int(min(max(_REGISTERS // THREADS // registers, 1), MOST_RESIDENT_BLOCKS)))
+
+
+def without_spills(source: str, log: str) -> str:
+    """The source of a CUDA module, with one resident block less for each kernel that ptxas says has spilled."""
+    spilled = set(re.findall(r"spilled to local memory in function '(\w+)'", log))
+
+    def relax(kernel: re.Match[str]) -> str:
+        return f"KERNEL({max(int(kernel[1]) - (kernel[2] in spilled), 1)}) {kernel[2]}"
+
+    return re.sub(r"^KERNEL\((\d)\) (\w+)", relax, source, flags=re.MULTILINE)

@@ -1,0 +1,45 @@
+"""Specializes element values for the usual case, in which every `seldom` is 0.
+
+A kernel runs that shorter form first, and the whole one only for elements where it finds the guess wrong.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from optgen.ir.node import Level, Node, apply, const, make, rewrite
+from optgen.ir.ops import Type
+
+_ZERO = const(0, Type.BITS)
+
+
+class Guess(NamedTuple):
+    values: dict[Node, Node]  # each node's shorter form
+    is_wrong: Node  # an `any_block`, which is true if any `seldom` is not 0
+
+
+def guess(roots: Iterable[Node], leaves: Iterable[Node]) -> Guess | None:
+    """None if there is nothing to guess. What lies behind the leaves is left alone."""
+    doubts: list[Node] = []
+
+    def rule(node: Node) -> Node:
+        if node.op == "seldom":
+            doubts.extend(node.arguments)
+            return _ZERO
+        return _without_zero(node)
+
+    values = rewrite(roots, rule, {leaf: leaf for leaf in leaves})
+    if not doubts:
+        return None
+    doubt = functools.reduce(lambda a, b: apply("bits_or", a, b), doubts)
+    return Guess(values, make("any_block", (doubt,), None, Level.ELEMENT, Type.BOOL))
+
+
+def _without_zero(node: Node) -> Node:
+    if _ZERO not in node.arguments:
+        return node
+    if node.op in ("bits_mul", "bits_and"):
+        return _ZERO
+    if node.op in ("bits_add", "bits_or") or (node.op == "bits_sub" and node.arguments[1] is _ZERO):
+        return node.arguments[node.arguments[0] is _ZERO]
+    return node

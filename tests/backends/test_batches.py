@@ -1,4 +1,4 @@
-"""Padding ids and repeated ids mean the same on every backend, and through optax."""
+"""Padding ids and repeated ids mean the same on every backend."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import optgen
 from optgen import PADDING_ID, Rows
 from tests.support.whole_array import assert_same_run, draw, optimizer
 
-BACKENDS = ["numpy", "xla"]
+BACKENDS = ["numpy", "xla", "cpu", "emulated"]
 ACCESSES = {
     "every row": {"lazy": False},
     "lazy": {"lazy": True},
@@ -52,3 +52,15 @@ def test_each_repeat_of_an_id_draws_its_own_noise(backend):
     assert abs(np.corrcoef([first, second, third]) - np.eye(3)).max() < 0.25
     np.testing.assert_array_equal(first, noise([1], 0))
     np.testing.assert_array_equal(second, noise([0, 1, 1], 2))
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_repeats_are_rounded_to_the_reference_s_bits(backend):
+    rows = Rows(np.array([2, 0, 2, PADDING_ID, 2, 0]), *draw([(6, 64)], 1))
+    ours, reference = (
+        optimizer("param -= grad / 64", draw([(3, 64)], 0, "bfloat16"), each, **ACCESSES["one by one"])
+        for each in (backend, "numpy")
+    )
+    ours.step([rows])
+    reference.step([rows])
+    assert_same_run(ours, reference, 0)

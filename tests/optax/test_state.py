@@ -113,7 +113,7 @@ def test_skipped_counts_every_kind_of_skip_under_jit():
     assert tx.update({}, tx.init({}))[1].skipped == 0
 
 
-@pytest.mark.parametrize("is_mapped", [True])
+@pytest.mark.parametrize("is_mapped", [False, True])
 def test_padding_is_no_bad_id(is_mapped):
     """Under vmap XLA runs the step, and otherwise the CPU kernels do."""
     tx, table = optgen.optax.adam(1.0, lazy=True), jnp.zeros((3, 1))

@@ -115,8 +115,8 @@ class FakeDriver:
         source = Path(__file__).with_name("fake_libcuda.cpp").read_text()
         toolchain.build_library(source, ["-Wl,-soname,libcuda.so.1"]).fake_install(self._finder)
 
-        def build_and_note(source, architecture, *flags):
-            image = toolchain.build_cuda(source, architecture, *flags)
+        def build_and_note(source, architecture, revise=None):
+            image = toolchain.build_cuda(source, architecture, revise)
             self._sources[image] = source, architecture
             return image
 

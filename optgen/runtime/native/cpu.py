@@ -19,7 +19,7 @@ from optgen.runtime.native.runner import Kernels, NativeBackend, Words
 from optgen.runtime.toolchain import build_library, require_cxx
 
 _ELEMENTS_PER_THREAD = 2**17  # less is done sooner than a thread wakes, above all beside a spinning BLAS pool
-_SPARSE_KERNELS = ("sort", "merge", "directory")
+_SPARSE_KERNELS = ("sort", "merge")
 
 
 @functools.lru_cache(maxsize=128)

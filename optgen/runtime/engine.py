@@ -113,13 +113,14 @@ class Engine:
         self._refresh(groups, calls)
         self.parameters.complete_state(self.parameters.members_like_params(self._groups, positions))
 
-    def settle(self, groups: Settings, calls: int, shown: Collection[str] = ()) -> None:
+    def settle(self, groups: Settings, calls: int, shown: Collection[str] = (), others: Collection[int] = ()) -> None:
         """Makes the flags say which states have a value, as a checkpoint needs. No array is moved or converted.
 
-        The unstarted states that are to be `shown` get their first value as a placeholder.
+        The unstarted states that are to be `shown` get their first value as a placeholder. `on_members` also hears
+        of the tensors at the `others` positions.
         """
         positions = [i for i, t in enumerate(self.tensors) if t.unstarted or (t.state and self.model.unstarted)]
-        if not positions:
+        if not (positions := sorted({*positions, *others})):
             return
         self._refresh(groups, calls)
         for start in unstarted.starts_of(self.parameters.members_like_params(self._groups, positions), self.model):

@@ -15,6 +15,7 @@ from optgen.runtime.libraries.base import Layout, Library, dense_strides, refuse
 from optgen.runtime.tensor import Tensor
 
 MAX_IDS = 2**31 - 1
+_LARGEST_OFFSET = 2**40  # a freed array's address is just its offset, so only a lower one needs a closer look
 
 
 class RowsSignature(NamedTuple):
@@ -50,7 +51,6 @@ class Inspector:
         self._signatures: list[Hashable] = []
         self._present: list[bool] = []
         self._is_complete = True
-        self._addresses: list[int] = []
         self._matches: Callable[[Sequence[Any]], bool] | None = None
 
     def __call__(self, items: Sequence[Any]) -> Arrays:
@@ -74,13 +74,13 @@ class Inspector:
         return arrays
 
     def _checked_addresses(self, arrays: Sequence[Any]) -> list[int]:
-        """Freeing an array's memory changes its address, so only new addresses need a closer look."""
         addresses = self._library.addresses(arrays)
-        if addresses != self._addresses:
-            owners = list(itertools.compress(self._tensors, self._present))
-            refuse_freed(self._library, arrays, lambda index: f"the gradient of {owners[index].label}")
-            self._addresses = addresses
+        if min(addresses) < _LARGEST_OFFSET:
+            refuse_freed(self._library, arrays, self._label)
         return addresses
+
+    def _label(self, index: int) -> str:
+        return f"the gradient of {list(itertools.compress(self._tensors, self._present))[index].label}"
 
 
 def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], what: str) -> Arrays:

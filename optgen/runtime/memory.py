@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,15 +21,19 @@ Addresses = Mapping[Place, int]
 class Memory:
     """Keeps no array alive, so that one which the user offloads or drops is freed at once."""
 
-    def __init__(self, library: Library, tensors: Sequence[Tensor], model: Owner, states: Sequence[Place]) -> None:
+    def __init__(self, library: Library, tensors: Sequence[Tensor], names: Mapping[Owner, Sequence[str]]) -> None:
+        """The step writes the params of these tensors, and the states with these names."""
         self._library, self._tensors = library, tensors
-        self._places: list[Place] = [*((tensor, PARAM) for tensor in tensors), *states]
+        self._states = [(owner, name) for owner, each in names.items() for name in each]
+        self._places: list[Place] = [(tensor, PARAM) for tensor in tensors]
+        self._places += [(owner if isinstance(owner, Tensor) else None, name) for owner, name in self._states]
         self._param_fields = [tensor.PARAM_FIELD for tensor in tensors]
-        self._owners = [tensor or model for tensor, _ in states]
-        self._names = [name for _, name in states]
-        self._state_fields = [owner.field_of(name) for owner, name in zip(self._owners, self._names, strict=True)]
-        self._dict_fields = [tensor.STATE_FIELD for tensor in tensors]
-        self._sizes = self._state_sizes()
+        # A flag that is kept apart from the state is out of the user's reach.
+        held = {owner: tuple(n for n in each if owner.holder(n) is owner.state) for owner, each in names.items()}
+        self._owners = [owner for owner, each in held.items() if each]
+        self._state_fields = [owner.STATE_FIELD for owner in self._owners]
+        self._getters = [_getter(held[owner]) for owner in self._owners]
+        self._sizes = list(map(len, self._dicts()))
         arrays = self.arrays()
         found = regions(library, arrays)
         self._layouts = [region.layout for region in found]
@@ -39,10 +45,15 @@ class Memory:
 
     def follow(self) -> bool:
         """Takes up new addresses, and says whether every array is still of the kind that the plan was made for."""
-        if self._state_sizes() != self._sizes:
+        dicts = self._dicts()
+        # An entry that appears may change the meaning of the others, as a scale or the training weights do.
+        if list(map(len, dicts)) != self._sizes:
             return False
-        if self._is_unchanged(self._held()):
-            return True
+        try:
+            if self._is_unchanged(self._held(dicts)):
+                return True
+        except KeyError:
+            return False
         library, arrays = self._library, self.arrays()
         if not all(map(library.is_addressable, arrays)) or library.freed(arrays):
             return False
@@ -53,27 +64,32 @@ class Memory:
         return True
 
     def arrays(self) -> list[Array]:
-        return [*(tensor.param for tensor in self._tensors), *map(Owner.get, self._owners, self._names)]
+        return [*(tensor.param for tensor in self._tensors), *itertools.starmap(Owner.get, self._states)]
 
     def held_params(self) -> list[Any]:
         return list(map(getattr, self._tensors, self._param_fields))
 
-    def _held(self) -> list[Any]:
-        """The user's own objects. This runs on every step, so it has no loop in Python."""
-        return [*self.held_params(), *map(dict.get, map(getattr, self._owners, self._state_fields), self._names)]
+    def _dicts(self) -> list[Any]:
+        return list(map(getattr, self._owners, self._state_fields))
 
-    def _state_sizes(self) -> list[int]:
-        """An entry that appears may change the meaning of the others, as a scale or the training weights do."""
-        return list(map(len, map(getattr, self._tensors, self._dict_fields)))
+    def _held(self, dicts: Sequence[Any]) -> list[Any]:
+        """The user's own objects. This runs on every step, so it has no loop in Python."""
+        return functools.reduce(operator.iadd, map(operator.call, self._getters, dicts), self.held_params())
 
     def _take_up(self, found: Sequence[Region]) -> None:
         self.occupied = occupied_by(found, self._label) if self._library.is_mutable else None
         self.addresses = dict(zip(self._places, map(operator.itemgetter(0), found), strict=True))
-        self._is_unchanged = self._library.watcher(self._held())
+        self._is_unchanged = self._library.watcher(self._held(self._dicts()))
 
     def _label(self, index: int) -> str:
         count = len(self._tensors)
-        return self._tensors[index].label if index < count else f"the state of {self._owners[index - count].label}"
+        return self._tensors[index].label if index < count else f"the state of {self._states[index - count][0].label}"
+
+
+@functools.lru_cache(maxsize=128)
+def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
+    """With one name, `itemgetter` would give no tuple."""
+    return operator.itemgetter(*(names if len(names) > 1 else names * 2))
 
 
 def regions(library: Library, arrays: Sequence[Array]) -> list[Region]:

@@ -16,7 +16,7 @@ from optgen.runtime.binding import Binding, bind
 from optgen.runtime.groups import Groups
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Layout, Library, refuse_freed
-from optgen.runtime.memory import Memory, Place, occupied_by, regions
+from optgen.runtime.memory import Memory, occupied_by, regions
 from optgen.runtime.overlap import overlaps_itself
 from optgen.runtime.runner import Member, create_backend
 from optgen.runtime.state import model_state, tensor_state
@@ -78,14 +78,14 @@ class Parameters:
         refuse_freed(library, [tensor.param for tensor in tensors], lambda index: tensors[index].label)
         operands = link(tuple(dict.fromkeys(member.program for member in members))).model_states if members else ()
         changes = [(model, model_state(library, self.tensors[0].param, operands, model.state))]
-        places: list[Place] = [(None, operand.name) for operand in operands]
+        names = {model: [operand.name for operand in operands]}
         for member, tensor in zip(members, tensors, strict=True):
             state = {**tensor.flags, **tensor.state}
             changes.append((tensor, tensor_state(library, tensor.param, member.binding, state, tensor.label)))
-            places += [(tensor, operand.name) for operand in member.program.tensor_states]
+            names[tensor] = [operand.name for operand in member.program.tensor_states]
         for owner, added in changes:
             _apply(owner, added)
-        return Memory(library, tensors, model, places)
+        return Memory(library, tensors, names)
 
     def _layouts(self) -> list[Layout]:
         """Of the params as they are now. Raises if one cannot be updated."""

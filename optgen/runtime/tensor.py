@@ -55,10 +55,6 @@ class Owner:
     def label(self) -> str:
         return "the model"
 
-    def field_of(self, name: str) -> str:
-        """The attribute that is the dict with this entry."""
-        return self.STATE_FIELD
-
     def holder(self, name: str) -> State:
         return self.flags if name.endswith(FLAG_SUFFIX) else self.state
 

@@ -62,7 +62,11 @@ def settle(library: Library, start: Start, groups: Sequence[Group]) -> None:
     """Sets the flag of a state that has been written to. Elements that were left alone get their first value."""
     owner, name, _ = start
     flag = name + FLAG_SUFFIX
-    if name not in owner.unstarted or not all(map(library.is_addressable, (owner.get(name), owner.get(flag)))):
+    if (
+        name not in owner.unstarted
+        or not library.is_addressable(owner.get(name))
+        or library_of(owner.get(flag)) is None
+    ):
         return
     array, placeholder = owner.get(name), owner.unstarted[name]
     if library.freed([array]):

@@ -41,7 +41,7 @@ class Arguments:
 
     def __init__(self, spec: Spec, peer: type[torch.optim.Optimizer] | None) -> None:
         """`peer` is the class of torch.optim that this one stands in for."""
-        self.spec, self._peer = spec, peer
+        self.spec, self.peer = spec, peer
         for name, setting in spec.settings.items():
             if name in (("closure",) if setting.kind == "input" else ("param_names", *PROGRESS)):
                 raise SettingError(f"a torch optimizer has its own use for `{name}`: rename it in {spec.source.path}")
@@ -77,22 +77,22 @@ class Arguments:
             given = dict(self.signature.bind(None, *args, **spelled).arguments)
             del given["self"]
             params = given.pop("params")
-            if self._peer is not None:
+            if self.peer is not None:
                 plain = {name: v for name, v in given.items() if name in self._leading and not has_schedule(v)}
-                self._peer([_matrix()], **plain)
+                self.peer([_matrix()], **plain)
         defaults = {**self._keys, **given, **{name: kwargs[name] for name in kwargs if name not in spelled}}
         return params, {name: value for name, value in defaults.items() if value is not _Parameter.empty}
 
     def check_params(self, groups: Sequence[Mapping[str, Any]]) -> None:
         """Refuses what torch's class does, or else what the rule's requirements do."""
-        if self._peer is not None:
+        if self.peer is not None:
             # It sees stand-ins, as it may allocate state for them.
             stand_ins = [
                 {"params": [_matrix() if self._is_for_rule(p) else _stand_in(p) for p in group["params"]]}
                 for group in groups
             ]
             with translated():
-                self._peer(stand_ins)  # type: ignore[call-arg]
+                self.peer(stand_ins)  # type: ignore[call-arg]
         for group in groups:
             if checked := [(name, param) for name, param in named_params(group) if self._is_for_rule(param)]:
                 settings = self.resolve(group)
@@ -103,7 +103,7 @@ class Arguments:
 
     def _is_for_rule(self, param: torch.Tensor) -> bool:
         """Whether the rule checks the shape. It does so for stacks and kernels, all of which torch's Muon refuses."""
-        if self._peer is None:
+        if self.peer is None:
             return is_trainable(param) and not is_flattened(param)
         return "stacked" in self.spec.settings and not torch.nn.parameter.is_lazy(param) and param.ndim > 2
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ _params_of = operator.itemgetter("params")
 _grad_of = operator.attrgetter("grad")
 _entry_of = operator.attrgetter("entry")
 _spec_of = operator.attrgetter("_spec")
+_placements_of = operator.attrgetter("_spec.placements")
+_shard_of = operator.attrgetter("_local_tensor")
 
 
 class Device:
@@ -45,6 +47,8 @@ class Device:
         self.slots = slots
         self.params = [slot.source for slot in slots]
         self._viewed = [(place, slot.view.gradient) for place, slot in enumerate(slots) if type(slot.view) is not View]
+        is_sharded = all(isinstance(slot.view, ShardView) for slot in slots)
+        self._placements = list(map(_placements_of, self.params)) if is_sharded else None
         self.engine = Engine(spec, slots, backend, model, scheduled_ranges(spec))
         self.engine.parameters.on_members = functools.partial(_admit, spec.name, slots, hidden)
 
@@ -57,8 +61,20 @@ class Device:
             }
         return self.engine.prepare(self._local(map(_grad_of, self.params)), settings, inputs, calls)
 
+    def settle(self, settings: Groups, calls: int, shown: Collection[str]) -> None:
+        """For a state dict: finds out which states have started, and the program of each tensor that has state."""
+        unbound = [place for place, slot in enumerate(self.slots) if slot.entry and slot.view.binding is None]
+        self.engine.settle(settings, calls, shown, unbound)
+
     def _local(self, values: Iterable[Any]) -> list[Any]:
         items = list(values)
+        # As after every backward pass of FSDP: the gradients are sharded exactly as their parameters are.
+        if (
+            self._placements
+            and set(map(type, items)) == {type(self.params[0])}
+            and list(map(_placements_of, items)) == self._placements
+        ):
+            return list(map(_shard_of, items))
         for place, local in self._viewed:
             items[place] = local(items[place])
         return items

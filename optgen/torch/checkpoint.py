@@ -52,7 +52,7 @@ def _has_training_weights(state: States) -> bool:
 @functools.lru_cache(maxsize=128)
 def peer_states(arguments: Arguments) -> frozenset[str]:
     """The states that torch's class has too, and so without a flag."""
-    nodes = syntax.walk(arguments.spec.body) if arguments._peer else ()
+    nodes = syntax.walk(arguments.spec.body) if arguments.peer else ()
     return frozenset(node.name.text for node in nodes if isinstance(node, syntax.State))
 
 
@@ -90,10 +90,10 @@ def _exported_entry(entry: Mapping[str, Any], slot: Slot | None, arguments: Argu
         if not LIBRARY.is_addressable(array := slot.state.get(name)):
             continue
         if name not in peer_states(arguments):
-            saved[flag] = is_set
+            saved[flag] = torch.as_tensor(is_set).clone()
         elif array.is_floating_point() and not LIBRARY.freed([array]) and is_blank(slot.state, name) and is_set:
             array.zero_()  # without its flag, it would pass for a state that has not started
-    if arguments._peer in _UNCOUNTED and slot.view.binding is not None and not _reads_count(slot.view.binding):
+    if arguments.peer in _UNCOUNTED and slot.view.binding is not None and not _reads_count(slot.view.binding):
         saved.pop(STEP.name, None)
     return as_saved(saved)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from optgen.checkpoint import refusals
-from optgen.errors import ArrayError, UsageError
+from optgen.errors import ArrayError, Error, UsageError
 from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Spec
 from optgen.runtime.interrupts import Uninterrupted
@@ -230,14 +231,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def _settle(self) -> None:
         """Brings all that a state dict must hold into the state and the groups."""
-        run, groups, attachment = self._run, self.param_groups, self._run.attachment
-        if attachment is not None:
-            fits = attachment.follow(groups, self.state)
+        run, groups = self._run, self.param_groups
+        # State that no step would accept as it is, as while half of a model is offloaded, can still be saved.
+        with contextlib.suppress(Error):
+            if run.attachment is not None or any(self.state.values()):
+                settings = run.settings(groups)
+                for device in self._attach(settings).devices:
+                    device.settle(settings, run.calls, checkpoint.peer_states(self._arguments))
+        if (attachment := run.attachment) is not None:
             for slot in attachment.slots.values():
                 slot.keep_training_weights()
-            is_unsettled = any(owner.unstarted for owner in (attachment.model, *attachment.slots.values()))
-            for device in attachment.devices if fits and is_unsettled else ():
-                device.engine.settle(run.settings(groups), run.calls, checkpoint.peer_states(self._arguments))
             attachment.publish(groups, self.state, logs=False)
         checkpoint.record_progress(groups, self.state, run.calls, attachment is not None and attachment.can_evaluate)
 

@@ -9,6 +9,7 @@ import torch
 
 from optgen.ir.program import FLAG_SUFFIX
 from optgen.runtime import unstarted
+from optgen.runtime.libraries import to_numpy
 from optgen.runtime.tensor import TRAINING_WEIGHTS, State, Tensor
 from optgen.torch.views import View, view_of
 
@@ -26,15 +27,14 @@ class Slot(Tensor):
     def flags(self) -> State:
         return self.hidden
 
-    def field_of(self, name: str) -> str:
-        return "hidden" if name.endswith(FLAG_SUFFIX) else self.STATE_FIELD
-
     def take_entry(self, entry: dict[str, Any]) -> None:
         self.entry = self.state = entry
 
     def take_flags(self) -> bool:
         """Hides the flags that were loaded into the entry, and says whether there were any."""
-        flags = {name: self.entry.pop(name) for name in list(self.entry) if str(name).endswith(FLAG_SUFFIX)}
+        flags = {
+            name: to_numpy(self.entry.pop(name)).copy() for name in list(self.entry) if str(name).endswith(FLAG_SUFFIX)
+        }
         unstarted.loaded(self, flags)
         return bool(flags)
 

@@ -82,14 +82,14 @@ class ShardView(View):
             if not placement.is_replicate() and mesh.size(axis) > 1
         )
         self.shard = Shard(tuple(param.shape), tuple(offset), splits) if splits else None
-        self._placements, self._kind = placements, type(param)
+        self._placements = placements
 
     def local(self, value: Any) -> Any:
         return getattr(value, "_local_tensor", value)
 
     def gradient(self, grad: Any) -> Any:
         """Tensor parallelism leaves some gradients as partial sums."""
-        if type(grad) is not self._kind and not is_dtensor(grad):
+        if not is_dtensor(grad):
             return grad
         if grad._spec.placements != self._placements:
             grad = grad.detach().redistribute(placements=self._placements)

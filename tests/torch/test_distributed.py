@@ -24,9 +24,12 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import optgen
+from optgen.runtime.native.owners import _SharedOwners
 from optgen.runtime.native.products import _Interpreter
 from optgen.torch import AdamW
+from optgen.torch.classes import spec_class
 from optgen.torch.saved_state import as_used
+from tests.support.rules import spec_of
 from tests.support.torch_steps import make_params, params_of, random, through_a_file
 
 SCENARIOS = {}  # by name: the size of the world, and a function of a folder that all ranks share
@@ -195,6 +198,21 @@ def sharded_equals_unsharded(folder, rule):
     torch.testing.assert_close(dict(sharded.model_state), dict(plain.model_state), rtol=1e-12, atol=0)
 
 
+@scenario(2, "clipped_adamw", "adafactor", "int8")
+def shards_and_their_state_can_move(folder, rule):
+    optimizer = build(rule, by_rows())[1]
+    for step in range(4):
+        for param, entry in run(optimizer, [step]).state.items():
+            if step % 2:
+                entry.update({name: value.clone() for name, value in entry.items()})
+                continue
+            for value in (param, *entry.values()):
+                local = getattr(value, "_local_tensor", value)
+                old, local.data = local.data, local.data.clone()
+                old.zero_()
+    assert_same(optimizer, run(build(rule)[1], range(4)), RULES[rule][-1])
+
+
 @scenario(3)
 def distributed_checkpoints_cross_with_torchs_class(folder):
     def make(cls):
@@ -294,6 +312,51 @@ def each_matrix_is_orthogonalized_on_one_rank(folder):
     stacks = (max(call.args[1].values(), key=torch.numel) for call in outputs.call_args_list)
     dist.all_gather_object(counts, sum(map(len, stacks)))
     assert sorted(counts) == [1, 2, 2]
+
+
+STACKS = ((5, 4, 6), (2, 7, 3), (5, 4, 6), (7, 5))
+OWN_SHAPES = """
+    state size = 0 per matrix
+    R, C = sum(grad, per=row), sum(grad, per=column)
+    size += norm(grad, per=matrix) + amax(R, per=matrix)
+    report total = sum(norm(grad) ** 2, per=model) + mean(C, per=model) + sum(1, per=model)
+    param -= grad / size + norm(R) / total + mean(C) / sum(size)
+"""
+ACROSS_THE_STACK = "A = grad @ transpose(grad)\nparam -= (A / norm(A)) @ grad"
+
+
+def assert_sharding_changes_nothing(make, mesh, layout):
+    def stepped(place):
+        params = [nn.Parameter(place(param.detach())) for param in make_params(STACKS, torch.float64)]
+        return run(make(params), range(2))
+
+    sharded = stepped(
+        lambda t: distribute_tensor(t, mesh, [Shard(axis % t.ndim) for axis in layout], src_data_rank=None)
+    )
+    plain = stepped(lambda t: t)
+    assert_same(sharded, plain, 1e-12)
+    torch.testing.assert_close(dict(sharded.reports), dict(plain.reports), rtol=1e-13, atol=0)
+
+
+@scenario(3)
+def stacks_and_coarse_values_are_split_along_any_axis(folder):
+    mesh = init_device_mesh("cpu", (3,))
+    normuon = functools.partial(optgen.torch.NorMuon, stacked=True, ns_steps=2)
+    for make in (spec_class(spec_of(OWN_SHAPES)), spec_class(spec_of(ACROSS_THE_STACK)), normuon):
+        for axis in (0, -2, -1):
+            assert_sharding_changes_nothing(make, mesh, [axis])
+
+
+@scenario(4)
+def experts_stay_on_their_ranks(folder):
+    mesh = init_device_mesh("cpu", (2, 2))
+    (stack,) = make_params([(5, 4, 6)], torch.float64)
+    plain = run(optgen.torch.Muon([nn.Parameter(stack.detach().clone())], stacked=True), range(2))
+    for layout, exchanges in (([Shard(0), Replicate()], False), ([Shard(0), Shard(2)], True)):
+        param = nn.Parameter(distribute_tensor(stack.detach().clone(), mesh, layout, src_data_rank=None))
+        with mock.patch.object(_SharedOwners, "gather", autospec=True, side_effect=_SharedOwners.gather) as gather:
+            assert_same(run(optgen.torch.Muon([param], stacked=True), range(2)), plain, 1e-13)
+        assert gather.called == exchanges
 
 
 @scenario(3)

@@ -19,6 +19,7 @@ from optgen.runtime.overlap import reach
 
 _kind = operator.attrgetter("shape", "dtype", "device")
 _nbytes = operator.attrgetter("nbytes")
+_shard_of = operator.attrgetter("_local_tensor")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -30,11 +31,6 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 def _is_deferred(tensor: torch.Tensor) -> bool:
     """autograd can leave a negation, or a fill with zeros, to whatever reads the tensor."""
     return tensor.is_neg() or tensor._is_zerotensor()
-
-
-def _local_tensors(values: Sequence[Any]) -> list[Any]:
-    """With each DTensor's shard in its place."""
-    return list(map(getattr, values, itertools.repeat("_local_tensor"), values))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -66,11 +62,21 @@ class TorchLibrary(Library):
 
     def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool]:
         """Takes DTensors and complex tensors too, and watches the memory behind them."""
-        is_sharded, arrays = not all(map(_is_plain, arrays)), _local_tensors(arrays)
-        matches, addresses = self.matcher(arrays), self.addresses(arrays)
+        is_wrapper = [not _is_plain(array) for array in arrays]
+        is_plain, is_sharded = [not each for each in is_wrapper], any(is_wrapper)
+
+        def unwrapped(values: Sequence[Any]) -> Sequence[Any]:
+            if not is_sharded:
+                return values
+            return [*itertools.compress(values, is_plain), *map(_shard_of, itertools.compress(values, is_wrapper))]
+
+        matches, addresses = self.matcher(unwrapped(arrays)), self.addresses(unwrapped(arrays))
 
         def is_unchanged(others: Sequence[Any]) -> bool:
-            others = _local_tensors(others) if is_sharded else others
+            try:
+                others = unwrapped(others)
+            except AttributeError:
+                return False
             return matches(others) and self.addresses(others) == addresses
 
         return is_unchanged

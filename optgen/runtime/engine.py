@@ -47,6 +47,7 @@ class Engine:
         self._inputs = all_settings(spec, "input")
         self._ranges = ranges or spec
         self._groups = Groups(self._ranges, 0)
+        self._has_swapped = False  # a plan outlasts `eval`, and would not ask
         self._replayed: dict[int, object] = {}  # by id: what is ours, and a CUDA graph may use at any time
 
     def step(
@@ -79,6 +80,8 @@ class Engine:
         """Checks and compiles a step. The function that it returns applies it, and belongs within `Uninterrupted`."""
         if stream is not None and not self.library.takes_stream:
             raise UsageError(f"`stream` is for PyCUDA arrays; {self.library.name} arrays follow their own library")
+        if self._has_swapped:
+            self.parameters.check_training_mode()
         self.parameters.backend.check_earlier_steps()
         self._follow_device()
         if is_captured := self.parameters.backend.is_capturing(stream):
@@ -184,6 +187,7 @@ class Engine:
         call = Call(arrays, {}, self._groups, SharedHypers(evaluated).numbers(self._groups, {}), memory)
         backups = [self.library.copy(member.tensor.param) for member in evaluated]
         with Uninterrupted():
+            self._has_swapped = True
             for member, backup in zip(evaluated, backups, strict=True):
                 member.tensor.state[TRAINING_WEIGHTS] = member.tensor.backup = backup
             runner(call)
@@ -201,6 +205,7 @@ class Engine:
                 tensor.param = self.library.assign(tensor.param, weights)
                 tensor.state.pop(TRAINING_WEIGHTS, None)
                 tensor.backup = None
+            self._has_swapped = False
 
     def _apply(self, plan: Plan, call: Call) -> Outcome:
         if plan.first_values is not None:

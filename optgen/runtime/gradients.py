@@ -97,8 +97,8 @@ def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], w
         array = converted[position] = item if isinstance(item, Rows) else library.as_gradient(item)
         if array is None or (isinstance(array, Rows) and what != "gradient"):
             kind = f"{type(item).__module__}.{type(item).__name__}"
-            wanted = "plain dense" if isinstance(item, library.array_type) else library.name
-            raise UsageError(f"the {what} of {tensors[position].label} is a {kind}, not a {wanted} array")
+            expected = "plain dense" if isinstance(item, library.array_type) else library.name
+            raise UsageError(f"the {what} of {tensors[position].label} is a {kind}, not a {expected} array")
         if isinstance(array, Rows):
             if array is not item and (shape := tuple(item.shape)) != (wanted := tuple(tensors[position].param.shape)):
                 raise ArrayError(

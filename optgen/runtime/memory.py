@@ -10,12 +10,11 @@ from typing import Any
 
 from optgen.errors import ArrayError
 from optgen.runtime.libraries.base import Array, Layout, Library
-from optgen.runtime.overlap import Occupied, Region
+from optgen.runtime.overlap import Occupied, reaches_of
 from optgen.runtime.tensor import Owner, Tensor
 
 PARAM = "param"
 Place = tuple[Tensor | None, str]  # whose an array is, with None for the model; and the name of the state, or `PARAM`
-Addresses = Mapping[Place, int]
 
 
 class Memory:
@@ -25,8 +24,8 @@ class Memory:
         """The step writes the params of these tensors, and the states with these names."""
         self._library, self._tensors = library, tensors
         self._states = [(owner, name) for owner, each in names.items() for name in each]
-        self._places: list[Place] = [(tensor, PARAM) for tensor in tensors]
-        self._places += [(owner if isinstance(owner, Tensor) else None, name) for owner, name in self._states]
+        places: list[Place] = [(tensor, PARAM) for tensor in tensors]
+        places += [(owner if isinstance(owner, Tensor) else None, name) for owner, name in self._states]
         self._param_fields = [tensor.PARAM_FIELD for tensor in tensors]
         # A flag that is kept apart from the state is out of the user's reach.
         held = {owner: tuple(n for n in each if owner.holder(n) is owner.state) for owner, each in names.items()}
@@ -35,13 +34,14 @@ class Memory:
         self._getters = [_getter(held[owner]) for owner in self._owners]
         self._sizes = list(map(len, self._dicts()))
         arrays = self.arrays()
-        found = regions(library, arrays)
-        self._layouts = [region.layout for region in found]
-        self.addresses: Addresses
-        """A new mapping whenever an array has moved, and else the same one."""
+        self._layouts = layouts_of(library, arrays)
+        self._reaches = reaches_of(self._layouts)
+        self.indices = {place: index for index, place in enumerate(places)}
+        """Where each array is in `addresses`."""
+        self.addresses: list[int]
+        """A new list whenever an array has moved, and else the same one."""
         self.occupied: Occupied | None
-        self._is_unchanged: Callable[[Sequence[Any]], bool]
-        self._take_up(found)
+        self._take_up(arrays, is_watched=False)
 
     def follow(self) -> bool:
         """Takes up new addresses, and says whether every array is still of the kind that the plan was made for."""
@@ -50,17 +50,18 @@ class Memory:
         if list(map(len, dicts)) != self._sizes:
             return False
         try:
-            if self._is_unchanged(self._held(dicts)):
-                return True
+            seen = self._watch(self._held(dicts))
         except KeyError:
             return False
+        if seen is not None and seen == self._seen:
+            return True
         library, arrays = self._library, self.arrays()
-        if not all(map(library.is_addressable, arrays)) or library.freed(arrays):
+        is_alike = seen is not None or (
+            all(map(library.is_addressable, arrays)) and layouts_of(library, arrays) == self._layouts
+        )
+        if not is_alike or library.freed(arrays):
             return False
-        found = regions(library, arrays)
-        if [region.layout for region in found] != self._layouts:
-            return False
-        self._take_up(found)
+        self._take_up(arrays, is_watched=seen is not None)
         return True
 
     def arrays(self) -> list[Array]:
@@ -76,10 +77,15 @@ class Memory:
         """The user's own objects. This runs on every step, so it has no loop in Python."""
         return functools.reduce(operator.iadd, map(operator.call, self._getters, dicts), self.held_params())
 
-    def _take_up(self, found: Sequence[Region]) -> None:
-        self.occupied = occupied_by(found, self._label) if self._library.is_mutable else None
-        self.addresses = dict(zip(self._places, map(operator.itemgetter(0), found), strict=True))
-        self._is_unchanged = self._library.watcher(self._held(self._dicts()))
+    def _take_up(self, arrays: Sequence[Array], is_watched: bool) -> None:
+        library, held = self._library, self._held(self._dicts())
+        addresses = library.addresses(arrays)
+        occupied = Occupied(addresses, self._layouts, self._reaches) if library.is_mutable else None
+        if occupied is not None:
+            refuse_overlap(occupied, self._label)
+        if not is_watched:
+            self._watch = library.watcher(held)
+        self.addresses, self.occupied, self._seen = addresses, occupied, self._watch(held)
 
     def _label(self, index: int) -> str:
         count = len(self._tensors)
@@ -92,16 +98,11 @@ def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
     return operator.itemgetter(*(names if len(names) > 1 else names * 2))
 
 
-def regions(library: Library, arrays: Sequence[Array]) -> list[Region]:
-    signatures = library.signatures(arrays)
-    layouts: dict[Any, Layout] = {signature: library.layout_from(signature) for signature in set(signatures)}
-    return list(map(Region, library.addresses(arrays), map(layouts.__getitem__, signatures)))
+def layouts_of(library: Library, arrays: Sequence[Array]) -> list[Layout]:
+    return list(map(library.layout_from, library.signatures(arrays)))
 
 
-def occupied_by(found: Sequence[Region], label: Callable[[int], str]) -> Occupied:
-    """Raises if two of the regions share memory."""
-    occupied = Occupied(found)
+def refuse_overlap(occupied: Occupied, label: Callable[[int], str]) -> None:
     if (pair := occupied.first_overlap()) is not None:
         first, second = map(label, pair)
         raise ArrayError(f"{first} and {second} share memory: give tied weights once, and copy anything else")
-    return occupied

@@ -38,6 +38,12 @@ def reach(layout: Layout) -> tuple[int, int]:
     return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + size
 
 
+def reaches_of(layouts: Iterable[Layout | None]) -> npt.NDArray[np.int64]:
+    """The two ends of each one's reach, as two rows. None spans nothing."""
+    reaches = [(0, 0) if layout is None else reach(layout) for layout in layouts]
+    return np.array(reaches, np.int64).reshape(-1, 2).T.copy()
+
+
 @functools.lru_cache(maxsize=4096)
 def overlaps_itself(layout: Layout) -> bool:
     covered = 1
@@ -58,11 +64,13 @@ def _share(a: Region, b: Region) -> bool:
 class Occupied:
     """The memory that a step writes."""
 
-    def __init__(self, regions: Sequence[Region]) -> None:
-        self._regions = regions
-        spans = ((region.address, *reach(region.layout), index) for index, region in enumerate(regions))
-        table = np.array(sorted((at + low, at + high, index) for at, low, high, index in spans if high), np.int64)
-        self._starts, self._ends, self._indices = table.reshape(-1, 3).T.copy()
+    def __init__(self, addresses: Sequence[int], layouts: Sequence[Layout], reaches: npt.NDArray[np.int64]) -> None:
+        """`reaches` is `reaches_of(layouts)`, which lasts while addresses change."""
+        self._addresses, self._layouts = addresses, layouts
+        starts, ends = reaches + np.array(addresses, np.int64)
+        order = np.argsort(starts, kind="stable")
+        self._indices = order[reaches[1, order] != 0]
+        self._starts, self._ends = starts[self._indices], ends[self._indices]
         self._furthest = np.concatenate([[0], np.maximum.accumulate(self._ends)])  # of the first n regions
 
     def first_overlap(self) -> tuple[int, int] | None:
@@ -70,7 +78,7 @@ class Occupied:
         for place in np.flatnonzero(self._furthest[:-1] > self._starts):
             index = int(self._indices[place])
             for other in self._indices[:place][self._ends[:place] > self._starts[place]]:
-                if _share(self._regions[other], self._regions[index]):
+                if _share(self._region(other), self._region(index)):
                     return min(int(other), index), max(int(other), index)
         return None
 
@@ -81,4 +89,7 @@ class Occupied:
     def touches(self, region: Region) -> bool:
         low, high = (region.address + offset for offset in reach(region.layout))
         candidates = self._indices[(self._starts < high) & (self._ends > low)]
-        return any(_share(self._regions[index], region) for index in candidates)
+        return any(_share(self._region(index), region) for index in candidates)
+
+    def _region(self, index: int) -> Region:
+        return Region(self._addresses[index], self._layouts[index])

@@ -16,8 +16,8 @@ from optgen.runtime.binding import Binding, bind
 from optgen.runtime.groups import Groups
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Layout, Library, refuse_freed
-from optgen.runtime.memory import Memory, occupied_by, regions
-from optgen.runtime.overlap import overlaps_itself
+from optgen.runtime.memory import Memory, layouts_of, refuse_overlap
+from optgen.runtime.overlap import Occupied, overlaps_itself, reaches_of
 from optgen.runtime.runner import Member, create_backend
 from optgen.runtime.state import model_state, tensor_state
 from optgen.runtime.tensor import Owner, Tensor
@@ -44,16 +44,26 @@ class Parameters:
         self._device = device
         return True
 
+    def check_training_mode(self) -> None:
+        if any(tensor.is_evaluating for tensor in self.tensors):
+            raise UsageError("the evaluation weights are swapped in: call train() before step()")
+
     def members_like_params(self, groups: Groups, positions: Sequence[int] | None = None) -> list[Member]:
         chosen = range(len(self.tensors)) if positions is None else positions
-        layouts = {position: (self.library.layout(self.tensors[position].param),) for position in chosen}
-        return self.members(groups, layouts, (), input_names(self.spec))  # as if given, since a rule may insist on them
+        params = self._layouts()
+        layouts = {position: (params[position],) for position in chosen}
+        return self.members(groups, layouts, (), input_names(self.spec), params)  # a rule may insist on its inputs
 
     def members(
-        self, groups: Groups, layouts: Mapping[int, tuple[Any, ...]], names: Sequence[str], model: frozenset[str]
+        self,
+        groups: Groups,
+        layouts: Mapping[int, tuple[Any, ...]],
+        names: Sequence[str],
+        model: frozenset[str],
+        params: Sequence[Layout] = (),
     ) -> list[Member]:
         """`layouts` has, by position, the gradient's and then each named input's."""
-        members, params = [], self._layouts()
+        members, params = [], params or self._layouts()
         bindings: dict[Hashable, list[Binding]] = {}
         for position, (grad, *given) in layouts.items():
             tensor, param = self.tensors[position], params[position]
@@ -93,17 +103,18 @@ class Parameters:
         params = [tensor.param for tensor in tensors]
         for tensor, param in zip(tensors, params, strict=True):
             library.check_param(param, tensor.label)
-        found = regions(library, params)
-        for tensor, (_, layout) in zip(tensors, found, strict=True):
-            if layout.device != found[0].layout.device:
-                first = f"{tensors[0].label} is on {found[0].layout.device}"
+        found = layouts_of(library, params)
+        for tensor, layout in zip(tensors, found, strict=True):
+            if layout.device != found[0].device:
+                first = f"{tensors[0].label} is on {found[0].device}"
                 raise ArrayError(f"{first}, but {tensor.label} on {layout.device}: use one optimizer for each device")
             if overlaps_itself(layout):
                 raise ArrayError(f"{tensor.label} repeats its own elements (strides {layout.strides}): copy it first")
         if library.is_mutable:
-            present = sorted(set(range(len(params))).difference(library.freed(params)))
-            occupied_by([found[index] for index in present], lambda place: tensors[present[place]].label)
-        return [region.layout for region in found]
+            reaches = reaches_of(found)
+            reaches[:, library.freed(params)] = 0
+            refuse_overlap(Occupied(library.addresses(params), found, reaches), lambda index: tensors[index].label)
+        return found
 
 
 def _apply(owner: Owner, changes: Mapping[str, Array]) -> None:

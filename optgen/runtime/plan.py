@@ -20,7 +20,7 @@ from optgen.runtime.gradients import Arrays, covers
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries.base import Layout
 from optgen.runtime.memory import Memory
-from optgen.runtime.overlap import Region, reach
+from optgen.runtime.overlap import Region, reach, reaches_of
 from optgen.runtime.runner import Member, Runner
 from optgen.runtime.unstarted import Start
 
@@ -132,7 +132,9 @@ class Plan:
             for name, layout in ((None, member.binding.grad), *member.binding.inputs.items()):
                 if isinstance(layout, Layout):
                     self._layouts.setdefault(name, {})[member.position] = layout
-        self._reaches = {name: _reaches(layouts, len(signatures)) for name, layouts in self._layouts.items()}
+        self._reaches = {
+            name: reaches_of(map(each.get, range(len(signatures)))) for name, each in self._layouts.items()
+        }
 
     def fits(self, key: object, signatures: list[Hashable], groups: Sequence[Group]) -> bool:
         """The one test of whether a plan still holds. Addresses have no part in it: it takes up the present ones."""
@@ -173,8 +175,3 @@ class Plan:
         if not shared:
             self._apart[name] = arrays.addresses
         return shared
-
-
-def _reaches(layouts: Mapping[int, Layout], count: int) -> Any:
-    by_layout = {layout: reach(layout) for layout in set(layouts.values())}
-    return np.array([by_layout[layouts[i]] if i in layouts else (0, 0) for i in range(count)], np.int64).T.copy()

@@ -69,8 +69,7 @@ class Planner:
 
     def _build(self, groups: Groups, key: Any, signatures: list[Hashable]) -> Plan:
         parameters = self._parameters
-        if any(tensor.is_evaluating for tensor in parameters.tensors):
-            raise UsageError("the evaluation weights are swapped in: call train() before step()")
+        parameters.check_training_mode()
         numbers, names, _ = key
         # Tensors that sit this step out stay in the plan, so that gradients which come and go settle on one.
         earlier = next((plan.signatures for plan in self._plans if plan.key == key), signatures)

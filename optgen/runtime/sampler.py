@@ -50,9 +50,12 @@ class Sampler:
     def _on_device(self, setting: Setting, value: Any) -> Any:
         """The array as the backend can read it without a sync, or None."""
         parameters, library = self._parameters, library_of(value)
-        if library is not None and library.is_addressable(value):
-            refuse_freed(library, [value], lambda _: f"`{setting.name}`")
-            if library is parameters.library and id(value) not in self._copies:
-                self._copies[id(value)] = value, library.brought_to(parameters.tensors[0].param, value)
-        _, scalar = self._copies.get(id(value), (value, value))
+        if library is None or not library.is_addressable(value):
+            return None
+        refuse_freed(library, [value], lambda _: f"`{setting.name}`")
+        if library is not parameters.library:
+            return None
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, library.brought_to(parameters.tensors[0].param, value)
+        _, scalar = self._copies[id(value)]
         return scalar if parameters.backend.keeps_on_device(scalar) else None

@@ -75,7 +75,7 @@ class Tensor(Owner):
     backup: Array | None = None
 
     @property
-    def training_weights(self) -> Array | None:
+    def training_weights(self) -> Array:
         """None unless `eval` has swapped others in."""
         return self.state.get(TRAINING_WEIGHTS, self.backup)
 

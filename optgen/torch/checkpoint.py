@@ -87,7 +87,7 @@ def _exported_entry(entry: Mapping[str, Any], slot: Slot | None, arguments: Argu
     saved = dict(entry)
     for flag, is_set in slot.flags.items():
         name = flag.removesuffix(FLAG_SUFFIX)
-        if not LIBRARY.is_addressable(array := slot.state.get(name)):
+        if not LIBRARY.is_addressable(array := slot.get(name)):
             continue
         if name not in peer_states(arguments):
             saved[flag] = torch.as_tensor(is_set).clone()

@@ -123,6 +123,15 @@ def test_clearing_the_state_during_evaluation_keeps_the_training_weights():
     assert opt.params[0].tolist() == [-1, -1]
 
 
+def test_no_step_runs_on_the_evaluation_weights_though_their_mark_is_removed():
+    opt = SGD([np.zeros(2)], lr=1, ema_decay=0.5, backend="numpy")
+    opt.step(ONES)
+    opt.eval()
+    del opt.state[0]["param.training"]
+    with pytest.raises(optgen.UsageError, match=r"call train\(\)"):
+        opt.step(ONES)
+
+
 def test_a_deleted_setting_returns_to_its_default():
     opt = SGD([np.zeros(2)], lr=1, max_grad_norm=0, backend="numpy")
     opt.step(ONES)

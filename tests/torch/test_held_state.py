@@ -121,6 +121,20 @@ def test_a_state_dict_has_torchs_keys(name):
     assert {key: set(entry) for key, entry in mine["state"].items()} == {k: set(e) for k, e in theirs["state"].items()}
 
 
+@pytest.mark.parametrize("name", FLAGGED)
+def test_pruning_every_state_but_the_count(name):
+    def train(home):
+        optimizer = run(getattr(home, name)(make_params([(5, 3)]), **FLAGGED[name]), 2)
+        (old,) = params_of(optimizer)
+        new = optimizer.param_groups[0]["params"][0] = torch.nn.Parameter(old.detach()[1:])
+        optimizer.state[new] = {key: x[1:] if x.ndim else x for key, x in optimizer.state.pop(old).items()}
+        return set(optimizer.state_dict()["state"][0]), run(optimizer, range(2, 4))
+
+    (my_keys, mine), (their_keys, theirs) = map(train, HOMES)
+    assert my_keys == their_keys
+    assert_same_weights(mine, theirs, 1e-6)
+
+
 def test_sgd_saves_its_count_where_rounding_reads_it():
     assert not run(SGD(make_params()), 2).state_dict()["state"]
     before = run(SGD(make_params(dtype=torch.bfloat16), backend="numpy"), 2)

@@ -90,10 +90,13 @@ class Library(ABC):
         """A test, quicker than `signatures`, that holds only for as many arrays with the same signatures as these."""
         return None
 
-    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool]:
-        """A quick test that holds only for arrays with the layouts and addresses that these have now."""
+    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], object]:
+        """A quick test of other arrays. It gives None unless they have the layouts that these have now.
+
+        Otherwise it gives a value that stays equal for as long as their addresses do.
+        """
         kinds, marks = list(map(type, arrays)), self.marks(arrays)
-        return lambda others: list(map(type, others)) == kinds and self.marks(others) == marks
+        return lambda others: (list(map(type, others)) == kinds and self.marks(others) == marks) or None
 
     def marks(self, arrays: Sequence[Array]) -> object:
         """All that can change about the arrays, apart from their values."""

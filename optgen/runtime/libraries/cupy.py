@@ -13,6 +13,7 @@ from optgen.runtime.libraries.base import Array, Layout, Library, byte_layout
 
 _signature = operator.attrgetter("shape", "strides", "dtype", "data.device_id")
 _address = operator.attrgetter("data.ptr")
+_mark = operator.attrgetter("shape", "strides", "dtype", "data.ptr")
 
 
 class CuPyLibrary(Library):
@@ -28,6 +29,9 @@ class CuPyLibrary(Library):
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return list(map(_address, arrays))
+
+    def marks(self, arrays: Sequence[Array]) -> object:
+        return list(map(_mark, arrays))
 
     def full(
         self, like: Array, shape: tuple[int, ...], dtype: str, fill: float | None, order: Sequence[int] = ()

@@ -47,7 +47,7 @@ class NumPyLibrary(Library):
         # Ten times faster than `array.ctypes.data`, which would be most of a step on small tensors.
         return [_read_word(id(array) + _DATA).value for array in arrays]
 
-    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool]:
+    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], object]:
         # Comparing the arrays' own fields is ten times faster than asking each array for them.
         offsets = (_DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE, _FLAGS)
         fields = _indices([id(array) + offset for array in arrays for offset in offsets])
@@ -56,15 +56,15 @@ class NumPyLibrary(Library):
         before = [_HALF_WORDS.take(each).tobytes() for each in (fields, axes)]
         dtypes = [array.dtype for array in arrays]  # kept, so that no other dtype can take one's address
 
-        def is_unchanged(others: Sequence[Any], _alive: object = dtypes) -> bool:
+        def watch(others: Sequence[Any], _alive: object = dtypes) -> object:
             # The order matters: the tables of lengths and strides exist only while the fields still point at them.
             return (
                 all(map(operator.is_, others, arrays))
                 and _HALF_WORDS.take(fields).tobytes() == before[0]
                 and _HALF_WORDS.take(axes).tobytes() == before[1]
-            )
+            ) or None
 
-        return is_unchanged
+        return watch
 
     def full(
         self, like: Array, shape: tuple[int, ...], dtype: str, fill: float | None, order: Sequence[int] = ()

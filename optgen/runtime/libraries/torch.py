@@ -33,6 +33,17 @@ def _is_deferred(tensor: torch.Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
+@functools.lru_cache(maxsize=64)
+def _bits_of(number: str, dtype: torch.dtype) -> object:
+    """The number comes as text, since a cache takes -0.0 for 0.0."""
+    return (
+        torch.full((), float(number), device="cpu", dtype=torch.float64)
+        .to(dtype)
+        .view(_INTEGERS[dtype.itemsize])
+        .item()
+    )
+
+
 @functools.lru_cache(maxsize=4096)
 def _layout(signature: Any) -> Layout:
     (shape, dtype, device), strides = signature
@@ -60,7 +71,7 @@ class TorchLibrary(Library):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, arrays))
 
-    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool]:
+    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], object]:
         """Takes DTensors and complex tensors too, and watches the memory behind them."""
         is_wrapper = [not _is_plain(array) for array in arrays]
         is_plain, is_sharded = [not each for each in is_wrapper], any(is_wrapper)
@@ -70,16 +81,16 @@ class TorchLibrary(Library):
                 return values
             return [*itertools.compress(values, is_plain), *map(_shard_of, itertools.compress(values, is_wrapper))]
 
-        matches, addresses = self.matcher(unwrapped(arrays)), self.addresses(unwrapped(arrays))
+        matches = self.matcher(unwrapped(arrays))
 
-        def is_unchanged(others: Sequence[Any]) -> bool:
+        def watch(others: Sequence[Any]) -> object:
             try:
                 others = unwrapped(others)
             except AttributeError:
-                return False
-            return matches(others) and self.addresses(others) == addresses
+                return None
+            return self.addresses(others) if matches(others) else None
 
-        return is_unchanged
+        return watch
 
     def freed(self, arrays: Sequence[Array]) -> list[int]:
         sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, arrays)))
@@ -100,9 +111,8 @@ class TorchLibrary(Library):
     def holds_only(self, array: Array, number: float) -> bool:
         if not self.is_addressable(array):
             return super().holds_only(array, number)
-        bits = _INTEGERS[array.element_size()]
-        wanted = torch.full((), number, dtype=array.dtype, device="cpu").view(bits).item()
-        return not array.numel() or all(end == wanted for end in array.detach().view(bits).aminmax())
+        bits = array.detach().view(_INTEGERS[array.element_size()])
+        return not array.numel() or all(end.item() == _bits_of(repr(number), array.dtype) for end in bits.aminmax())
 
     def brought_to(self, like: Array, scalar: Array) -> Array:
         return scalar.to(like.device, non_blocking=True) if like.is_cuda and scalar.is_cuda else scalar

@@ -16,7 +16,7 @@ from optgen.errors import ArrayError, UsageError
 from optgen.ir.node import Hyper
 from optgen.ir.schedule import Schedule
 from optgen.runtime.libraries.base import HOST, Array, Library
-from optgen.runtime.memory import PARAM, Addresses, Memory, Place
+from optgen.runtime.memory import PARAM, Memory, Place
 from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
 from optgen.runtime.native.launches import Launch, Multiply, actions_of, index_launch
 from optgen.runtime.native.products import MatrixProducts
@@ -135,9 +135,9 @@ class NativeRunner:
         ]
         self._operands = np.zeros_like(blueprint.tensors["operands"])
         self._scratch = [self._block]
-        self._places: dict[tuple[int, int], Place] = {}  # by row and slot of `_operands`
+        self._places: dict[int, Place] = {}  # by flat index in `_operands`
         self._place_operands()
-        self._sent_addresses: Addresses | None = None
+        self._sent_addresses: list[int] | None = None
 
     def __call__(self, call: Call) -> Outcome:
         backend = self._backend
@@ -199,15 +199,16 @@ class NativeRunner:
                     self._scratch.append(self._products.array(entry.member.position, operand))
                     (self._operands[row, slot],) = self._library.addresses(self._scratch[-1:])
                 else:
-                    self._places[row, slot] = entry.member.tensor, PARAM if operand.role == "param" else operand.name
+                    name = PARAM if operand.role == "param" else operand.name
+                    self._places[row * self._operands.shape[1] + slot] = entry.member.tensor, name
 
     def _send_addresses(self, memory: Memory, stream: int, is_captured: bool) -> None:
         if is_captured:
             raise UsageError("the parameters or their state have moved: take one step before capturing a CUDA graph")
-        blueprint, addresses = self._blueprint, memory.addresses
-        self._operands[tuple(zip(*self._places, strict=True))] = [addresses[place] for place in self._places.values()]
+        blueprint, addresses, indices = self._blueprint, memory.addresses, memory.indices
+        self._operands.flat[list(self._places)] = [addresses[indices[place]] for place in self._places.values()]
         for operand, slot in blueprint.tables.model_states.items():
-            self._step["model_states"][slot] = addresses[None, operand.name]
+            self._step["model_states"][slot] = addresses[indices[None, operand.name]]
         table = blueprint.table_words(self._base, self._operands)
         self._kernels.write(self._base + WORD * blueprint.tensors_at, table, stream)
         if self._sent_addresses is None and blueprint.is_cuda and (index := index_launch(blueprint)).count:

@@ -46,6 +46,8 @@ class Arithmetic:
         """An elementwise operation. One interval that is given twice stands for one value."""
         is_square = op == "mul" and arguments[0] is arguments[1]
         exact = intervals.square(arguments[0]) if is_square else OPERATIONS[op](*arguments)
+        if op in ("mul", "div") and grid == grid_of("float64"):
+            exact = _short_of_overflow(exact, arguments[0].has_finite & arguments[1].has_finite, grid)
         if op in ULPS:
             return self.cast(_widened(exact, ULPS[op], grid), grid)
         if op in ("add", "sub", "mul") and grid == grid_of("float64"):
@@ -79,6 +81,13 @@ class Arithmetic:
 
     def stored(self, codec: Codec, value: Interval) -> Interval:
         return storage.stored(codec, value)
+
+
+def _short_of_overflow(result: Interval, has_finite_factors: Array, grid: Grid) -> Interval:
+    """A product that is fused into a sum does not overflow by itself. A narrower grid's `outward` allows for that."""
+    low = np.where(has_finite_factors, np.minimum(result.low, grid.largest), result.low)
+    high = np.where(has_finite_factors, np.maximum(result.high, -grid.largest), result.high)
+    return Interval(low, high, result.nan)
 
 
 def _is_exact(op: str, a: Interval, b: Interval) -> Array:

@@ -113,6 +113,13 @@ def test_bfloat16_products_and_stacks_of_matrices_are_drawn():
     assert any(case.settings.get("stacked") and len(t.shape) > 2 for case in cases for t in case.tensors)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_xla_may_avoid_an_overflow_by_fusing_a_product(dtype):
+    case = Case((Tensor((2000,), dtype=dtype, grad_dtype=dtype, values="extremes", grads=("extremes",)),))
+    report = replay(rule("param = (param - 1.5 * grad) - grad / 0.5"), encode("xla", case))
+    assert report.passed, str(report)
+
+
 def test_xla_may_flush_row_state_as_it_narrows_it():
     spec = rule("state squares = 0 per row", "squares += mean(grad * grad, per=row)", "param -= squares")
     case = Case((Tensor((2, 3), grads=("tiny",) * 30),), steps=({},) * 30)

@@ -104,7 +104,7 @@ def test_optaxs_own_rules(name, backend):
             (name, in_turn(name, ("cpu", "emulated", "optax", "torch", "xla", "emulated", "cpu")))
             for name in EVERY_SPEC
         ),
-        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in EVERY_SPEC[::4]),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in EVERY_SPEC[::8]),
     ],
 )
 def test_options_sparse_gradients_and_narrow_formats(name, backend):

@@ -13,9 +13,9 @@ import numpy as np
 from optgen.check.intervals import Array
 from optgen.check.rounding import grid_of
 from optgen.errors import BackendError
-from optgen.runtime.libraries import library_of
+from optgen.rows import PADDING_ID
+from optgen.runtime.libraries import library_of, to_numpy
 from optgen.runtime.libraries.base import dense_strides
-from optgen.runtime.state import to_numpy
 
 ORDINARY_VALUES = ("normal", "positive", "small", "large", "spread")
 VALUES = (*ORDINARY_VALUES, "constant", "some zeros", "zeros", "tiny", "huge", "extremes", "nonfinite")
@@ -52,12 +52,13 @@ def draw_values(kind: str, shape: tuple[int, ...], dtype: str, random: np.random
 
 
 def draw_ids(table: tuple[int, ...], dtype: str, batch: int, random: np.random.Generator) -> Array:
-    """Unsorted, with repeats. `batch` picks their shape: it may be empty, or have two axes."""
+    """Unsorted, with repeats. `batch` picks their shape, which may be empty or have two axes, and any padding."""
     rows, longest = table[0], 70 if math.prod(table[1:]) < 300 else 6
     shapes = [(5,), (1,), (2,), (0,), (2, 3), (9,), (17,), (longest,)] if rows else [(0,)]
     shape = shapes[batch % len(shapes)]
     candidates = random.integers(max(rows, 1), size=random.integers(1, 12))
-    return np.asarray(random.choice(np.append(candidates, max(rows - 1, 0)), shape)).astype(dtype)
+    others = [max(rows - 1, 0), PADDING_ID] if batch % 3 == 2 else [max(rows - 1, 0)]
+    return np.asarray(random.choice(np.append(candidates, others), shape)).astype(dtype)
 
 
 class Placed:

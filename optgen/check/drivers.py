@@ -16,8 +16,8 @@ from optgen.language.settings import all_settings
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.optimizer import optimizer_class
-from optgen.rows import Rows
-from optgen.runtime.state import to_numpy
+from optgen.rows import PADDING_ID, Rows
+from optgen.runtime.libraries import to_numpy
 
 Given = Sequence[Mapping[str, Any]]  # each tensor's arrays for a step, as `Case.draw` names them
 
@@ -119,8 +119,8 @@ class TorchDriver(Driver):
         for param, arrays in zip(self.params, given, strict=True):
             grad = arrays.get("grad")
             if IDS in arrays:
-                ids = arrays[IDS].reshape(1, -1)
-                values = arrays["grad"].reshape(ids.shape[1], *param.shape[1:])
+                is_real = arrays[IDS] != PADDING_ID  # torch has no way to mark padding.
+                ids, values = arrays[IDS][is_real][None], arrays["grad"][is_real]
                 grad = torch.sparse_coo_tensor(ids, values, param.shape, check_invariants=True)
             param.grad = grad
         hypers, inputs = self._split(given, keywords)

@@ -27,7 +27,7 @@ from optgen.ir.codecs import Codec
 from optgen.ir.node import Level
 from optgen.ir.program import FLAG_SUFFIX, STEP
 from optgen.language.spec import Spec
-from optgen.runtime.state import to_numpy
+from optgen.runtime.libraries import to_numpy
 
 MARGIN = 2
 _RUNS = (1, 2, 4, 8, 16, 40)  # More disturbed runs only widen a bound, so they are made only to confirm a failure.

@@ -64,7 +64,10 @@ def stored(codec: Codec, value: Interval) -> Interval:
         return grid_for(codec).outward(value)
     rounded = _BYTE_GRID.outward(value).map(lambda part: part.reshape(-1, BLOCK))
     low, high, nan = rounded
-    top = np.where(nan, np.nan, rounded.magnitude).astype(np.float32).view(np.int32).max(1, keepdims=True)
+    finite = np.where(rounded.has_finite, np.minimum(rounded.magnitude, _BYTE_GRID.largest), 0)
+    # A block that holds an infinity or a NaN gives up two codes for them, and its other elements keep the rest.
+    reserved = np.int32(2 << 20) * (nan | rounded.has_infinite).any(1, keepdims=True)
+    top = finite.astype(np.float32).view(np.int32).max(1, keepdims=True) + reserved
     smallest = np.maximum(top - (_CODES_BELOW_TOP[codec.dtype] << 20), 0).view(np.float32).astype(np.float64)
     if codec.dtype == "uint8":
         high = np.where(high > 0, np.maximum(high, smallest), high)

@@ -25,7 +25,7 @@ from optgen.ir.node import ROW_AXIS, Level, Operand
 from optgen.ir.program import FLAG_SUFFIX
 from optgen.language.spec import Spec
 from optgen.rows import Rows
-from optgen.runtime.state import to_numpy
+from optgen.runtime.libraries import to_numpy
 
 Given = dict[str, Placed]  # one tensor's arrays for a step
 

@@ -9,11 +9,12 @@ import optgen
 from optgen.check import check_spec, replay
 from optgen.check.admission import admit, kernels
 from optgen.check.arrays import LAYOUTS, PARAM_LAYOUTS, VALUES, Placed
-from optgen.check.case import Case, Tensor, decode, encode
+from optgen.check.case import IDS, Case, Tensor, decode, encode
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
 from optgen.compiler import FLOATS
 from optgen.ir.program import Access
 from optgen.language.resolve import load_spec, spec_from_text
+from optgen.rows import PADDING_ID
 
 
 def rule(*lines):
@@ -38,6 +39,9 @@ def test_cases_cover_shapes_layouts_values_and_storage(cases):
     assert min(sizes := [math.prod(tensor.shape) for tensor in tensors]) == 0 and max(sizes) > 16384
     programs = {p for case in cases for programs in kernels(load_spec("tpu_momentum"), case) for p in programs}
     assert {Access.DENSE, Access.LAZY} <= {program.access for program in programs}
+    assert any(
+        PADDING_ID in case.draw(position, 0, {}).get(IDS, ()) for case in cases for position in range(len(case.tensors))
+    )
     assert any(operand.block > 1 for program in programs for operand in program.states)
 
 

@@ -131,6 +131,14 @@ def test_blocks_allow_their_own_underflow_only(dtype, underflow):
     assert not allowed.holds(np.array([1.125, 0.25, 1e-9 if dtype == "int8" else 0, 1e-30])).any()
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("outlier", [np.inf, np.nan])
+def test_a_value_that_is_not_finite_may_not_swamp_its_block(dtype, outlier):
+    codec = Blocks(Operand("state", "x", Level.ELEMENT, "float32"), dtype)
+    allowed = storage.stored(codec, point([[outlier, *[1.0] * 31]]))
+    assert (allowed.low[0, 1:] == 1).all() and (allowed.high[0, 1:] == 1).all()
+
+
 def test_only_the_cuda_kernels_may_add_short_runs_in_float32():
     terms = np.float32([1, *[2**-24] * 31])  # Each addition is a tie that rounds down.
     found = np.add.accumulate(terms)[-1]

@@ -239,6 +239,12 @@ template <class T, class V> INLINE T encode(V x) {
     return stored;
 }
 
+// A value as a lane holds it on its way to memory. A byte stays in its word until then.
+template <class T, class V> INLINE auto held(V x) {
+    if constexpr (sizeof(T) == 1) return u32(x);
+    else return encode<T>(x);
+}
+
 // A source is an address with the scalar's type in its top byte.
 OUTLINE double device_scalar(u64 source) {
     const void* address = (const void*)(source << 8 >> 8);
@@ -369,28 +375,30 @@ INLINE i64 owner_of(const Step& step, Level level, i64 chunk) {
 
 // ---- Lanes: up to WIDTH elements, in their own array where they are consecutive and gathered where they are not
 
+// Bytes are always gathered, into words, since a block of them would not fill the widest vectors.
 template <class T, int WIDTH> struct Lanes {
-    T* elements;
-    alignas(64) T gathered[WIDTH];
+    using Held = decltype(held<T>(0u));
+    Held* elements;
+    alignas(64) Held gathered[WIDTH];
 
-    INLINE T* data() { return elements; }
-    INLINE T* own() { return elements = gathered; }
-    INLINE T* destination(Array<T> array, i64 index) { return array.layout ? own() : elements = array.data + index; }
+    INLINE Held* data() { return elements; }
+    INLINE Held* own() { return elements = gathered; }
+    INLINE Held* destination(Array<T> array, i64 index) { return array.layout || sizeof(T) == 1 ? own() : elements = (Held*)array.data + index; }
 };
 
 template <class T, int WIDTH> using Loaded = Lanes<T, WIDTH>;
 
-template <class T, class V> INLINE T held(V x) { return encode<T>(x); }
-
 // The CPU has no separate fast path. Its flag marks a read for later, which only asks the cache for the elements.
 template <bool LATER, class T, int WIDTH> INLINE void read(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, const Place& at) {
-    T* const elements = lanes.destination(array, index);
+    auto* const elements = lanes.destination(array, index);
     if (array.layout) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { elements[lane] = array.data[offset]; });
-    else if (LATER) for (int lane = 0; lane < at.count; lane += 64 / sizeof(T)) __builtin_prefetch(elements + lane);
+    else if (LATER) for (int lane = 0; lane < at.count; lane += 64 / sizeof(T)) __builtin_prefetch(array.data + index + lane);
+    else if (sizeof(T) == 1) FOR_LANES(lane, WIDTH, at.count) elements[lane] = array.data[index + lane];
 }
 
 template <bool, class T, int WIDTH> INLINE void write(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, const Place& at) {
     if (array.layout) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { array.data[offset] = lanes.gathered[lane]; });
+    else if (sizeof(T) == 1) FOR_LANES(lane, WIDTH, at.count) array.data[index + lane] = T(lanes.gathered[lane]);
 }
 
 template <class T, int WIDTH, class Lane> INLINE void fill(Lanes<T, WIDTH>& lanes, int count, Lane value_at) {
@@ -694,7 +702,9 @@ extern "C" void optgen_run(const Step* step, const Launch* launches, i64 count, 
 #undef VECTOR_MATH
 #undef FOR_LANES
 #undef FOR_SOME
+#undef FOR_BLOCKS
+#undef FOR_BLOCK_LANES
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: c89fe3e4cd8257b2
+// optgen replaces this file only while it is unedited: a0cce0bfc153640a

@@ -211,6 +211,12 @@ template <class T, class V> INLINE T encode(V x) {
     return stored;
 }
 
+// A value as a lane holds it on its way to memory. A byte stays in its word until then.
+template <class T, class V> INLINE auto held(V x) {
+    if constexpr (sizeof(T) == 1) return u32(x);
+    else return encode<T>(x);
+}
+
 // A source is an address with the scalar's type in its top byte.
 OUTLINE double device_scalar(u64 source) {
     const void* address = (const void*)(source << 8 >> 8);
@@ -342,12 +348,6 @@ INLINE i64 owner_of(const Step& step, Level level, i64 chunk) {
 // ---- Lanes: one thread's WIDTH elements, in registers
 //
 // They move as vectors of up to 16 bytes where their array allows that, and else one by one. FAST says that all do.
-
-// A value as a lane holds it on its way to memory. A byte stays in its word, since cutting it out would only cost time.
-template <class T, class V> INLINE auto held(V x) {
-    if constexpr (sizeof(T) == 1) return u32(x);
-    else return encode<T>(x);
-}
 
 template <class T, int WIDTH> struct Lanes {
     decltype(held<T>(0u)) elements[WIDTH];
@@ -504,8 +504,6 @@ template <class Pass> INLINE void fold_items(const Step& step, Tensor& tensor, v
 // Most GPUs are 64 times slower in float64. So a float32 rule adds its terms in float32, in short runs, and takes
 // float64 only for each run's total, and for terms that float32 would overflow or underflow on. Which way a term goes
 // depends on the values and the shape alone.
-
-constexpr int RUN_ROWS = 32;  // a float32 total never covers more rows than these
 
 template <class real> INLINE real combine_team(Combine how, real value, int size) {
     if (size == WARP) {
@@ -664,14 +662,14 @@ template <bool FAST, class Pass> INLINE int sweep_flat(const Pass& pass, const T
     constexpr int SPAN = THREADS * Pass::WIDTH;
     const i64 first = chunk * Pass::CHUNK;
     const int length = int(minimum<i64>(tensor.columns - first, Pass::CHUNK));
-    double no_column;
+    const auto no_columns = [&](int, int) -> double& { return *buffer<double>(tensor, 0); };  // which nothing calls
 #pragma unroll 1
     for (; offset < length; offset += ROUNDS<FAST, Pass> * SPAN) {
         const auto locate = [&](int round) {
             const int start = offset + round * SPAN;
             return Place{first + u32(start), start >= length ? 0 : FAST ? Pass::WIDTH : minimum(length - start, Pass::WIDTH)};
         };
-        const int done = visit<FAST>(pass, tensor, nullptr, totals, locate, [&](int, int) -> double& { return no_column; }, [](int) {});
+        const int done = visit<FAST>(pass, tensor, nullptr, totals, locate, no_columns, [](int) {});
         if (done < ROUNDS<FAST, Pass>) return offset + done * SPAN;
     }
     return offset;
@@ -870,7 +868,9 @@ KERNEL(4) optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
 #undef KERNEL
 #undef FOR_LANES
 #undef FOR_SOME
+#undef FOR_BLOCKS
+#undef FOR_BLOCK_LANES
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: 24c994a909cf8fd2
+// optgen replaces this file only while it is unedited: 63a1328d988fb54c

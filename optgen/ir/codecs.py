@@ -94,7 +94,7 @@ class Blocks(Codec):
     def decode(self) -> Node:
         byte, scale = map(load, self.operands)
         height = apply("bits_and", byte, 127) if self.dtype == "int8" else byte
-        is_marked = apply("seldom", apply("bits_and", apply("shift_right", scale, _CODE_BITS), 1))
+        is_marked = _seldom_bit(scale, _CODE_BITS)
         is_nonfinite = apply("bits_and", is_marked, _at_least(height, self._top_byte - 1))
         top = _either(is_nonfinite, _NAN_CODE, apply("bits_sub", scale, apply("shift_left", is_marked, _CODE_BITS)))
         # Only `top` is the same for a whole block, so what can be is worked out from it alone.
@@ -112,7 +112,7 @@ class Blocks(Codec):
         magnitude = apply("pattern", apply("abs", x))
         # The code is the high half of this, and is left there until the end.
         rounded = apply("bits_add", apply("shift_right", magnitude, _DROPPED_BITS - 16), noise)
-        is_marked = apply("seldom", _at_least(_block_max(rounded), _INFINITE_CODE << 16))
+        is_marked = _seldom_bit(apply("bits_add", _block_max(rounded), 2**31 - (_INFINITE_CODE << 16)), 31)
         is_nonfinite = apply("bits_and", is_marked, _at_least(rounded, _INFINITE_CODE << 16))
         largest = apply("shift_right", _block_max(_either(is_nonfinite, 0, rounded)), 16)
         top = apply("bits_add", largest, apply("shift_left", is_marked, 1))
@@ -135,6 +135,10 @@ def _less(a: Node, b: Node) -> Node:
 
 def _block_max(x: Node) -> Node:
     return make("block_max", (x,), None, Level.ELEMENT, Type.BITS)
+
+
+def _seldom_bit(x: Node, place: int) -> Node:
+    return apply("shift_right", apply("seldom", apply("bits_and", x, 1 << place)), place)
 
 
 def _at_least(x: Node, bound: int) -> Node:

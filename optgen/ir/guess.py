@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from optgen.ir.node import Level, Node, apply, const, make, rewrite
+from optgen.ir.node import Node, apply, const, rewrite
 from optgen.ir.ops import Type
 
 _ZERO = const(0, Type.BITS)
@@ -15,7 +15,7 @@ _ZERO = const(0, Type.BITS)
 
 class Guess(NamedTuple):
     values: dict[Node, Node]  # each node's shorter form
-    is_wrong: Node  # an `any_block`, which is true if any `seldom` is not 0
+    doubt: Node  # 0 for a block where the guess is right
 
 
 def guess(roots: Iterable[Node], leaves: Iterable[Node]) -> Guess | None:
@@ -31,8 +31,7 @@ def guess(roots: Iterable[Node], leaves: Iterable[Node]) -> Guess | None:
     values = rewrite(roots, rule, {leaf: leaf for leaf in leaves})
     if not doubts:
         return None
-    doubt = functools.reduce(lambda a, b: apply("bits_or", a, b), doubts)
-    return Guess(values, make("any_block", (doubt,), None, Level.ELEMENT, Type.BOOL))
+    return Guess(values, functools.reduce(lambda a, b: apply("bits_or", a, b), doubts))
 
 
 def _without_zero(node: Node) -> Node:

@@ -1,0 +1,155 @@
+"""Element values as C++ loops over a thread's lanes.
+
+An operation on all lanes at once, such as a block's maximum, ends one loop, and its result is read in the next. Values
+that a later loop needs are carried there in arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from optgen.backends.native.expressions import Statements, identifier
+from optgen.backends.render import Names
+from optgen.ir.node import Level, Node, in_order
+from optgen.ir.ops import Type
+
+# On the CPU a function of the C library needs a loop of its own, so that every lane takes its vector form.
+_ON_ALL_LANES = ("block_max", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "atan2", "pow")
+
+
+class Source(NamedTuple):
+    """How a loop reads a value."""
+
+    text: str
+    name: str  # what to call it
+    is_per_block: bool = False
+
+
+class Effect(NamedTuple):
+    """What is done with a result."""
+
+    value: Node
+    statement: str  # which takes the value as `{}`
+    is_per_block: bool = False
+
+
+class Loop(NamedTuple):
+    per_block: list[str]
+    per_lane: list[str]
+    after: list[str]
+
+
+@dataclass
+class Body:
+    """Of a function that runs the rule on loaded lanes."""
+
+    arrays: list[str] = field(default_factory=list)  # their declarations
+    loops: list[Loop] = field(default_factory=list)
+
+
+class BodyWriter:
+    def __init__(
+        self,
+        dtype: str,
+        is_quick: bool,
+        names: Names,
+        labels: Mapping[Node, str],
+        scalars: Mapping[Node, str],
+        sources: Mapping[Node, Source],
+    ) -> None:
+        """`scalars` are the names of values that are the same for all lanes, and `sources` are the loaded ones."""
+        self._dtype, self._is_quick, self._names, self._labels = dtype, is_quick, names, labels
+        self._scalars, self._sources = scalars, dict(sources)
+        self._body = Body()
+
+    def write(self, effects: Sequence[Effect], checks: Sequence[Effect] = ()) -> Body:
+        """The checks are for each block, and come before any effect."""
+        per_lane = [effect for effect in effects if not effect.is_per_block]
+        per_block = [effect for effect in effects if effect.is_per_block]
+        maxima = [x for x in self._unknown([each.value for each in (*checks, *per_block)]) if x.op == "block_max"]
+        nodes = self._unknown([*maxima, *(effect.value for effect in per_lane)])
+        loop_of: dict[Node, int] = {}  # an operation on all lanes counts towards the loop that reads it
+        for node in nodes:
+            loop_of[node] = max((loop_of.get(x, 0) for x in node.arguments), default=0) + (node.op in _ON_ALL_LANES)
+        last = max(loop_of.values(), default=0)
+        uses = sorted(((loop_of[x] - (x.op in _ON_ALL_LANES), x) for x in nodes), key=lambda use: use[0])
+        last_use = {argument: loop for loop, node in uses for argument in node.arguments}
+        last_use |= {effect.value: last for effect in per_lane}
+        # What is the same for a whole block is cheaper to compute again than to carry.
+        varying = {node for node, source in self._sources.items() if not source.is_per_block}
+        for node in nodes:
+            if node.op != "block_max" and (node.op in _ON_ALL_LANES or not varying.isdisjoint(node.arguments)):
+                varying.add(node)
+
+        for loop in range(last):
+            joint = [node for node in nodes if loop_of[node] == loop + 1 and node.op in _ON_ALL_LANES]
+            here = (node for node in nodes if loop_of[node] == loop and node.op not in _ON_ALL_LANES)
+            self._carry([node for node in here if last_use[node] > loop and node in varying], joint)
+        for each in (checks, per_lane, per_block):
+            if each:
+                self._apply(each)
+        return self._body
+
+    def _unknown(self, roots: Sequence[Node]) -> list[Node]:
+        """What has to be computed on the way to the roots, in order."""
+        known = {*self._scalars, *self._sources}
+        return [node for node in in_order(roots, known.__contains__) if node not in known and node.op != "const"]
+
+    def _compute(self, roots: Sequence[Node]) -> tuple[Statements, int]:
+        """The statements of one loop, and how many of the first are the same for a whole block."""
+        statements, nodes = Statements(self._dtype, self._names, self._labels, self._is_quick), self._unknown(roots)
+        for node, name in self._scalars.items():
+            statements.bind(node, name)
+        # Every lane is read before any is written, since on the CPU both go straight to the arrays.
+        needed = {*roots, *(argument for node in nodes for argument in node.arguments)}
+        sources = [(node, source) for node, source in self._sources.items() if node in needed]
+        for node, source in sorted(sources, key=lambda pair: not pair[1].is_per_block):
+            statements.declare(node, source.text, source.name)
+        statements.compute(nodes, roots)
+        return statements, sum(source.is_per_block for _, source in sources)
+
+    def _apply(self, effects: Sequence[Effect]) -> None:
+        statements, shared = self._compute([effect.value for effect in effects])
+        lines = statements.lines + [effect.statement.format(statements.text(effect.value)) for effect in effects]
+        split = len(lines) if effects[0].is_per_block else shared
+        self._body.loops.append(Loop(lines[:split], lines[split:], []))
+
+    def _carry(self, carried: Sequence[Node], joint: Sequence[Node]) -> None:
+        """One loop that leaves these values in arrays, and then the operations on all lanes."""
+        statements, shared = self._compute([*carried, *(x for node in joint for x in node.arguments)])
+
+        def kept(node: Node) -> str:
+            name = self._array(node, "WIDTH")
+            statements.lines.append(f"{name}[lane] = {statements.text(node)};")
+            return name
+
+        after = []
+        for node in (*carried, *joint):
+            name, is_per_block = kept(node.arguments[0] if node in joint else node), node.op == "block_max"
+            if is_per_block:
+                lanes, name = name, self._array(node, "(WIDTH + BLOCK - 1) / BLOCK")
+                after.append(f"block_max({name}, {lanes}, at.count);")
+            elif node in joint and _may_be_root(node):
+                after.append(f"raise_lanes({name}, {statements.text(node.arguments[1])}, at.count);")
+            elif node in joint:
+                second, arguments = (kept(node.arguments[1]), "x, y") if len(node.arguments) == 2 else (name, "x")
+                function = f"[](real x, real y) {{ return {node.op}({arguments}); }}"
+                after.append(f"map_lanes({name}, {second}, at.count, {function});")
+            text = f"{name}[{'block' if is_per_block else 'lane'}]"
+            self._sources[node] = Source(text, self._labels.get(node, "t"), is_per_block)
+        self._body.loops.append(Loop(statements.lines[:shared], statements.lines[shared:], after))
+
+    def _array(self, node: Node, length: str) -> str:
+        name = identifier(self._names, "carried")
+        # Booleans as words too: a loop over lanes of one byte would not vectorise with the rest.
+        self._body.arrays.append(f"{'real' if node.type is Type.REAL else 'u32'} {name}[{length}];")
+        return name
+
+
+def _may_be_root(node: Node) -> bool:
+    """Whether it is a power whose exponent is the same for all lanes, and is or could be a half."""
+    exponent = node.arguments[-1]
+    is_steady = abs(exponent.attribute) == 0.5 if exponent.op == "const" else exponent.level.within(Level.TENSOR)
+    return node.op == "pow" and is_steady

@@ -18,7 +18,7 @@ Place = tuple[Tensor | None, str]  # whose an array is, with None for the model;
 
 
 class Memory:
-    """Keeps no array alive, so that one which the user offloads or drops is freed at once."""
+    """Fetches them from their owners, so that a torch tensor which the user offloads or drops is freed at once."""
 
     def __init__(self, library: Library, tensors: Sequence[Tensor], names: Mapping[Owner, Sequence[str]]) -> None:
         """The step writes the params of these tensors, and the states with these names."""

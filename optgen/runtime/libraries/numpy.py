@@ -20,15 +20,14 @@ _WORD = ctypes.sizeof(ctypes.c_size_t)
 _DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(
     object.__basicsize__, object.__basicsize__ + 7 * _WORD, _WORD
 )
-_HALF_WORDS = np.asarray(  # all of the address space, so that one `take` reads the fields of many arrays
-    SimpleNamespace(
-        __array_interface__={"shape": (sys.maxsize // 8,), "typestr": "=u4", "data": (4, True), "version": 3}
-    )
-)
+# All of the address space as an array of 32-bit items, so that one call reads the fields of many arrays. Only its
+# `take` has a name, since a debugger that printed the array would read memory that is not there.
+_ADDRESS_SPACE = {"shape": (sys.maxsize // 8,), "typestr": "=u4", "data": (4, True), "version": 3}
+_read_items = np.asarray(SimpleNamespace(__array_interface__=_ADDRESS_SPACE)).take
 
 
 def _indices(addresses: Sequence[int]) -> npt.NDArray[np.intp]:
-    """Into `_HALF_WORDS`, for the words at these addresses."""
+    """What `_read_items` takes, to read the words at these addresses."""
     return (np.array(addresses, np.intp)[:, None] // 4 - 1 + np.arange(_WORD // 4)).ravel()
 
 
@@ -53,15 +52,15 @@ class NumPyLibrary(Library):
         fields = _indices([id(array) + offset for array in arrays for offset in offsets])
         tables = ((_read_word(id(x) + offset).value, x.ndim) for x in arrays for offset in (_SHAPE, _STRIDES))
         axes = _indices([start + _WORD * axis for start, ndim in tables for axis in range(ndim)])
-        before = [_HALF_WORDS.take(each).tobytes() for each in (fields, axes)]
+        before = [_read_items(each).tobytes() for each in (fields, axes)]
         dtypes = [array.dtype for array in arrays]  # kept, so that no other dtype can take one's address
 
         def watch(others: Sequence[Any], _alive: object = dtypes) -> object:
             # The order matters: the tables of lengths and strides exist only while the fields still point at them.
             return (
                 all(map(operator.is_, others, arrays))
-                and _HALF_WORDS.take(fields).tobytes() == before[0]
-                and _HALF_WORDS.take(axes).tobytes() == before[1]
+                and _read_items(fields).tobytes() == before[0]
+                and _read_items(axes).tobytes() == before[1]
             ) or None
 
         return watch

@@ -54,7 +54,7 @@ def test_bytes_of_a_step():
     rows = sum(len(set(ids)) for ids in TABLES.draw_ids())
     assert make_case("adamw", TABLES, "float32", {}).moved_bytes == 8 * (24 * rows + 4 * 40)
     assert make_case("adamw", TABLES, "float32", {"lazy": False}).moved_bytes == 8 * (24 * 59 + 4 * 40)
-    assert make_case("muon", SMALL, "float32", {}).workload.shapes == [(8, 32)]
+    assert make_case("muon", SMALL, "float32", {}).workload.shapes == [(6, 4, 3, 2), (8, 32)]
 
 
 @pytest.mark.parametrize("make", [numpy_arrays, lambda case: torch_arrays(case, "cpu")])

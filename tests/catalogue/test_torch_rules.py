@@ -126,3 +126,14 @@ def test_refuses_what_torch_refuses(name, settings):
         CLASSES[name]([torch.zeros(2, 2)], **settings)
     with pytest.raises(optgen.Error, match=next(iter(settings))):
         optgen.load(name)([np.zeros((2, 2))], backend="numpy", **settings)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+@pytest.mark.parametrize("name", ["adadelta", "adagrad", "adam", "adamax", "asgd", "nadam", "radam", "rmsprop", "sgd"])
+def test_an_infinite_weight_stays_so_without_decay(name, backend):
+    theirs = torch.tensor([-np.inf, 1.0], dtype=torch.float64)
+    ours = theirs.numpy().copy()
+    theirs.grad = torch.ones_like(theirs)
+    CLASSES[name]([theirs]).step()
+    optgen.load(name)([ours], backend=backend).step([np.ones(2)])
+    np.testing.assert_allclose(ours, theirs.numpy())

@@ -158,3 +158,23 @@ def test_an_input_that_the_rule_insists_on_is_required():
     assert module.step(params, params, module.init(params), h=params, loss=3)[0][0] == -2
     with pytest.raises(TypeError, match="takes the inputs"):
         module.step(params, params, module.init(params), loss=3)
+
+
+@flavors
+def test_a_standalone_module_does_not_truncate_state_that_was_set_to_integers(flavor):
+    body = """
+        state element = 0
+        state tensor = 0 per tensor
+        state model = 0 per model
+        element += 0.5
+        tensor += 0.5
+        model += 0.5
+        param -= grad
+    """
+    module, params = execute(export_module(spec_of(body), flavor, {})), [np.ones(2, "f4")]
+    state = module.init(params)
+    state["tensors"][0] |= {"element": np.array([1, 1]), "tensor": 1}
+    state["model"]["model"] = np.array(1)
+    _, state = (jax.jit(module.step) if flavor == "jax" else module.step)(params, params, state)
+    (own,) = state["tensors"]
+    assert [*own["element"], own["tensor"], state["model"]["model"]] == [1.5] * 4

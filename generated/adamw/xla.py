@@ -190,7 +190,7 @@ def init(params, **hypers):
         for name, param, own in zip(names, params, tensors):
             variant, view = choose(name, param, hypers, given)
             own |= CHOICES[variant][2](param, view) | own
-    model = {}
+    model = fresh_model_state()
     reports = {name: full((), 0.0, "float64") for name in ()}
     return {"tensors": rebuild(tensors), "model": model, "applied": full((), False, "bool"), "reports": reports}
 
@@ -212,10 +212,22 @@ def step(params, grads, state, **hypers):
             raise ValueError(f"the gradient of parameter {name or index} must be an array of shape {param.shape}")
         variant, view = choose(name, param, hypers, tuple(extra))
         given = {key: jnp.asarray(items[index]) for key, items in inputs.items()}
+        own = converted(own, CHOICES[variant][2](param, view))
         tensors.append(Tensor(variant, index, param.shape, view, param, jnp.asarray(grad), own, hypers, given))
-    arrays, model, applied, reports = run(tensors, hypers, state["model"])
+    arrays, model, applied, reports = run(tensors, hypers, converted(state["model"], fresh_model_state()))
     params = rebuild([each.pop("param") for each in arrays])
     return params, {"tensors": rebuild(arrays), "model": model, "applied": applied, "reports": reports}
+
+
+def fresh_model_state():
+    model = {}
+    return model
+
+
+def converted(state, fresh):
+    """The state in the dtypes that `init` gives it, so that an integer put there does not truncate later values."""
+    dtypes = {name: array.dtype for name, array in fresh.items()}
+    return {name: jnp.asarray(value, dtypes.get(name)) for name, value in state.items()}
 
 
 @np.errstate(all="ignore")
@@ -273,4 +285,4 @@ def flatten(params):
 def leaves_like(params, tree):
     return jax.tree.structure(params).flatten_up_to(tree)
 
-# optgen replaces this file only while it is unedited: 4715caed19451c2f
+# optgen replaces this file only while it is unedited: a04a992f1c891b58

@@ -160,7 +160,7 @@ def init(params, **hypers):
         for name, param, own in zip(names, params, tensors):
             variant, view = choose(name, param, hypers, given)
             own |= CHOICES[variant][2](param, view) | own
-    model = {}
+    model = fresh_model_state()
     reports = {name: full((), 0.0, "float64") for name in ()}
     return {"tensors": rebuild(tensors), "model": model, "applied": full((), False, "bool"), "reports": reports}
 
@@ -182,13 +182,24 @@ def step(params, grads, state, **hypers):
             raise ValueError(f"the gradient of parameter {name or index} must be an array of shape {param.shape}")
         variant, view = choose(name, param, hypers, tuple(extra))
         given = {key: np.asarray(items[index]) for key, items in inputs.items()}
-        own = {key: np.array(array) for key, array in own.items()}
+        own = converted(own, CHOICES[variant][2](param, view))
         tensors.append(Tensor(variant, index, param.shape, view, param.copy(), np.asarray(grad), own, hypers, given))
-    model = {key: np.array(array) for key, array in state["model"].items()}
+    model = converted(state["model"], fresh_model_state())
     applied, reports = run(tensors, hypers, model)
     arrays = [tensor.arrays for tensor in tensors]
     params = rebuild([each.pop("param") for each in arrays])
     return params, {"tensors": rebuild(arrays), "model": model, "applied": applied, "reports": reports}
+
+
+def fresh_model_state():
+    model = {}
+    return model
+
+
+def converted(state, fresh):
+    """The state in the dtypes that `init` gives it, so that an integer put there does not truncate later values."""
+    dtypes = {name: array.dtype for name, array in fresh.items()}
+    return {name: np.array(value, dtypes.get(name)) for name, value in state.items()}
 
 
 @np.errstate(all="ignore")
@@ -247,4 +258,4 @@ def leaves_like(params, tree):
         raise ValueError("the gradients, the state and the inputs must have the structure of the params")
     return [tree[key] for key in params] if isinstance(params, dict) else list(tree)
 
-# optgen replaces this file only while it is unedited: c1075c0a2605ba68
+# optgen replaces this file only while it is unedited: 926bfb98cc9f43ab

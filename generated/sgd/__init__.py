@@ -20,7 +20,8 @@ optimizer sgd:
     option nesterov = false  # looks one momentum step ahead (Sutskever et al., 2013)
     require not nesterov or (momentum > 0 and dampening == 0), "nesterov needs a momentum and no dampening"
 
-    grad += weight_decay * param
+    if weight_decay != 0:
+        grad += weight_decay * param
     if momentum != 0:
         state momentum_buffer = dampening / momentum * grad  # so that the first update leaves the whole gradient here
         momentum_buffer = momentum * momentum_buffer + (1 - dampening) * grad
@@ -32,4 +33,4 @@ PRESETS = {}
 
 Optimizer = optimizer_class(spec_from_text(SOURCE, 'sgd.opt', LIBRARIES, language=2), **PRESETS)
 
-# optgen replaces this file only while it is unedited: e69fd6400991397c
+# optgen replaces this file only while it is unedited: 3124197583d45148

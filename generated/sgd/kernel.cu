@@ -59,7 +59,7 @@ struct Tensor {
     i64 first_chunk[4];  // the chunks of all tensors before it: element, row, column, matrix
     void* operands[2];  // the param and the state
     const i64* layouts[2];  // null where elements are consecutive
-    double values[2];  // scratch: what a tensor pass exports
+    double values[3];  // scratch: what a tensor pass exports
     double facts[1];  // numbers from its shape
     void* buffers[1];  // scratch: partial results, and exports
     i64 parts[1];  // of each buffer of partial results
@@ -738,7 +738,8 @@ struct Pass0 {
         const real step_ = decode<real>(operand<double>(tensor, 1)[item.stored]);
         const real step_2_ = step_ + 1.0;
         tensor.values[0] = lr_;
-        tensor.values[1] = weight_decay_;
+        tensor.values[1] = !(weight_decay_ == 0.0);
+        tensor.values[2] = weight_decay_;
         operand<double>(tensor, 1)[item.stored] = encode<double>(step_2_);
     }
 };
@@ -764,13 +765,15 @@ struct Pass1 {
 
     Array<float> param_array_;
     real lr_;
+    bool tensor_value_;
     real weight_decay_;
     Array<float> grad_array_;
 
     INLINE Pass1(const Step& step, const Tensor& tensor, void* const* arrays) {
         param_array_ = array_of<float>(tensor.operands[0], tensor.layouts[0]);
         lr_ = real(tensor.values[0]);
-        weight_decay_ = real(tensor.values[1]);
+        tensor_value_ = bool(tensor.values[1]);
+        weight_decay_ = real(tensor.values[2]);
         grad_array_ = array_of<float>(arrays[0], tensor.layouts[1]);
     }
 
@@ -799,7 +802,7 @@ struct Pass1 {
             const real param_ = decode<real>(param_lanes_[lane]);
             const real grad_ = decode<real>(grad_lanes_[lane]);
             const real grad_2_ = grad_ + weight_decay_ * param_;
-            const real param_2_ = param_ - lr_ * grad_2_;
+            const real param_2_ = param_ - lr_ * choose(tensor_value_, grad_2_, grad_);
             param_new_[lane] = held<float>(param_2_);
         }
         write<FAST>(param_output_, param_array_, at.index, at);
@@ -854,4 +857,4 @@ KERNEL(4) optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: a7afedb01839e1db
+// optgen replaces this file only while it is unedited: 36812f25b3db23aa

@@ -23,11 +23,11 @@ def update(tensor, model):
     """The tensor's new weights and state."""
     param = f32(tensor.param)
     lr = f64(tensor.hypers["lr"])
-    grad = f32(tensor.grad)
     weight_decay = f64(tensor.hypers["weight_decay"])
+    grad = f32(tensor.grad)
     step = f64(tensor.state["step"])
-    grad = grad + f32(weight_decay) * param
-    param = param - f32(lr) * grad
+    grad_2 = grad + f32(weight_decay) * param
+    param = param - f32(lr) * jnp.where(~(weight_decay == 0.0), grad_2, grad)
     step = step + 1.0
     return {"param": param, "step": step}
 
@@ -183,7 +183,7 @@ def init(params, **hypers):
         for name, param, own in zip(names, params, tensors):
             variant, view = choose(name, param, hypers, given)
             own |= CHOICES[variant][2](param, view) | own
-    model = {}
+    model = fresh_model_state()
     reports = {name: full((), 0.0, "float64") for name in ()}
     return {"tensors": rebuild(tensors), "model": model, "applied": full((), False, "bool"), "reports": reports}
 
@@ -205,10 +205,22 @@ def step(params, grads, state, **hypers):
             raise ValueError(f"the gradient of parameter {name or index} must be an array of shape {param.shape}")
         variant, view = choose(name, param, hypers, tuple(extra))
         given = {key: jnp.asarray(items[index]) for key, items in inputs.items()}
+        own = converted(own, CHOICES[variant][2](param, view))
         tensors.append(Tensor(variant, index, param.shape, view, param, jnp.asarray(grad), own, hypers, given))
-    arrays, model, applied, reports = run(tensors, hypers, state["model"])
+    arrays, model, applied, reports = run(tensors, hypers, converted(state["model"], fresh_model_state()))
     params = rebuild([each.pop("param") for each in arrays])
     return params, {"tensors": rebuild(arrays), "model": model, "applied": applied, "reports": reports}
+
+
+def fresh_model_state():
+    model = {}
+    return model
+
+
+def converted(state, fresh):
+    """The state in the dtypes that `init` gives it, so that an integer put there does not truncate later values."""
+    dtypes = {name: array.dtype for name, array in fresh.items()}
+    return {name: jnp.asarray(value, dtypes.get(name)) for name, value in state.items()}
 
 
 @np.errstate(all="ignore")
@@ -266,4 +278,4 @@ def flatten(params):
 def leaves_like(params, tree):
     return jax.tree.structure(params).flatten_up_to(tree)
 
-# optgen replaces this file only while it is unedited: 6a720ecb80a21ac6
+# optgen replaces this file only while it is unedited: cbb4da8f844d79fc

@@ -1,17 +1,34 @@
 """Decides whether a rule runs on the touched rows of a table alone, and prepares it to or says why it cannot."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
-from optgen.ir.node import ROW_AXIS, TRUE, Level, Node, Operand, apply, const, find, in_order, load, rewrite
+from optgen.ir.node import (
+    ROW_AXIS,
+    TRUE,
+    Hyper,
+    Level,
+    Node,
+    Operand,
+    apply,
+    const,
+    find,
+    in_order,
+    load,
+    make,
+    rewrite,
+)
 from optgen.ir.ops import PRODUCT_OPS, REDUCTIONS
 from optgen.ir.program import FLAG_SUFFIX, Access, Program
 from optgen.language.diagnostics import SpecError
 from optgen.lowering.lower import Lowered
 from optgen.lowering.values import fault
+
+EXCEPT_EMA = "except_ema"  # a value of `lazy`: the touched rows are stepped, and every row is averaged
 
 _ACCUMULATE = "set use_gradient_accumulation=True"
 
@@ -19,11 +36,11 @@ _ACCUMULATE = "set use_gradient_accumulation=True"
 class RowStarts(NamedTuple):
     """How the states that have a computed first value get it under lazy access."""
 
-    values: Mapping[Operand, Node]  # what a pass over the whole table stores, before the first step
+    values: Mapping[Operand, Node]  # what a pass over the whole table stores, before the step
     preset: Mapping[Node, Operand]  # the nodes of the step that read this result instead of computing their own
 
 
-def sparse_access(lowered: Lowered, known: Known, lazy: bool | None, accumulates: bool) -> tuple[Lowered, Access]:
+def sparse_access(lowered: Lowered, known: Known, lazy: bool | str | None, accumulates: bool) -> tuple[Lowered, Access]:
     """Chooses the rows that a sparse gradient updates. With `lazy=None`, it is lazy where that changes no result.
 
     That choice depends on hypers, so the rule comes back with a guard for each question that was asked about them.
@@ -43,6 +60,27 @@ def sparse_access(lowered: Lowered, known: Known, lazy: bool | None, accumulates
     return lowered, Access.REPEATED
 
 
+@functools.lru_cache(maxsize=128)
+def averaging_every_row(lowered: Lowered) -> Lowered:
+    """For a lazy step, with the average of `ema_decay` split in two parts that add up to its usual update.
+
+    A pass over the table moves it towards the old weights, and the step adds a share of each touched row's change.
+    """
+    stores = lowered.program.stores
+    share = apply("sub", 1, make("hyper", (), Hyper("ema_decay"), Level.TENSOR))
+    if share not in in_order(stores.values()):  # `ema_decay` is not set
+        return lowered
+    average = next(state for state in lowered.starts if state.name == "param_ema")
+    param = next(operand for operand in stores if operand.role == "param")
+
+    def moved(value: Node, new: Node, old: Node) -> dict[Operand, Node]:
+        return {average: apply("add", value, apply("mul", share, apply("sub", new, old)))}
+
+    start = lowered.starts[average]
+    program = replace(lowered.program, stores={**stores, **moved(load(average), stores[param], load(param))})
+    return replace(lowered, program=program, every_row=moved(start, load(param), start))
+
+
 def split_lazy(lowered: Lowered, access: Access) -> tuple[Program, Program | None]:
     """The step for the touched rows, and the dense program that gives every row's state its first value."""
     if (refusal := _refusal(lowered, access)) is not None:
@@ -60,7 +98,7 @@ def row_starts(lowered: Lowered, access: Access) -> RowStarts:
     untouched = rewrite(starts.values(), lambda node: node, dict.fromkeys(changed, stored))
     # A touched row starts as it would in a dense step, except where the step runs again for each repeat of its id.
     preset = {start: state for state, start in starts.items()} if access is Access.REPEATED else {}
-    return RowStarts({state: untouched[start] for state, start in starts.items()}, preset)
+    return RowStarts({**{state: untouched[start] for state, start in starts.items()}, **lowered.every_row}, preset)
 
 
 def _refusal(lowered: Lowered, access: Access) -> SpecError | None:

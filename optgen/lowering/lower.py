@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from optgen.ir.evaluate import Known
 from optgen.ir.node import FALSE, TRUE, Hyper, Level, Node, Operand, apply, const, fact, find, in_order, load, make
@@ -40,6 +40,8 @@ class Lowered:
     defaults: Mapping[Hyper, float]  # the spec's own, which show how slowly each state forgets
     origins: Mapping[Node, syntax.Span]  # of reductions, products, states and `starts`
     siblings: tuple[Lowered, ...] = ()  # with none and with all of the rule's inputs, which other steps may give
+    # What a pass over the whole table stores before every lazy step, in place of these states' first values.
+    every_row: Mapping[Operand, Node] = field(default_factory=dict)
 
 
 def lower(spec: Spec, variant: Variant, decide: Decide) -> Lowered:

@@ -93,9 +93,13 @@ _new_params = jax.jit(differentiated_as(_evaluate, _evaluate), static_argnums=0)
 
 
 def _initialized(plan: Plan, held: Held, given: Given, applied: Any, may_loop: bool) -> Held:
-    """Gives every row of the lazy tables its first state, in the first step that applies."""
+    """Gives every row of the lazy tables its first state, in the first step that applies.
+
+    Where the same pass keeps the average of `ema_decay`, it runs in every step that applies.
+    """
     flags = {operand.name for member in plan.members for operand in member.shared if operand != STEP}
-    is_due = applied & jnp.any(jnp.array([held.model[flag] < 1 for flag in sorted(flags)]))
+    is_permanent = any(member.binding.lowered.every_row for member in plan.bound.members)
+    is_due = applied & jnp.any(jnp.array([is_permanent, *(held.model[flag] < 1 for flag in sorted(flags))]))
 
     def holding(tables: dict[int, Arrays]) -> Held:
         return held._replace(states=[tables.get(index, state) for index, state in enumerate(held.states)])

@@ -13,7 +13,7 @@ from optgen.ir.node import BATCH_AXIS, Operand
 from optgen.ir.program import Access, axis_bit, operand_shape
 from optgen.language.settings import Variant
 from optgen.language.spec import Spec
-from optgen.lowering.lazy import sparse_access
+from optgen.lowering.lazy import EXCEPT_EMA, averaging_every_row, sparse_access
 from optgen.lowering.lower import Lowered
 from optgen.lowering.variants import select_variant
 from optgen.runtime.gradients import RowsSignature
@@ -77,6 +77,8 @@ def bind(
     viewed = _local_view(whole, known.shape, param.shape, shard, label)
     guarded, access = lowered, Access.DENSE
     if isinstance(grad, RowsSignature):
+        if runtime.lazy == EXCEPT_EMA:
+            lowered = averaging_every_row(lowered)
         guarded, access = sparse_access(lowered, known, runtime.lazy, runtime.use_gradient_accumulation)
     _check_array(f"the gradient of {label}", grad, param.shape, param.device)
     for operand in program.operands:

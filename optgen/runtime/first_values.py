@@ -1,7 +1,7 @@
 """Gives every row of a lazily updated table its state's first value, in the first step that applies.
 
 Until a step is known to have applied, each is preceded by a trial that only decides, and by a dense pass that acts on
-that decision. Later steps pay nothing.
+that decision. Later steps pay nothing, unless that pass also keeps the average of `ema_decay`.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ class FirstValues:
     def __init__(self, backend: Backend, members: Sequence[Member], waiting: set[Start], model_state: State) -> None:
         self.waiting = waiting
         self.always_present = set(waiting)  # so an applied step has reached them, whichever it was
+        self.is_permanent = any(member.binding.lowered.every_row for member in members)
         programs = dict(waiting)
         starts = [replace(m, program=_on_decision(programs[m.position])) for m in members if m.position in programs]
         self._trial = backend.prepare([replace(m, program=_trial(m.program)) for m in members], model_state)

@@ -17,6 +17,7 @@ from optgen.ir.noise import SEED
 from optgen.language.settings import Variant, all_settings, check_value, numbers_of, structure_of, variant_of
 from optgen.language.spec import Interval, Setting, Spec
 from optgen.lowering.defaults import read_by_runtime_defaults, with_runtime_defaults
+from optgen.lowering.lazy import EXCEPT_EMA
 
 
 class RuntimeSettings(NamedTuple):
@@ -26,14 +27,14 @@ class RuntimeSettings(NamedTuple):
     state_dtype: str | None = None
     master_weights: bool = False
     matmul_dtype: str | None = None
-    lazy: bool | None = None  # None is lazy where that changes no result
+    lazy: bool | str | None = None  # None is lazy where that changes no result
     use_gradient_accumulation: bool = True
 
 
 _CHOICES = {
     "state_dtype": (None, "float32", "bfloat16", "int8"),
     "matmul_dtype": (None, "float64", "float32", "bfloat16"),
-    "lazy": (None, False, True),
+    "lazy": (None, False, True, EXCEPT_EMA),
     **dict.fromkeys(("master_weights", "use_gradient_accumulation"), (False, True)),
 }
 

@@ -49,8 +49,8 @@ class Planner:
         key = (tuple(numbers), tuple(inputs), groups.kinds)
         signatures = joint_signatures(grads, inputs)
         plan = next((plan for plan in self._plans if plan.fits(key, signatures, groups)), None)
-        if plan is not None and plan.first_values is not None and plan.runner.has_applied():
-            plan = self._retire_first_values(plan, plan.first_values)
+        if plan is not None and (first := plan.first_values) and not first.is_permanent and plan.runner.has_applied():
+            plan = self._retire_first_values(plan, first)
         if plan is not None:
             return plan
         if is_captured:

@@ -69,7 +69,7 @@ class _Timing:
 
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
-        self._shared: dict[Node | None, int | None] = {}
+        self._shared: dict[Node | int, int | None] = {}
         self.decision = 0 if unit.applied.op == "const" else self._deepest([unit.applied, *unit.reports.values()])
         depths = self.depths(unit.roots, {})
         assert depths is not None
@@ -88,23 +88,27 @@ class _Timing:
                     return None
                 depth = choice.get(node, depth) + 1
             elif node.op == "gather" or is_product(node):
-                depth = self.shared(node if node.op == "gather" else None)
+                depth = self.shared(node if node.op == "gather" else node.attribute.stage)
             depths[node] = depth
         return depths
 
-    def shared(self, gather: Node | None) -> int:
-        """The depth of a gather; for None, that of all matrix products."""
-        if gather not in self._shared:
-            self._shared[gather] = None
+    def shared(self, source: Node | int) -> int:
+        """The depth of a gather, or of the matrix products in the stage with this number."""
+        if source not in self._shared:
+            self._shared[source] = None
             variants = self._unit.variants
-            if gather is not None:
-                depth = self._deepest([p.contributions[gather] for p in variants if gather in p.contributions])
+            if isinstance(source, Node):
+                depth = self._deepest([p.contributions[source] for p in variants if source in p.contributions])
             else:
-                depth = 1 + self._deepest([v for p in variants for o, v in p.stores.items() if o.role == "scratch"])
-            self._shared[gather] = depth
-        known = self._shared[gather]
+                stores = (each for program in variants for each in program.stores.items())
+                depth = 1 + self._deepest([v for o, v in stores if o.role == "scratch" and o.stage == source])
+            self._shared[source] = depth
+        known = self._shared[source]
         if known is None:
-            raise SettingError('a model-level reduction between two matrix products needs backend="numpy" or "xla"')
+            raise SettingError(
+                "some tensors' matrix products wait for a model-level reduction of other tensors' products, "
+                'which needs backend="numpy" or "xla"'
+            )
         return known
 
     def _deepest(self, roots: list[Node]) -> int:
@@ -121,11 +125,12 @@ class _Search:
         self._trials = 0
 
     def best(self) -> list[Sweep]:
-        depths = self._timing.depths(self._program.roots, {})
+        timing = self._timing
+        depths = timing.depths(self._program.roots, {})
         assert depths is not None
         late: dict[Node | Operand, int] = {reduction: depths[reduction] - 1 for reduction in self._reductions}
         for operand in self._stores:
-            late[operand] = (self._timing.shared(None) if operand.role == "scratch" else self._timing.passes) - 1
+            late[operand] = (timing.shared(operand.stage) if operand.role == "scratch" else timing.passes) - 1
         # Two states that read the same gradient save nothing until both are stored early: start from both ends.
         starts = (late, self._stored_early(late))
         return self._sweeps(min(map(self._descend, starts), key=self._cost))
@@ -179,7 +184,7 @@ class _Search:
             return np.inf
         for operand, value in program.stores.items():
             if operand.role == "scratch":
-                if depths[value] >= timing.shared(None):
+                if depths[value] >= timing.shared(operand.stage):
                     return np.inf
             elif operand in self._stores and choice[operand] < max(depths[value], timing.decision):
                 return np.inf

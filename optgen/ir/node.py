@@ -78,6 +78,7 @@ class Operand:
     dtype: str
     fill: float = 0.0  # what newly allocated state holds
     block: int = 1  # elements to each stored value
+    stage: int = 0  # for scratch, which run of the host library reads or writes it
 
     @property
     def type(self) -> Type:

@@ -82,7 +82,9 @@ class AllReduce:
 
 @dataclass(frozen=True)
 class MatrixProducts:
-    """The host library runs every variant's `Program.products`."""
+    """The host library runs one stage of every variant's `Program.products`."""
+
+    stage: int
 
 
 Stage = Pass | AllReduce | MatrixProducts
@@ -155,8 +157,7 @@ class _Scheduler:
                 if work:
                     self._stages.append(Pass(Level.ELEMENT, work))
                 self._done.add(goal)
-                if _Task("products") in self._needs and self._stores_factors(goal.subject):
-                    self._complete([_Task("products")])
+                self._complete([task for task in self._products_fed_by(goal.subject) if task in self._needs])
         self._complete(goals)
         return self._stages
 
@@ -166,8 +167,9 @@ class _Scheduler:
         scalars = [task for task in needs if self._place(task) in (Level.TENSOR, Level.MODEL)]
         return [] if any(task.kind == "sweep" for task in self._closure(scalars)) else scalars
 
-    def _stores_factors(self, index: int) -> bool:
-        return any(operand.role == "scratch" for sweeps in self._sweeps for operand in sweeps[index].stores)
+    def _products_fed_by(self, index: int) -> list[_Task]:
+        stored = (operand for sweeps in self._sweeps for operand in sweeps[index].stores)
+        return [_Task("products", subject=operand.stage) for operand in stored if operand.role == "scratch"]
 
     def _closure(self, tasks: Iterable[_Task]) -> list[_Task]:
         """The tasks that are not done, and all that they wait for."""
@@ -213,7 +215,8 @@ class _Scheduler:
 
     def _stage(self, place: object, tasks: list[_Task]) -> Stage:
         if place == "products":
-            return MatrixProducts()
+            assert isinstance(tasks[0].subject, int)
+            return MatrixProducts(tasks[0].subject)
         variants = sorted({task.variant for task in tasks})
 
         def nodes(variant: int, kind: str) -> tuple[Node, ...]:
@@ -242,10 +245,12 @@ class _Scheduler:
         if kind == "decide":
             return self._reads(MODEL, _nodes(self._outputs().values(), Level.MODEL), Level.MODEL)
         if kind == "products":
+            assert isinstance(subject, int)
             factors = [(v, o) for v, stores in self._stores.items() for o in stores if o.role == "scratch"]
             return [
                 _Task("sweep", subject=self._pass_of[v, o]) if o.level == Level.ELEMENT else _Task("store", v, o)
                 for v, o in factors
+                if o.stage == subject
             ]
         if isinstance(subject, int):
             sweeps = [each[subject] for each in self._sweeps]
@@ -274,7 +279,7 @@ class _Scheduler:
             elif node.op in REDUCTIONS or node.op == "all_reduce":
                 needs.append(_Task("reduce" if node.op in REDUCTIONS else "all_reduce", variant, node))
             elif is_product(node):
-                needs.append(_Task("products"))
+                needs.append(_Task("products", subject=node.attribute.stage))
             elif node.op == "gather":
                 for index, program in enumerate(self._unit.variants):
                     needs += self._reads(index, filter(None, [program.contributions.get(node)]), None)

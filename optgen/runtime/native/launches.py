@@ -27,6 +27,7 @@ class Launch(NamedTuple):
 
 class Multiply(NamedTuple):
     wave: int
+    stage: int
 
 
 Action = list[Launch] | Exchange | Multiply
@@ -66,7 +67,7 @@ def _stage(blueprint: Blueprint, number: int, wave: int | None) -> Iterator[Laun
     if isinstance(stage, AllReduce):
         yield from blueprint.exchanges.get((number, wave or 0), ())
     elif not isinstance(stage, Pass):
-        yield Multiply(wave or 0)
+        yield Multiply(wave or 0, stage.stage)
     else:
         kernel = f"pass_{blueprint.schedule.passes.index(stage)}"
         rows = [i for i, e in enumerate(blueprint.entries) if e.variant in stage.work and wave in (None, e.wave)]

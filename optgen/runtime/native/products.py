@@ -58,24 +58,33 @@ class MatrixProducts:
             m.position: (i, k) for i, batch in enumerate(self._batches) for k, m in enumerate(batch.members)
         }
         self._owners = Owners.of_batches(library, like, self._algebra, self._batches)
+        self._running: dict[int, _Interpreter] = {}  # by batch, between two stages
 
     def array(self, position: int, operand: Operand) -> Array:
         number, place = self._places[position]
         return self._arrays[number][operand][place]
 
-    def run(self, wave: int, groups: Sequence[Group]) -> None:
-        batches = [each for each in zip(self._batches, self._arrays, self._owners, strict=True) if each[0].wave == wave]
+    def run(self, wave: int, stage: int, groups: Sequence[Group]) -> None:
+        numbers = [number for number, batch in enumerate(self._batches) if batch.wave == wave]
+        if stage == 0:
+            self._running = {number: self._interpreter(number, groups) for number in numbers}
         with self._algebra.context():
             # All gathers come first, so that ranks work on different batches at the same time.
-            inputs = [{o: owners.gather(o, arrays[o]) for o in _products(b).inputs} for b, arrays, owners in batches]
-            results = []
-            for (batch, _, owners), given in zip(batches, inputs, strict=True):
-                first = batch.members[0]
-                known = replace(first.binding.known, hypers=groups[first.tensor.group].known)
-                results.append(_Interpreter(self._algebra, batch, known, owners).outputs(given))
-            for (_, arrays, owners), outputs in zip(batches, results, strict=True):
+            inputs = {number: self._gathered(number, stage) for number in numbers}
+            results = {number: self._running[number].outputs(given, stage) for number, given in inputs.items()}
+            for number, outputs in results.items():
                 for operand, value in outputs.items():
-                    owners.scatter(operand, value, arrays[operand])
+                    self._owners[number].scatter(operand, value, self._arrays[number][operand])
+
+    def _interpreter(self, number: int, groups: Sequence[Group]) -> _Interpreter:
+        batch = self._batches[number]
+        first = batch.members[0]
+        known = replace(first.binding.known, hypers=groups[first.tensor.group].known)
+        return _Interpreter(self._algebra, batch, known, self._owners[number])
+
+    def _gathered(self, number: int, stage: int) -> dict[Operand, Array]:
+        operands = (operand for operand in _products(self._batches[number]).inputs if operand.stage == stage)
+        return {operand: self._owners[number].gather(operand, self._arrays[number][operand]) for operand in operands}
 
 
 def _products(batch: Batch) -> Products:
@@ -89,24 +98,30 @@ def _stacks(batch: Batch) -> dict[Operand, tuple[int, ...]]:
 
 
 @functools.lru_cache(maxsize=128)
-def _analysis(products: Products) -> tuple[list[Node], set[Node], Counter[Node]]:
-    """The nodes in order, those that are read unrounded, and how often each is read."""
+def _analysis(products: Products) -> tuple[dict[int, list[Node]], set[Node], Counter[Node]]:
+    """Each stage's nodes in order, the nodes that are read unrounded, and how often each is read."""
+    first_stages: dict[Node, int] = {}
+    for operand in sorted(products.outputs, key=lambda operand: operand.stage):
+        first_stages = dict.fromkeys(in_order([products.outputs[operand]]), operand.stage) | first_stages
     results = products.outputs.values()
     nodes = in_order(results)
-    return nodes, read_unrounded(nodes, results), Counter([*results, *(x for node in nodes for x in node.arguments)])
+    stages = {stage: [node for node in nodes if first_stages[node] == stage] for stage in set(first_stages.values())}
+    return stages, read_unrounded(nodes, results), Counter([*results, *(x for node in nodes for x in node.arguments)])
 
 
 class _Interpreter:
+    """One step of one batch. It keeps what a later stage reads of an earlier one."""
+
     def __init__(self, algebra: Algebra, batch: Batch, known: Known, owners: Owners) -> None:
         self._algebra, self._known, self._owners = algebra, known, owners
         self._products, self._dtype = _products(batch), batch.program.dtype
-        self._nodes, self._exact, uses = _analysis(self._products)
+        self._stages, self._exact, self._readers = _analysis(self._products)
         self._values: dict[Node, Array] = {}
-        self._uses = uses.copy()
+        self._uses = self._readers.copy()
 
-    def outputs(self, inputs: Mapping[Operand, Array]) -> dict[Operand, Array]:
-        self._values = {load(operand): self._algebra.adopt(array) for operand, array in inputs.items()}
-        nodes = self._nodes
+    def outputs(self, inputs: Mapping[Operand, Array], stage: int) -> dict[Operand, Array]:
+        self._values |= {load(operand): self._algebra.adopt(array) for operand, array in inputs.items()}
+        nodes = self._stages.get(stage, [])
         fused = {node: parts for node in nodes if (parts := self._as_one_call(node))}
         inside = {term for node, parts in fused.items() for term in (*node.arguments, parts[3]) if term is not parts[1]}
         for node in nodes:
@@ -116,9 +131,8 @@ class _Interpreter:
                 self._values[node] = self._matmul(product, may_round, Terms(alpha, beta, self._take(addend)))
             elif node not in inside and node.op not in ("load", "const"):
                 self._values[node] = self._compute(node)
-        return {
-            o: self._algebra.broadcast(self._take(v), self._shape(o.level)) for o, v in self._products.outputs.items()
-        }
+        results = ((o, value) for o, value in self._products.outputs.items() if o.stage == stage)
+        return {o: self._algebra.broadcast(self._take(value), self._shape(o.level)) for o, value in results}
 
     def _as_one_call(self, node: Node) -> tuple[float, Node, float, Node] | None:
         """The parts of `beta * addend + alpha * product`, where the host knows both numbers."""
@@ -128,12 +142,18 @@ class _Interpreter:
         terms = (a, left), (-b if node.op == "sub" else b, right)
         for (beta, addend), (alpha, product) in (terms, terms[::-1]):
             # A library ignores an addend times zero, where the rule would keep its NaNs.
-            if product.op == "matmul" and self._uses[product] == 1 and addend.level == product.level and alpha and beta:
+            if (
+                product.op == "matmul"
+                and self._readers[product] == 1
+                and addend.level == product.level
+                and alpha
+                and beta
+            ):
                 return beta, addend, alpha, product
         return None
 
     def _scaled(self, term: Node) -> tuple[float, Node]:
-        if term.op == "mul" and self._uses[term] == 1:
+        if term.op == "mul" and self._readers[term] == 1:
             for factor, matrix in (term.arguments, term.arguments[::-1]):
                 source = self._products.inputs[factor.attribute] if factor.op == "load" else factor
                 if all(x.arguments or x.op in ("const", "hyper") for x in in_order([source])):

@@ -163,7 +163,7 @@ class NativeRunner:
                         ranks.all_reduce(self._block[action.start : action.end], action.combine)
                 elif isinstance(action, Multiply):
                     assert self._products is not None
-                    self._products.run(action.wave, call.groups)
+                    self._products.run(action.wave, action.stage, call.groups)
                 else:
                     action(stream)
         if backend.device != HOST:

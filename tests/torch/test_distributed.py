@@ -29,6 +29,7 @@ from optgen.runtime.native.products import _Interpreter
 from optgen.torch import AdamW
 from optgen.torch.classes import spec_class
 from optgen.torch.saved_state import as_used
+from tests.native.test_stages import CLIPPED_BETWEEN, ROTATED_ADAM
 from tests.support.rules import spec_of
 from tests.support.torch_steps import make_params, params_of, random, through_a_file
 
@@ -345,6 +346,14 @@ def stacks_and_coarse_values_are_split_along_any_axis(folder):
     for make in (spec_class(spec_of(OWN_SHAPES)), spec_class(spec_of(ACROSS_THE_STACK)), normuon):
         for axis in (0, -2, -1):
             assert_sharding_changes_nothing(make, mesh, [axis])
+
+
+@scenario(3)
+def shards_pass_between_stages_of_products(folder):
+    mesh = init_device_mesh("cpu", (3,))
+    for body in (ROTATED_ADAM, CLIPPED_BETWEEN):
+        for axis in (0, -1):
+            assert_sharding_changes_nothing(spec_class(spec_of(body)), mesh, [axis])
 
 
 @scenario(4)

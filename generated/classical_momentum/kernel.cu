@@ -117,7 +117,7 @@ struct Reduction {
     int local;  // which of a chunk's own buffers takes the place of that one; -1 for none
 };
 
-constexpr int THREADS = 256, WARP = 32, BLOCK = 32;
+constexpr int THREADS = 256, WARP = 32;
 
 template <class To, class From> INLINE To bit_cast(const From x) {
     To result;
@@ -328,8 +328,8 @@ struct Parts {
 };
 
 // A row's or a column's lie as [part][value], so that neighbouring threads touch neighbouring ones. The others lie
-// as [value][part].
-INLINE Parts parts_of(const Tensor& tensor, Reduction reduction, i64 matrix, i64 within) {
+// as [value][part]. This is static, or else GCC would have every module in a process share one `local`.
+static INLINE Parts parts_of(const Tensor& tensor, Reduction reduction, i64 matrix, i64 within) {
     const bool is_line = reduction.level == ROW || reduction.level == COLUMN;
     const i64 per_matrix = is_line ? items_per_matrix(tensor, reduction.level) : tensor.parts[reduction.buffer];
     return {buffer<double>(tensor, reduction.buffer) + matrix * per_matrix + within, is_line ? tensor.batch * per_matrix : 1};
@@ -675,7 +675,6 @@ template <bool FAST, class Pass> INLINE int sweep_flat(const Pass& pass, const T
 }
 
 template <class Pass> INLINE void sweep(const Step& step, const Tensor& tensor, void* const* arrays, i64 chunk) {
-    if (Pass::is_skipped(step)) return;
     const Pass pass(step, tensor, arrays);
     Totals<Pass> totals;
     totals.template reset<TENSOR>();
@@ -777,7 +776,6 @@ struct Pass1 {
         grad_array_ = array_of<float>(arrays[0], tensor.layouts[1]);
     }
 
-    static INLINE bool is_skipped(const Step& step) { return false; }
     INLINE bool is_fast() const {
         return param_array_.is_fast<WIDTH>() &&
                velocity_array_.is_fast<WIDTH>() &&
@@ -866,4 +864,4 @@ KERNEL(4) optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: 54db564acbd14990
+// optgen replaces this file only while it is unedited: 6dcfab8c1bc4f46e

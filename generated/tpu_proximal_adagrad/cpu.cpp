@@ -356,8 +356,8 @@ struct Parts {
 };
 
 // A row's or a column's lie as [part][value], so that neighbouring threads touch neighbouring ones. The others lie
-// as [value][part].
-INLINE Parts parts_of(const Tensor& tensor, Reduction reduction, i64 matrix, i64 within) {
+// as [value][part]. This is static, or else GCC would have every module in a process share one `local`.
+static INLINE Parts parts_of(const Tensor& tensor, Reduction reduction, i64 matrix, i64 within) {
     const bool is_line = reduction.level == ROW || reduction.level == COLUMN;
     const i64 per_matrix = is_line ? items_per_matrix(tensor, reduction.level) : tensor.parts[reduction.buffer];
     return {buffer<double>(tensor, reduction.buffer) + matrix * per_matrix + within, is_line ? tensor.batch * per_matrix : 1};
@@ -501,7 +501,6 @@ template <class Pass> INLINE void sweep_flat(const Pass& pass, const Tensor& ten
 }
 
 template <class Pass> FLATTENED void sweep(const Step& step, const Tensor& tensor, void* const* arrays, i64 chunk) {
-    if (Pass::is_skipped(step)) return;
     const Pass pass(step, tensor, arrays);
     const int lanes = int(minimum<i64>(tensor.columns, Pass::WIDTH));
     Totals<Pass> totals;
@@ -597,8 +596,6 @@ struct Pass1 {
         grad_array_ = array_of<float>(arrays[0], tensor.layouts[1]);
     }
 
-    static INLINE bool is_skipped(const Step& step) { return false; }
-
     struct Inputs {
         Loaded<float, WIDTH> param_lanes_;
         Loaded<float, WIDTH> accumulators_lanes_;
@@ -685,4 +682,4 @@ extern "C" void optgen_run(const Step* step, const Launch* launches, i64 count, 
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: c199ee2ada68f53b
+// optgen replaces this file only while it is unedited: 3beebfa13ec85d4c

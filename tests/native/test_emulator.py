@@ -1,14 +1,15 @@
 """The emulator must catch what a GPU would crash on, hang on, or get wrong only now and then."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
 
 import optgen
 from optgen.backends.native.emit import emit_cuda
-from optgen.runtime.native import emulated
-from tests.support.rules import normal
+from optgen.runtime.native import cpu, emulated
+from tests.support.rules import NATIVE, normal, rule
 
 WRITE, READ = "__shared__ u32 seen[256]; seen[threadIdx.x] = 1;", "u32 other = seen[threadIdx.x ^ {}];"
 PLANTED = {
@@ -99,3 +100,30 @@ def test_scratch_starts_as_garbage(monkeypatch):
     opt = optgen.load("sgd")(normal((300,)), max_grad_norm=1, backend="emulated")
     opt.step(normal((300,)))
     assert np.isnan(opt.grad_norm)
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs Clang")
+def test_clang_builds_both_backends_and_its_emulator_finds_races(monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    monkeypatch.setattr(cpu, "build", cpu.build.__wrapped__)
+    monkeypatch.setattr(emulated, "_build", emulated._build.__wrapped__)
+    tables = {backend: normal((7, 40)) for backend in ("numpy", *NATIVE)}
+    for backend, table in tables.items():
+        optgen.load("rowwise_adagrad")(table, backend=backend).step([optgen.Rows(np.arange(9) % 4, *normal((9, 40)))])
+        np.testing.assert_allclose(table, tables["numpy"], rtol=0, atol=1e-6)
+    test_a_barrier_removed_from_a_real_kernel_is_caught(monkeypatch, r"void end_link\(\) \{", by_rows)
+
+
+def test_quick_division_is_as_inexact_as_a_gpus_and_no_worse_at_any_magnitude():
+    """It is what 8-bit state brings with it. Random bits reach subnormal and huge numbers on both sides."""
+    special = np.float32([0, -0.0, 1e-45, 1e-39, 1.2e-38, 0.5, 1, 3, 3.4e38, -np.inf, np.nan])
+    drawn = np.random.default_rng(0).integers(0, 2**32, (2, 512, 32), "u4").view("f4")
+    drawn[:, :11, :11] = np.meshgrid(special, special)
+    found, divisor = drawn
+    with np.errstate(all="ignore"):
+        expected = found / divisor
+    dividing = rule("state m = 0\nm = lerp(m, grad, 0.5)\nparam = param / grad + 0 * isfinite(m)")
+    opt = dividing([found], state_dtype="int8", backend="emulated")
+    opt.step([divisor])
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
+    assert np.testing.assert_array_max_ulp(*np.where(np.isnan(expected), 0, [found, expected]), 2).any()

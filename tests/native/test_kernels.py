@@ -31,10 +31,11 @@ def test_every_op_has_a_spelling():
     assert set(OPS) == SPELLED
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_nvrtc_compiles(kind, architecture):
-    assert build_cuda(emit_cuda(native_schedule(KINDS[kind]())), architecture).startswith(b"\x7fELF")
+def test_nvrtc_compiles_and_finds_nothing_unused(kind, architecture):
+    source = f"#pragma nv_diag_error 177, 550\n{emit_cuda(native_schedule(KINDS[kind]()))}"
+    assert build_cuda(source, architecture).startswith(b"\x7fELF")
 
 
 def test_one_launch_covers_all_tensors_groups_and_dtypes_with_little_scratch():

@@ -1,9 +1,13 @@
 """Sums in the native kernels: their range, their order, and how many passes they take."""
 
+import re
+import subprocess
+
 import numpy as np
 import pytest
 
 import optgen
+from optgen.runtime.native import cpu
 from optgen.runtime.native.blueprint import WORD
 from tests.support.rules import NATIVE, blueprint_of, contents, normal, rule
 
@@ -120,3 +124,24 @@ def test_small_matrices_keep_their_partial_sums_out_of_scratch(backend):
     for a, b in zip(found.params, expected.params, strict=True):
         np.testing.assert_allclose(a, b, rtol=0, atol=5e-7)
     assert WORD * blueprint_of(found).size < sum(param.nbytes for param in found.params)
+
+
+def test_each_cpu_module_has_its_own_room_for_partial_sums():
+    """GCC gives every module in a process the same copy of an inline function's static, whatever size each wants."""
+    opt = ByRows(normal((4, 3, 3)), backend="cpu")
+    module = cpu.build(blueprint_of(opt).schedule)._name
+    symbols = subprocess.run(["nm", module], capture_output=True, text=True, check=True).stdout
+    assert re.findall(r" (\w) \w*parts_of\w*local$", symbols, re.MULTILINE) == ["b"]
+
+
+@every_backend
+def test_a_skipped_step_leaves_a_chain_before_it_folds_sums_that_were_not_made(backend):
+    skipping = rule("""
+        state scale = 1 per row
+        param -= grad
+        scale = amax(abs(param), per=row)
+    """)
+    opt = skipping(normal((4, 3, 3)), skip_nonfinite=True, backend=backend)
+    before = contents(opt)
+    opt.step([np.full((4, 3, 3), np.inf, "f4")])
+    assert contents(opt) == before

@@ -55,3 +55,10 @@ def test_a_small_batch_takes_at_most_8_launches(launched, name, settings):
         opt.step([Rows(np.where(np.arange(count) < 9, 5, PADDING_ID), np.ones((count, 1), "f4"))])
     assert "join_tiles" in launched
     assert len(launched) <= 8
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_a_large_batch_is_checked_against_a_table_with_no_rows(backend):
+    opt = Last([np.zeros((0, 1), "f4")], use_gradient_accumulation=False, backend=backend)
+    with pytest.raises(optgen.ArrayError, match="past its last row"):
+        opt.step([Rows(np.zeros(66_000, "i4"), np.ones((66_000, 1), "f4"))])

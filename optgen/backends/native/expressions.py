@@ -77,7 +77,7 @@ _CALLS = {
     "from_pattern": "from_pattern<real>",
     "seldom": "u32",
 }
-_QUICK_CALLS = {"div": "quick_divide", "sqrt": "quick_sqrt", "multiply_add": "quick_multiply_add"}
+_QUICK_CALLS = {"div": "quick_divide", "sqrt": "quick_sqrt", "multiply_add": "fmaf"}
 SPELLED = frozenset({*_INFIX, *_PREFIX, *_CALLS, "select"})
 _LONGEST_INLINED = 72
 

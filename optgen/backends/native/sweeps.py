@@ -31,7 +31,7 @@ class SweepCode:
     resident_blocks: int
     reductions: list[str]
     level: str = Level.ELEMENT.name
-    skipped: str = ""  # the condition under which the pass does nothing
+    skipped: str = ""  # the condition under which it does nothing, and nor does the rest of its chain
     members: list[tuple[str, str, str]] = field(default_factory=list)  # type, name, initial value
     fast: list[str] = field(default_factory=list)  # what must hold for vector loads and stores
     loaded: list[tuple[str, str]] = field(default_factory=list)  # type and name of each member of `Inputs`

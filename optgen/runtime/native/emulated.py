@@ -23,7 +23,7 @@ from optgen.runtime.toolchain import build_library
 # Unoptimized, since compiling takes longer than any test's run. The sanitizer's hooks call the emulator's own race
 # detector, so its flag goes to the compiler proper, where the linker does not see it and add its library.
 FLAGS = (
-    *("-O0", "-fno-strict-aliasing", "-fvisibility-inlines-hidden", "-fno-gnu-unique", "-w"),
+    *("-O0", "-fno-strict-aliasing", "-fvisibility=hidden", "-w"),
     *("-Xpreprocessor", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
 )
 FAULTS = (

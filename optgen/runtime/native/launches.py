@@ -99,7 +99,7 @@ def _sparse_launches(blueprint: Blueprint) -> Iterator[Launch]:
         yield for_each_table("sort_tiles", tiles, 0, int(tiles > 1))
         yield for_each_table("join_tiles", ceil_div(capacity, THREADS) * (tiles > 1))
     else:
-        rounds = ceil_div(table_rows.bit_length(), 8)  # the key of padding is the number of rows
+        rounds = ceil_div(max(table_rows, 1).bit_length(), 8)  # the key of padding is the number of rows
         for done in range(rounds):
             for kernel, blocks in (("count", tiles), ("scan", WARP), ("scatter", tiles)):
                 yield for_each_table(kernel, blocks, 8 * done, (rounds - 1 - done) % 2)

@@ -145,3 +145,14 @@ def test_a_skipped_step_leaves_a_chain_before_it_folds_sums_that_were_not_made(b
     before = contents(opt)
     opt.step([np.full((4, 3, 3), np.inf, "f4")])
     assert contents(opt) == before
+
+
+@every_backend
+def test_a_total_in_float32_ends_after_32_rows_though_they_lie_in_many_tiles(backend):
+    """One thread takes every 1,024th element of this row, and in float32 each after its first would be lost."""
+    grad = np.zeros((1, 2**16), "f4")
+    grad[0, ::1024], grad[0, 0] = 2**-24, 1
+    summing = rule("state total = 0 per tensor\ntotal = sum(grad)\nparam -= amax(grad, per=row)")
+    opt = summing([np.zeros_like(grad)], backend=backend)
+    opt.step([grad])
+    assert opt.state[0]["total"] >= 1 + 32 * 2**-24

@@ -14,6 +14,7 @@
 //   Chunks of N elements: batch = rows = 1, and columns is the number of elements.
 //   Chunks by tiles: batch, rows and columns are the tensor's; any tile_rows and tiles_per_chunk will do, and
 //         tile_columns is any number too. row_tiles and column_tiles cover the tensor.
+//         There are ceil(batch * row_tiles * column_tiles / tiles_per_chunk) element chunks.
 //         A level with V values has ceil(V / 2048) chunks.
 //   buffers: one value of the listed type for each value of its level, times `parts` if it is in parts. Parts by
 //         element number the tensor's chunks (per tensor), column_tiles (per row) or row_tiles (per column); parts
@@ -697,4 +698,4 @@ extern "C" void optgen_run(const Step* step, const Launch* launches, i64 count, 
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: c01455deda931c67
+// optgen replaces this file only while it is unedited: 03fc4bd5da7e4e05

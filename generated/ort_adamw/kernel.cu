@@ -15,6 +15,7 @@
 //   Chunks of N elements: batch = rows = 1, and columns is the number of elements.
 //   Chunks by tiles: batch, rows and columns are the tensor's; any tile_rows and tiles_per_chunk will do, and
 //         tile_columns is the pass's WIDTH times a power of two up to 32. row_tiles and column_tiles cover the tensor.
+//         There are ceil(batch * row_tiles * column_tiles / tiles_per_chunk) element chunks.
 //         A level with V values has ceil(V / (256 / its team)) chunks.
 //   teams: 256 for the tensor level, and any power of two up to that for the others.
 //   buffers: one value of the listed type for each value of its level, times `parts` if it is in parts. Parts by
@@ -906,4 +907,4 @@ KERNEL(4) optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: ddcd9c8f11ab3845
+// optgen replaces this file only while it is unedited: aaba31ae091fc8f5

@@ -219,7 +219,8 @@ class Blueprint:
             if not isinstance(stage, AllReduce):
                 continue
             batches: dict[tuple[int, str, tuple[Ranks, ...]], list[tuple[int, Node]]] = {}
-            for row, entry in enumerate(self.entries):
+            # In the tensors' own order: that of the table follows the shards' shapes, and so differs between ranks.
+            for row, entry in sorted(enumerate(self.entries), key=lambda each: each[1].member.position):
                 for node in stage.nodes.get(entry.variant, ()):
                     wave = entry.wave if number >= self.waves.first_stage else 0
                     batches.setdefault((wave, node.attribute, _among(entry.member.binding, node)), []).append(

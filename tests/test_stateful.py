@@ -94,6 +94,7 @@ class Script:
         )
         self._sides = self._ours, self._theirs
         self._stepped = set()  # Only these have state on both sides, since torch's Adagrad makes it at once.
+        self._shares = seed % 2 == 1
         self._saved = None
         self._bystanders = []
         self._log = []
@@ -164,7 +165,8 @@ class Script:
         x.share_memory_()
 
     def _mover(self):
-        return self._pick([self._assign_data, self._transpose_memory, self._offload, self._share])
+        # A script does not do both, since shared state that would have to be laid out anew is refused.
+        return self._pick([self._assign_data, self._offload, self._share if self._shares else self._transpose_memory])
 
     def move_state(self):
         move = self._mover()
@@ -194,11 +196,11 @@ class Script:
 
     def forget_state(self):
         index, how = self._pick(range(len(self._ours.params))), self._pick(["clear", "delete"])
-        for side in self._sides:
-            if how == "clear" or isinstance(side, CoreSide):
-                side.state(index).clear()
-            else:
-                side.optimizer.state.pop(side.params[index], None)
+        if how == "clear" or isinstance(self._ours, CoreSide):
+            self._ours.state(index).clear()
+        else:
+            self._ours.optimizer.state.pop(self._ours.params[index], None)
+        self._theirs.optimizer.state.pop(self._theirs.params[index], None)  # torch's Adagrad cannot load an empty one.
         self._stepped.discard(index)
 
     def set_hyper(self):

@@ -183,6 +183,8 @@ class OptaxDriver(Driver):
         # Every option is spelled out, since this adapter has defaults of its own.
         usual = resolve_settings(self._spec, self._case.settings)
         options = {name: usual[name] for name in all_settings(self._spec, "option")}
+        # On an accelerator it would also default to bfloat16 products, which the reference does not expect.
+        options["matmul_dtype"] = usual.get("matmul_dtype") or ("float64" if self._case.has_float64 else "float32")
         settings = {**options, **self._case.settings, **hypers}
         if "lr" in settings and "learning_rate" not in self._spec.settings:
             settings["learning_rate"] = settings.pop("lr")

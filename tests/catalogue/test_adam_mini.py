@@ -31,6 +31,7 @@ def normalized(grad, axes):
         ("conv/kernel", (3, 3, 5, 4), {"output_axis": -1}, (0, 1, 2)),
         ("conv/kernel", (3, 5, 4), {"output_axis": -1, "stacked": False}, (0, 1)),
         ("layers/kernel", (4, 5, 3), {"output_axis": -1, "stacked_names": ["layers"]}, 1),
+        ("layers/bias", (4, 5), {"output_axis": -1, "stacked_names": ["layers"]}, 1),
         ("tokens/embedding", (5, 3), {"output_axis": -1}, 1),
     ],
 )

@@ -178,3 +178,12 @@ def test_only_an_ordinary_kernel_needs_no_word(name, output_axis, kernels, uncle
     for shape in unclear:
         with pytest.raises(optgen.SpecError, match=r"set `stacked` .* `stacked_names` \('w' has shape"):
             make(name, {"w": np.zeros(shape)}, output_axis=output_axis)
+
+
+@pytest.mark.parametrize("settings", [{"stacked_names": ["layers"]}, {"stacked": True, "output_axis": -1}])
+def test_stacked_biases_and_scales_go_to_adamw(settings):
+    shapes = {"layers/kernel": (3, 4, 5), "layers/bias": (3, 5), "layers/scale": (3, 5), "shared_layers/kernel": (4, 5)}
+    params = {name: np.ones(shape) for name, shape in shapes.items()}
+    opt = make("muon_adamw", params, **settings)
+    opt.step({name: np.ones(shape) for name, shape in shapes.items()})
+    assert [name for name in shapes if "exp_avg" in opt.state[name]] == ["layers/bias", "layers/scale"]

@@ -127,7 +127,8 @@ class _Trial:
                 if operand.name not in arrays or arrays[operand.name].dtype != operand.dtype:
                     raise Mismatch(f"{owner} should have a {operand.dtype} array named {operand.name}")
             names = {operand.name for operand in codec.operands} if arrays is after else set()
-            if oracle.rows is not None and variable.level & ROW_AXIS and _has_started(variable, before):
+            is_lazy = oracle.rows is not None and variable not in subject.binding.lowered.every_row
+            if is_lazy and variable.level & ROW_AXIS and _has_started(variable, before):
                 _require_kept(key, names & untouched, before, after, oracle.rows)
             untouched -= names
             self._compare(variable.name, value)

@@ -7,6 +7,7 @@ from optgen.errors import UsageError
 from optgen.language import builtins, syntax
 from optgen.language.settings import all_settings, check_value, numbers_of, refuse_unknown
 from optgen.language.spec import Spec
+from optgen.lowering.lazy import EXCEPT_EMA
 from optgen.lowering.lower import evaluate_default
 from optgen.lowering.values import Unusable, Value, from_constant
 
@@ -48,6 +49,9 @@ def with_runtime_defaults(
             # Where it reads a schedule, the runtime's own default applies: that suits every rule.
             if not any(isinstance(value, Unusable) for value in read.values()):
                 values[name] = evaluate_default(spec, default, read)
+            # The average is no part of the rule, so the rule's laziness does not hold it back.
+            if name == "lazy" and values.get(name) is True and values.get("ema_decay") is not None:
+                values[name] = EXCEPT_EMA
     return values
 
 

@@ -129,3 +129,57 @@ def test_an_untouched_rows_state_starts_from_its_own_weight(backend, accumulates
     opt = rule([np.full((2, 1), 8.0)], backend=backend, **settings)
     opt.step([Rows(np.array([0, 0]), np.ones((2, 1)))])
     assert opt.state[0]["first"].tolist() == [[touched], [8]]
+
+
+BATCHES = [([0, 0, 1], True), ([1, 1, 1], False), ([2, 1, 2], True), ([1, 1, 1], True), ([1, 1, 1], True)]
+
+
+def weights_and_averages_of_core(name, backend, **settings):
+    opt = optgen.load(name)([np.ones((4, 32), "f4")], lr=0.5, backend=backend, **settings)
+    for ids, applies in BATCHES:
+        opt.step([Rows(np.array(ids), np.ones((3, 32), "f4"))], update_signal=applies)
+        weights = opt.params[0].copy()
+        opt.eval()
+        yield weights, opt.params[0].copy()
+        opt.train()
+
+
+def weights_and_averages_of_optax(name, **settings):
+    tx, table = optgen.optax.load(name)(0.5, **settings), jnp.ones((4, 32))
+    state = tx.init(table)
+    for ids, applies in BATCHES:
+        table, state = tx.step(Rows(jnp.array(ids), jnp.ones((3, 32))), state, table, update_signal=jnp.array(applies))
+        yield np.array(table), np.array(tx.eval_params(state, table))
+
+
+def assert_every_row_is_averaged(run, decay):
+    expected = np.ones((4, 32))
+    for (weights, average), (_, applies) in zip(run, BATCHES, strict=True):
+        expected += applies * (1 - decay) * (weights - expected)
+        np.testing.assert_allclose(average, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "settings"),
+    [
+        *(("sparse_adam", backend, {}) for backend in ("numpy", "cpu", "emulated")),
+        ("rowwise_adagrad", "numpy", {"weight_decay_factor": 0.1}),
+        ("tpu_adagrad", "numpy", {"state_dtype": "int8"}),
+        ("tpu_momentum", "cpu", {"use_gradient_accumulation": False, "clipping_limits": (-1, 0.9)}),
+        ("adam", "numpy", {"lazy": "except_ema"}),
+    ],
+)
+def test_a_rule_that_is_lazy_by_definition_averages_every_row(name, backend, settings):
+    run = list(weights_and_averages_of_core(name, backend, ema_decay=0.75, **settings))
+    assert_every_row_is_averaged(run, 0.75)
+    *_, (unaveraged, _) = weights_and_averages_of_core(name, "numpy", **settings)
+    np.testing.assert_allclose(run[-1][0], unaveraged, atol=0.02 if "state_dtype" in settings else 1e-6)
+
+
+def test_a_lazy_rule_averages_every_row_through_optax():
+    assert_every_row_is_averaged(weights_and_averages_of_optax("tpu_adagrad", ema_decay=0.75), 0.75)
+
+
+def test_a_step_that_is_asked_to_be_lazy_averages_only_its_own_rows():
+    *_, (_, average) = weights_and_averages_of_core("tpu_sgd", "numpy", ema_decay=0.75, lazy=True)
+    assert average[0, 0] == 0.75

@@ -54,18 +54,18 @@ every_architecture = pytest.mark.parametrize("architecture", ["sm_89", "sm_90"])
 
 
 @functools.cache
-def source_of(unit):
-    return emit_cuda(native_schedule(UNITS[unit](), has_layouts=False))
+def source_of(unit, has_layouts=False):
+    return emit_cuda(native_schedule(UNITS[unit](), has_layouts))
 
 
 @functools.cache
-def compiled(unit, architecture):
-    """As it is emitted, and so as an exported kernel.cu has it: with no second try after a spill."""
-    return kernels_of(build_cuda(source_of(unit), architecture))
+def compiled(unit, architecture, has_layouts):
+    """As it is emitted, with no second try after a spill."""
+    return kernels_of(build_cuda(source_of(unit, has_layouts), architecture))
 
 
-def loop_of(budget, architecture):
-    kernel = compiled(budget.unit, architecture)[f"optgen_pass_{budget.kernel}"]
+def loop_of(budget, architecture, has_layouts=False):
+    kernel = compiled(budget.unit, architecture, has_layouts)[f"optgen_pass_{budget.kernel}"]
     work = {r"LDG\.E\.128": budget.loads, r"STG\.E\.128": budget.stores, "FFMA": budget.products}
     return kernel, hot_loop(kernel, work)
 
@@ -73,7 +73,9 @@ def loop_of(budget, architecture):
 @every_architecture
 @pytest.mark.parametrize("unit", UNITS)
 def test_no_kernel_spills(unit, architecture):
-    spills = {name: count(each.instructions, LOCAL_MEMORY) for name, each in compiled(unit, architecture).items()}
+    spills = {
+        name: count(each.instructions, LOCAL_MEMORY) for name, each in compiled(unit, architecture, False).items()
+    }
     assert not any(spills.values()), spills
 
 
@@ -94,6 +96,12 @@ def test_all_loads_come_before_the_arithmetic(name, architecture):
     first = next(place for place, each in enumerate(loop) if re.match("FMUL|FFMA|FADD|PRMT", each.opcode))
     # A tile's loop reads a few words of the tensor's table later, to find where a row's sum goes.
     assert count(loop[first:], r"LDG\.E\.128" if BUDGETS[name].float64 else r"LDG?\.") == 0
+
+
+@pytest.mark.parametrize("name", ["adamw", "adamw in bfloat16"])
+def test_an_exported_kernel_which_also_takes_strided_arrays_has_no_spill_in_its_hot_loop(name):
+    _, loop = loop_of(BUDGETS[name], "sm_90", has_layouts=True)
+    assert count(loop, LOCAL_MEMORY) == 0
 
 
 def test_a_kernel_that_spills_is_built_again_with_more_registers():

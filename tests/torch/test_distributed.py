@@ -41,6 +41,7 @@ RULES = {  # the class, its settings, the parameters' dtype and shapes, and the 
     "clipped_adamw": ("AdamW", {"max_grad_norm": 0.5, "eps": 0.1}, torch.float64, SHAPES, 1e-13),
     "lamb": ("Lamb", {}, torch.float64, SHAPES, 1e-13),
     "adafactor": ("Adafactor", {}, torch.float64, SHAPES, 1e-13),
+    "convolutions": ("Adafactor", {}, torch.float64, ((2, 4, 3, 3), (6, 4, 3, 3), (2, 5, 3, 3), (3, 1, 3, 3)), 1e-13),
     "prodigy": ("Prodigy", {"d0": 0.01}, torch.float64, SHAPES, 1e-13),
     "muon": ("Muon", {}, torch.float64, MATRICES, 1e-13),
     "sgld": ("Sgld", {"seed": 5}, torch.float64, SHAPES, 0),

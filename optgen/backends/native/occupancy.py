@@ -21,7 +21,7 @@ class Occupancy(NamedTuple):
     resident_blocks: int
 
 
-def occupancy(program: Program, sweep: Sweep, walk: Walk) -> Occupancy:
+def occupancy(program: Program, sweep: Sweep, walk: Walk, has_layouts: bool) -> Occupancy:
     """The registers are an estimate, fitted to the catalogue. Where it is too low, `without_spills` corrects it."""
     levels = [node.level for node in sweep.nodes()]
     real, is_sparse = itemsize(program.dtype), program.access is not Access.DENSE
@@ -38,7 +38,7 @@ def occupancy(program: Program, sweep: Sweep, walk: Walk) -> Occupancy:
     totals = sum(3 * walk.width if node.level == Level.COLUMN else 4 for node in sweep.reductions)
     working = 14 + walk.width * (1.5 + 5 * (real == 8) + 4 * has_blocks(program))
     places = (10 + (2.5 * (walk.width - 4) + 4 * totals) * is_sparse) * walk.is_tiled
-    registers = words + addresses + totals + working + places
+    registers = words + addresses + totals + working + places + 4 * has_layouts
     return Occupancy(unroll, int(min(max(_REGISTERS // THREADS // registers, 1), MOST_RESIDENT_BLOCKS)))
 
 

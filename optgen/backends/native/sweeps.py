@@ -60,7 +60,7 @@ class _Writer:
             C_TYPES[self._slots.grad.dtype],
             walk,
             self._program.access.name,
-            *occupancy(self._program, sweep, walk),
+            *occupancy(self._program, sweep, walk, tables.schedule.has_layouts),
             [reduction_entry(node, self._slots) for node in sweep.reductions],
         )
         if unit.applied.op != "const" and any(operand.role != "scratch" for operand in sweep.stores):

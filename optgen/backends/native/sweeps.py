@@ -17,6 +17,7 @@ from optgen.ir.contract import contract
 from optgen.ir.cut import Sweep
 from optgen.ir.guess import guess
 from optgen.ir.node import Level, Node, Operand
+from optgen.ir.ops import Type
 from optgen.ir.program import Access
 
 
@@ -125,7 +126,8 @@ class _Writer:
         wanted, type = name_of(node, self._labels), VALUE_TYPES[node.type]
         if node.level.within(Level.TENSOR):
             name = self._scalars[node] = identifier(self._names, wanted)
-            self.code.members.append((type, name, f"{type}({exported(self._tables, self._variant, node)})"))
+            cast = "is_set" if node.type is Type.BOOL else type
+            self.code.members.append((type, name, f"{cast}({exported(self._tables, self._variant, node)})"))
             return
         index = self._slots.exports[node]
         stored = C_TYPES[self._slots.buffers[index].dtype]

@@ -197,6 +197,9 @@ template <class real> INLINE real sign(real x) { return choose(x > 0, real(1), c
 template <class real> INLINE real square(real x) { return x * x; }
 template <class real> INLINE bool is_finite(real x) { return fabs(x) < infinity<real>(); }
 
+// Of a flag that is kept as 0 or 1. By its bits, since ptxas would repeat a float64 comparison inside the loop.
+INLINE bool is_set(double flag) { return bit_cast<u64>(flag) >> 32; }
+
 // With the divisor's sign, as in Python.
 template <class real> INLINE real modulo(real x, real y) {
     const real rest = fmod(x, y);
@@ -576,7 +579,7 @@ struct Pass1 {
     INLINE Pass1(const Step& step, const Tensor& tensor, void* const* arrays) {
         param_array_ = array_of<float>(tensor.operands[0], tensor.layouts[0]);
         lr_ = real(tensor.values[0]);
-        tensor_value_ = bool(tensor.values[1]);
+        tensor_value_ = is_set(tensor.values[1]);
         weight_decay_ = real(tensor.values[2]);
         grad_array_ = array_of<float>(arrays[0], tensor.layouts[1]);
     }
@@ -656,4 +659,4 @@ extern "C" void optgen_run(const Step* step, const Launch* launches, i64 count, 
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: 1fb6b5e64f73f568
+// optgen replaces this file only while it is unedited: bf0f134781ab249d

@@ -172,6 +172,9 @@ template <class real> INLINE real sign(real x) { return choose(x > 0, real(1), c
 template <class real> INLINE real square(real x) { return x * x; }
 template <class real> INLINE bool is_finite(real x) { return fabs(x) < infinity<real>(); }
 
+// Of a flag that is kept as 0 or 1. By its bits, since ptxas would repeat a float64 comparison inside the loop.
+INLINE bool is_set(double flag) { return bit_cast<u64>(flag) >> 32; }
+
 // With the divisor's sign, as in Python.
 template <class real> INLINE real modulo(real x, real y) {
     const real rest = fmod(x, y);
@@ -772,7 +775,7 @@ struct Pass1 {
     INLINE Pass1(const Step& step, const Tensor& tensor, void* const* arrays) {
         param_array_ = array_of<float>(tensor.operands[0], tensor.layouts[0]);
         lr_ = real(tensor.values[0]);
-        tensor_value_ = bool(tensor.values[1]);
+        tensor_value_ = is_set(tensor.values[1]);
         weight_decay_ = real(tensor.values[2]);
         grad_array_ = array_of<float>(arrays[0], tensor.layouts[1]);
     }
@@ -856,4 +859,4 @@ KERNEL(4) optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: a57e418b5f898b25
+// optgen replaces this file only while it is unedited: 632850abb715f1af

@@ -204,6 +204,9 @@ template <class real> INLINE real sign(real x) { return choose(x > 0, real(1), c
 template <class real> INLINE real square(real x) { return x * x; }
 template <class real> INLINE bool is_finite(real x) { return fabs(x) < infinity<real>(); }
 
+// Of a flag that is kept as 0 or 1. By its bits, since ptxas would repeat a float64 comparison inside the loop.
+INLINE bool is_set(double flag) { return bit_cast<u64>(flag) >> 32; }
+
 // With the divisor's sign, as in Python.
 template <class real> INLINE real modulo(real x, real y) {
     const real rest = fmod(x, y);
@@ -602,12 +605,12 @@ struct Pass1 {
     INLINE Pass1(const Step& step, const Tensor& tensor, void* const* arrays) {
         param_array_ = array_of<float>(tensor.operands[0], tensor.layouts[0]);
         lr_ = real(tensor.values[0]);
-        tensor_value_ = bool(tensor.values[1]);
+        tensor_value_ = is_set(tensor.values[1]);
         updates_array_ = array_of<float>(tensor.operands[4], nullptr);
         initial_update_ = real(tensor.values[2]);
         epsilon_ = real(tensor.values[3]);
         rho_ = real(tensor.values[4]);
-        tensor_value_2_ = bool(tensor.values[5]);
+        tensor_value_2_ = is_set(tensor.values[5]);
         accumulators_array_ = array_of<float>(tensor.operands[2], nullptr);
         initial_accumulator_ = real(tensor.values[6]);
         tensor_value_3_ = real(tensor.values[7]);
@@ -709,4 +712,4 @@ extern "C" void optgen_run(const Step* step, const Launch* launches, i64 count, 
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: 87460edb6751169b
+// optgen replaces this file only while it is unedited: 0ce0faec27d531e3

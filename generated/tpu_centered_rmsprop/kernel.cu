@@ -183,6 +183,9 @@ template <class real> INLINE real sign(real x) { return choose(x > 0, real(1), c
 template <class real> INLINE real square(real x) { return x * x; }
 template <class real> INLINE bool is_finite(real x) { return fabs(x) < infinity<real>(); }
 
+// Of a flag that is kept as 0 or 1. By its bits, since ptxas would repeat a float64 comparison inside the loop.
+INLINE bool is_set(double flag) { return bit_cast<u64>(flag) >> 32; }
+
 // With the divisor's sign, as in Python.
 template <class real> INLINE real modulo(real x, real y) {
     const real rest = fmod(x, y);
@@ -813,16 +816,16 @@ struct Pass1 {
     INLINE Pass1(const Step& step, const Tensor& tensor, void* const* arrays) {
         param_array_ = array_of<float>(tensor.operands[0], tensor.layouts[0]);
         momentum_ = real(tensor.values[0]);
-        tensor_value_ = bool(tensor.values[1]);
+        tensor_value_ = is_set(tensor.values[1]);
         mom_array_ = array_of<float>(tensor.operands[4], nullptr);
         initial_mom_ = real(tensor.values[2]);
         lr_ = real(tensor.values[3]);
         rho_ = real(tensor.values[4]);
-        tensor_value_2_ = bool(tensor.values[5]);
+        tensor_value_2_ = is_set(tensor.values[5]);
         ms_array_ = array_of<float>(tensor.operands[2], nullptr);
         initial_ms_ = real(tensor.values[6]);
         tensor_value_3_ = real(tensor.values[7]);
-        tensor_value_4_ = bool(tensor.values[8]);
+        tensor_value_4_ = is_set(tensor.values[8]);
         mg_array_ = array_of<float>(tensor.operands[6], nullptr);
         initial_mg_ = real(tensor.values[9]);
         epsilon_ = real(tensor.values[10]);
@@ -906,7 +909,7 @@ INLINE void pass_1(const Step& step, i64 number) {
 // ---- Entry points
 
 KERNEL(4) optgen_pass_0(const Step step, const Launch launch) { pass_0(step, launch.first + blockIdx.x); }
-KERNEL(4) optgen_pass_1(const Step step, const Launch launch) { pass_1(step, launch.first + blockIdx.x); }
+KERNEL(3) optgen_pass_1(const Step step, const Launch launch) { pass_1(step, launch.first + blockIdx.x); }
 
 // arguments[0] is the number of element chunks.
 KERNEL(4) optgen_index(const Step step, const Launch launch) {
@@ -942,4 +945,4 @@ KERNEL(4) optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: 948e4fd982b2c132
+// optgen replaces this file only while it is unedited: 8902049e3d020d78

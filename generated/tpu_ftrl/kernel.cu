@@ -181,6 +181,9 @@ template <class real> INLINE real sign(real x) { return choose(x > 0, real(1), c
 template <class real> INLINE real square(real x) { return x * x; }
 template <class real> INLINE bool is_finite(real x) { return fabs(x) < infinity<real>(); }
 
+// Of a flag that is kept as 0 or 1. By its bits, since ptxas would repeat a float64 comparison inside the loop.
+INLINE bool is_set(double flag) { return bit_cast<u64>(flag) >> 32; }
+
 // With the divisor's sign, as in Python.
 template <class real> INLINE real modulo(real x, real y) {
     const real rest = fmod(x, y);
@@ -805,12 +808,12 @@ struct Pass1 {
     Array<float> grad_array_;
 
     INLINE Pass1(const Step& step, const Tensor& tensor, void* const* arrays) {
-        tensor_value_ = bool(tensor.values[0]);
-        tensor_value_2_ = bool(tensor.values[1]);
+        tensor_value_ = is_set(tensor.values[0]);
+        tensor_value_2_ = is_set(tensor.values[1]);
         linears_array_ = array_of<float>(tensor.operands[4], nullptr);
         initial_linear_ = real(tensor.values[2]);
         per_rate_ = real(tensor.values[3]);
-        tensor_value_3_ = bool(tensor.values[4]);
+        tensor_value_3_ = is_set(tensor.values[4]);
         accumulators_array_ = array_of<float>(tensor.operands[2], nullptr);
         initial_accum_ = real(tensor.values[5]);
         tensor_value_4_ = real(tensor.values[6]);
@@ -939,4 +942,4 @@ KERNEL(4) optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: dfef358c49ef7d9b
+// optgen replaces this file only while it is unedited: 53c5fd891467b84c

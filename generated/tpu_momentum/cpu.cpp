@@ -200,6 +200,9 @@ template <class real> INLINE real sign(real x) { return choose(x > 0, real(1), c
 template <class real> INLINE real square(real x) { return x * x; }
 template <class real> INLINE bool is_finite(real x) { return fabs(x) < infinity<real>(); }
 
+// Of a flag that is kept as 0 or 1. By its bits, since ptxas would repeat a float64 comparison inside the loop.
+INLINE bool is_set(double flag) { return bit_cast<u64>(flag) >> 32; }
+
 // With the divisor's sign, as in Python.
 template <class real> INLINE real modulo(real x, real y) {
     const real rest = fmod(x, y);
@@ -586,7 +589,7 @@ struct Pass1 {
         param_array_ = array_of<float>(tensor.operands[0], tensor.layouts[0]);
         lr_ = real(tensor.values[0]);
         momentum_ = real(tensor.values[1]);
-        tensor_value_ = bool(tensor.values[2]);
+        tensor_value_ = is_set(tensor.values[2]);
         momenta_array_ = array_of<float>(tensor.operands[2], nullptr);
         initial_accum_ = real(tensor.values[3]);
         grad_array_ = array_of<float>(arrays[0], tensor.layouts[1]);
@@ -676,4 +679,4 @@ extern "C" void optgen_run(const Step* step, const Launch* launches, i64 count, 
 #undef FOR_REDUCTIONS
 #undef IN_BATCHES
 
-// optgen replaces this file only while it is unedited: a74ec3d1141259bf
+// optgen replaces this file only while it is unedited: 427165c81aaf01fa

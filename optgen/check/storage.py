@@ -9,8 +9,8 @@ import numpy as np
 from optgen.check.intervals import Array, Interval, point
 from optgen.check.rounding import Grid, grid_of
 from optgen.ir.codecs import Blocks, Codec, MasterWeights
-from optgen.ir.node import in_order, load, scalar
-from optgen.ir.ops import BLOCK, OPS, Type
+from optgen.ir.evaluate import evaluate_elements
+from optgen.ir.ops import BLOCK
 
 Arrays = Mapping[str, Array]  # by operand name
 
@@ -23,16 +23,8 @@ def decode(codec: Codec, arrays: Arrays) -> Array:
     first = arrays[codec.variable.name]
     if type(codec) is Codec:
         return first.astype(np.float64)
-    values = {
-        load(o): arrays[o.name].astype(np.uint32 if o.type is Type.BITS else np.float32).ravel().repeat(o.block)
-        for o in codec.operands
-    }
-    root = codec.decode()
-    for node in in_order([root], stop=values.__contains__):
-        if node not in values:
-            arguments = (values[argument] for argument in node.arguments)
-            values[node] = scalar(node) if node.op == "const" else OPS[node.op].evaluate(*arguments)
-    return values[root].astype(np.float64).reshape(first.shape)
+    (decoded,) = evaluate_elements([codec.decode()], {operand: arrays[operand.name] for operand in codec.operands})
+    return decoded.astype(np.float64).reshape(first.shape)
 
 
 def values(codec: Codec, arrays: Arrays) -> Array:

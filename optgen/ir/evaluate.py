@@ -1,19 +1,41 @@
-"""The interpreter for what the host can know: guards, requirements and views, from shapes and settings."""
+"""Interprets the IR with NumPy, for what the host computes itself: guards, requirements, views and stored formats."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from optgen.errors import SettingError
-from optgen.ir.node import Hyper, Node, in_order, scalar
-from optgen.ir.ops import OPS
+from optgen.ir.node import Hyper, Node, Operand, in_order, scalar
+from optgen.ir.ops import BLOCK, OPS, Type
 from optgen.ir.program import Program
+
+
+def evaluate(roots: Sequence[Node], leaf: Callable[[Node], Any]) -> list[Any]:
+    """The roots' values. `leaf` gives those of loads, hypers and facts, and None for one that is not known."""
+    values: dict[Node, Any] = {}
+    with np.errstate(all="ignore"):
+        for node in in_order(roots):
+            if node.arguments:
+                values[node] = _operation(node.op, [values[argument] for argument in node.arguments])
+            else:
+                values[node] = scalar(node) if node.op == "const" else leaf(node)
+    return [values[root] for root in roots]
+
+
+def evaluate_elements(roots: Sequence[Node], arrays: Mapping[Operand, npt.NDArray[Any]]) -> list[npt.NDArray[Any]]:
+    """The values of a codec's nodes, as flat arrays, where each operand holds what `arrays` gives for it."""
+    loaded = {
+        operand: array.astype(np.uint32 if operand.type is Type.BITS else np.float32).ravel().repeat(operand.block)
+        for operand, array in arrays.items()
+    }
+    return evaluate(roots, lambda node: loaded[node.attribute])
 
 
 @dataclass(frozen=True)
@@ -27,11 +49,7 @@ class Known:
 
     def value(self, root: Node) -> Any:
         """The node's value, or None where it depends on something unknown."""
-        values: dict[Node, Any] = {}
-        with np.errstate(all="ignore"):
-            for node in in_order([root]):
-                values[node] = _operation(node, values) if node.arguments else self._leaf(node)
-        return values[root]
+        return evaluate([root], self._leaf)[0]
 
     def decide(self, condition: Node) -> bool | None:
         value = self.value(condition)
@@ -44,8 +62,6 @@ class Known:
         return self.shape if program.view is None else tuple(int(self.value(length)) for length in program.view)
 
     def _leaf(self, node: Node) -> Any:
-        if node.op == "const":
-            return scalar(node)
         if node.op == "hyper":
             return self.hypers.get(node.attribute)
         if node.op == "named":
@@ -61,11 +77,12 @@ class Known:
         return float({"ndim": len(self.shape), "numel": math.prod(self.shape), "index": self.index}[kind])
 
 
-def _operation(node: Node, values: Mapping[Node, Any]) -> Any:
-    arguments = [values[argument] for argument in node.arguments]
+def _operation(op: str, arguments: list[Any]) -> Any:
+    if op == "block_max":
+        return arguments[0].reshape(-1, BLOCK).max(axis=1).repeat(BLOCK)
     known = [argument for argument in arguments if argument is not None]
     if len(known) == len(arguments):
-        return OPS[node.op].evaluate(*arguments)
-    if node.op in ("and", "or") and known and bool(known[0]) is (node.op == "or"):
+        return OPS[op].evaluate(*arguments)
+    if op in ("and", "or") and known and bool(known[0]) is (op == "or"):
         return known[0]
     return None

@@ -15,6 +15,7 @@ from optgen.ir.node import (
     COLUMN_AXIS,
     COLUMNS_DOWN,
     ROW_AXIS,
+    ROWS_ACROSS,
     TRUE,
     Level,
     Node,
@@ -143,6 +144,14 @@ def elements_per_value(view: tuple[Node, ...] | None, source: Level, target: Lev
     return count
 
 
+def level_shape(level: Level, viewed: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of one tensor's values at a level. It has two axes or more, and reduced ones have length 1."""
+    *batch, rows, columns = (1,) * (2 - len(viewed)) + viewed
+    down = rows if level & ROW_AXIS else columns if level & COLUMNS_DOWN else 1
+    across = columns if level & COLUMN_AXIS else rows if level & ROWS_ACROSS else 1
+    return (*(length if level & BATCH_AXIS else 1 for length in batch), down, across)
+
+
 def operand_shape(operand: Operand, shape: tuple[int, ...], viewed: tuple[int, ...]) -> tuple[int, ...]:
     """For a tensor of this shape and view. Reduced axes stay, with length 1."""
     level = operand.level
@@ -152,7 +161,7 @@ def operand_shape(operand: Operand, shape: tuple[int, ...], viewed: tuple[int, .
         return shape
     if level.within(Level.TENSOR):
         return ()
-    return tuple(length if level & axis_bit(axis, len(viewed)) else 1 for axis, length in enumerate(viewed))
+    return level_shape(level, viewed)[max(2 - len(viewed), 0) :]
 
 
 def axis_bit(axis: int, ndim: int) -> int:

@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from optgen.dtypes import numpy_dtype
 from optgen.errors import ArrayError
 from optgen.ir.codecs import HALF, SCALE_SUFFIX, Blocks, Codec
-from optgen.ir.node import Level, Node, Operand, in_order, load, scalar
-from optgen.ir.ops import BLOCK, OPS, Type
+from optgen.ir.evaluate import evaluate_elements
+from optgen.ir.node import Level, Operand
+from optgen.ir.ops import BLOCK
 from optgen.ir.program import FLAG_SUFFIX
 from optgen.runtime.binding import Binding
 from optgen.runtime.libraries import dtype_of, library_of, to_numpy
@@ -174,24 +174,10 @@ def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], lab
     }
     roots = codec.encode(source.decode(), HALF)
     for start in range(0, math.prod(shape), _SLICE):
-        parts = {
-            o: array[start // o.block : (start + _SLICE) // o.block].repeat(o.block) for o, array in arrays.items()
-        }
-        for (operand, result), value in zip(results.items(), _evaluate(roots, parts), strict=True):
+        parts = {o: array[start // o.block : (start + _SLICE) // o.block] for o, array in arrays.items()}
+        for (operand, result), value in zip(results.items(), evaluate_elements(roots, parts), strict=True):
             result[start // operand.block : (start + _SLICE) // operand.block] = value[:: operand.block]
     return {
         o.name: result.reshape(shape if o.block == 1 else (shape[0], math.prod(shape[1:]) // o.block))
         for o, result in results.items()
     }
-
-
-def _evaluate(roots: Sequence[Node], arrays: Mapping[Operand, npt.NDArray[Any]]) -> list[npt.NDArray[Any]]:
-    values = {load(o): array.astype(np.uint32 if o.type is Type.BITS else np.float32) for o, array in arrays.items()}
-    with np.errstate(all="ignore"):
-        for node in in_order(roots):
-            arguments = [values[argument] for argument in node.arguments]
-            if node.op == "block_max":
-                values[node] = arguments[0].reshape(-1, BLOCK).max(axis=1).repeat(BLOCK)
-            elif node not in values:
-                values[node] = scalar(node) if node.op == "const" else OPS[node.op].evaluate(*arguments)
-    return [values[root] for root in roots]

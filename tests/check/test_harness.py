@@ -12,6 +12,7 @@ from optgen.check.arrays import LAYOUTS, PARAM_LAYOUTS, VALUES, Placed
 from optgen.check.case import IDS, Case, Tensor, decode, encode
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
 from optgen.compiler import FLOATS
+from optgen.ir.cut import MAX_PASSES
 from optgen.ir.program import Access
 from optgen.language.resolve import load_spec, spec_from_text
 from optgen.rows import PADDING_ID
@@ -131,7 +132,7 @@ def test_xla_may_flush_row_state_as_it_narrows_it():
 
 
 def test_a_backend_that_refuses_the_rule_is_unavailable():
-    spec = rule("x = grad @ transpose(grad) @ grad", "param -= (x / norm(x, per=model)) @ transpose(grad) @ grad")
+    spec = rule("x = grad", f"for _ in range({MAX_PASSES}):", "    x = x / norm(x + 1)", "param -= x")
     report = check_spec(spec, ["numpy", "cpu"], 1)
     assert [result.status for result in report.results] == ["passed", "unavailable"]
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from optgen.dtypes import itemsize
 from optgen.ir.node import Level, find
 from optgen.ir.ops import REDUCTIONS
-from optgen.ir.program import Access, Program
+from optgen.ir.program import Access, Program, level_shape
 
 THREADS = 256  # of a CUDA block
 WARP = 32
@@ -105,11 +105,7 @@ class Geometry:
 
     def items(self, level: Level) -> int:
         """How many values the level has."""
-        rows, columns = (
-            (self.rows if Level.ROW.within(level) else 1),
-            (self.columns if Level.COLUMN.within(level) else 1),
-        )
-        return 1 if level == Level.TENSOR else self.batch * rows * columns
+        return math.prod(level_shape(level, (self.batch, self.rows, self.columns)))
 
     def parts(self, source: Level, target: Level) -> int:
         """How many partial results a pass of the source level leaves for each value of the target level."""

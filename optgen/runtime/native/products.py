@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from optgen.backends.native.geometry import ceil_div
 from optgen.ir.evaluate import Known
-from optgen.ir.node import ACROSS, COLUMNS_DOWN, DOWN, ROW_AXIS, ROWS_ACROSS, Level, Node, Operand, in_order, load
+from optgen.ir.node import ACROSS, DOWN, Level, Node, Operand, in_order, load
 from optgen.ir.ops import OPS, REDUCTIONS, Type
 from optgen.ir.products import is_rounded, read_unrounded
-from optgen.ir.program import Products
+from optgen.ir.program import Products, level_shape
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.algebra import Algebra, Terms, algebra_for
@@ -21,15 +21,6 @@ from optgen.runtime.native.owners import Owners
 from optgen.runtime.native.waves import Batch, Waves
 
 _ALIGNMENT = 64  # elements, for the kernels' vectors and the library's fastest routines
-
-
-def level_shape(level: Level, viewed: tuple[int, ...]) -> tuple[int, ...]:
-    """Of one tensor's values at a level, with every axis kept."""
-    *outer, rows, columns = (1,) * (2 - len(viewed)) + viewed
-    if level.within(Level.TENSOR):
-        return (1,) * (len(outer) + 2)
-    down = {0: 1, ROW_AXIS: rows, COLUMNS_DOWN: columns}[level & DOWN]
-    return (*outer, down, rows if level & ROWS_ACROSS else columns if level & ACROSS else 1)
 
 
 class MatrixProducts:

@@ -140,6 +140,7 @@ class Optimizer:
         raise UsageError("an optimizer holds compiled kernels and raw addresses: copy or pickle its state_dict()")
 
     def _snapshot(self, copy: Callable[[Array], Array]) -> dict[str, Any]:
+        self._engine.integrity.warn()
         self._follow_edits()
         self._engine.allocate(self.groups, calls=self.calls)  # in case the state or the groups were edited
         self._engine.settle(self.groups, self.calls)

@@ -15,7 +15,7 @@ from optgen.rows import Rows
 from optgen.runtime import unstarted
 from optgen.runtime.gradients import Arrays, Inspector, inspect
 from optgen.runtime.groups import Groups
-from optgen.runtime.interrupts import Uninterrupted
+from optgen.runtime.interrupts import Integrity, Uninterrupted
 from optgen.runtime.libraries import library_of, to_numpy
 from optgen.runtime.libraries.base import Array, refuse_freed
 from optgen.runtime.parameters import Parameters
@@ -47,8 +47,9 @@ class Engine:
         self._inputs = all_settings(spec, "input")
         self._ranges = ranges or spec
         self._groups = Groups(self._ranges, 0)
-        self._has_swapped = False  # a plan outlasts `eval`, and would not ask
-        self._replayed: dict[int, object] = {}  # by id: what is ours, and a CUDA graph may use at any time
+        self.integrity = Integrity()
+        self._has_swapped = False  # only building a plan checks the mode, and a plan outlasts `eval`
+        self._replayed: dict[int, object] = {}  # by id, the memory of ours that a CUDA graph may use at any time
 
     def step(
         self,
@@ -63,9 +64,10 @@ class Engine:
 
         `record` gets the outcome before Ctrl-C can stop the caller from counting the step.
         """
+        self.integrity.check()
         apply = self.prepare(grads, groups, inputs, calls, stream)
         with Uninterrupted():
-            outcome = apply()
+            (outcome,) = self.integrity.apply([apply])
             record(outcome)
         return outcome
 
@@ -158,6 +160,7 @@ class Engine:
                 state[name] = self._own_copy(state[name], tensor.param)
         with Uninterrupted():
             self.forget()
+            self.integrity = Integrity()
             for mine, (owner, _) in zip((self.model, *self.tensors), pairs, strict=True):
                 mine.state.clear()
                 mine.state.update(owner.state)

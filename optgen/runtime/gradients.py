@@ -43,6 +43,20 @@ class Arrays:
     densified: list[int] = field(default_factory=list)  # the positions of sparse arrays of single elements
 
 
+class Viewed(Sequence[Any]):
+    """Views of the arrays that the user holds. Making one takes longer than stepping it, so that waits for a reader."""
+
+    def __init__(self, held: Sequence[Any], view: Callable[[int, Any], Any]) -> None:
+        """`view` gets a position and the array there."""
+        self.held, self._view = held, view
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._view(position, self.held[position])
+
+    def __len__(self) -> int:
+        return len(self.held)
+
+
 class Inspector:
     """Inspects one list of arrays step after step. Once their signatures repeat, it only checks that they still do."""
 
@@ -54,23 +68,28 @@ class Inspector:
         self._matches: Callable[[Sequence[Any]], bool] | None = None
 
     def __call__(self, items: Sequence[Any]) -> Arrays:
+        held = items.held if isinstance(items, Viewed) else items
         if self._matches is not None:
             if self._is_complete:
-                if self._matches(items):
-                    return Arrays(items, self._signatures, self._checked_addresses(items))
-            elif [item is not None for item in items] == self._present:
-                present = list(itertools.compress(items, self._present))
+                if self._matches(held):
+                    return Arrays(items, self._signatures, self._checked_addresses(held))
+            elif [item is not None for item in held] == self._present:
+                present = list(itertools.compress(held, self._present))
                 if self._matches(present):
                     found = iter(self._checked_addresses(present))
                     return Arrays(
                         items, self._signatures, [next(found) if is_in else 0 for is_in in self._present], False
                     )
+        items = list(items)
         arrays = inspect(self._library, self._tensors, items, "gradient")
         is_steady = arrays.signatures == self._signatures and all(map(operator.is_, items, arrays.items))
         self._signatures, self._is_complete, self._matches = arrays.signatures, arrays.is_complete, None
         if is_steady and not arrays.sparse and any(arrays.signatures):
             self._present = [item is not None for item in items]
-            self._matches = self._library.matcher(list(itertools.compress(items, self._present)))
+            present = list(itertools.compress(held, self._present))
+            # A view may turn out to be a copy, as that of a conjugated tensor is.
+            if self._library.addresses(present) == list(itertools.compress(arrays.addresses, self._present)):
+                self._matches = self._library.matcher(present)
         return arrays
 
     def _checked_addresses(self, arrays: Sequence[Any]) -> list[int]:

@@ -1,15 +1,22 @@
-"""Holds Ctrl-C back while a step runs, since a step is many calls and one that stops between two is half applied."""
+"""A step is many calls, and one that stops between two is half applied. Ctrl-C can wait; an error is remembered."""
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, which takes longer than a small step
 import signal
 import threading
+import warnings
+from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+from optgen.errors import ArrayError, BackendError, UsageError
 
 # A job scheduler ends a run with SIGTERM, and a handler for it usually saves a checkpoint.
 _SIGNALS = (int(signal.SIGINT), int(signal.SIGTERM))
+_HALF_APPLIED = "a step stopped part of the way through ({}), and may have changed only some of the weights and state"
+_CURE = "load a checkpoint, or go on as they are with opt.load_state_dict(opt.state_dict())"
+_Result = TypeVar("_Result")
 
 
 class Uninterrupted:
@@ -36,3 +43,32 @@ class Uninterrupted:
             self._handlers[number](number, frame)
         else:
             self._waiting[number] = frame
+
+
+class Integrity:
+    """Whether an optimizer's steps were all whole. Loading a checkpoint makes a new one."""
+
+    def __init__(self, failure: str | None = None) -> None:
+        self.failure = failure  # the name of the error that stopped a step
+
+    def apply(self, parts: Iterable[Callable[[], _Result]]) -> list[_Result]:
+        """Runs a step, which has a part for each device."""
+        results = []
+        try:
+            for part in parts:
+                results.append(part())
+        except BaseException as error:
+            if results or not isinstance(error, ArrayError | UsageError):  # a part raises those before it writes
+                self.failure = type(error).__name__
+                error.add_note(f"optgen: {_HALF_APPLIED.format(self.failure)}: {_CURE}")
+            raise
+        return results
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise BackendError(f"{_HALF_APPLIED.format(self.failure)}: {_CURE}")
+
+    def warn(self) -> None:
+        """Saving goes ahead, since torch.distributed.checkpoint needs a state dict to load into."""
+        if self.failure is not None:
+            warnings.warn(_HALF_APPLIED.format(self.failure), RuntimeWarning, stacklevel=3)

@@ -9,26 +9,27 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from optgen.errors import ArrayError
+from optgen.ir.program import FLAG_SUFFIX
 from optgen.runtime.libraries.base import Array, Layout, Library
 from optgen.runtime.overlap import Occupied, reaches_of
 from optgen.runtime.tensor import Owner, Tensor
 
 PARAM = "param"
-Place = tuple[Tensor | None, str]  # whose an array is, with None for the model; and the name of the state, or `PARAM`
+_BATCH = 128
+Names = Mapping[Owner, tuple[str, ...]]  # of each one's states
 
 
 class Memory:
     """Fetches them from their owners, so that a torch tensor which the user offloads or drops is freed at once."""
 
-    def __init__(self, library: Library, tensors: Sequence[Tensor], names: Mapping[Owner, Sequence[str]]) -> None:
+    def __init__(self, library: Library, tensors: Sequence[Tensor], model: Owner, names: Names) -> None:
         """The step writes the params of these tensors, and the states with these names."""
-        self._library, self._tensors = library, tensors
-        self._states = [(owner, name) for owner, each in names.items() for name in each]
-        places: list[Place] = [(tensor, PARAM) for tensor in tensors]
-        places += [(owner if isinstance(owner, Tensor) else None, name) for owner, name in self._states]
+        self._library, self._tensors, self.model, self._names = library, tensors, model, names
+        self._param_indices = {tensor: index for index, tensor in enumerate(tensors)}
+        starts = itertools.accumulate(map(len, names.values()), initial=len(tensors))
+        self._state_starts = dict(zip(names, starts, strict=False))
         self._param_fields = [tensor.PARAM_FIELD for tensor in tensors]
-        # A flag that is kept apart from the state is out of the user's reach.
-        held = {owner: tuple(n for n in each if owner.holder(n) is owner.state) for owner, each in names.items()}
+        held = {owner: _unflagged(each) if owner.HIDES_FLAGS else each for owner, each in names.items()}
         self._owners = [owner for owner, each in held.items() if each]
         self._state_fields = [owner.STATE_FIELD for owner in self._owners]
         self._getters = [_getter(held[owner]) for owner in self._owners]
@@ -36,10 +37,8 @@ class Memory:
         arrays = self.arrays()
         self._layouts = layouts_of(library, arrays)
         self._reaches = reaches_of(self._layouts)
-        self.indices = {place: index for index, place in enumerate(places)}
-        """Where each array is in `addresses`."""
         self.addresses: list[int]
-        """A new list whenever an array has moved, and else the same one."""
+        """Those of `arrays`: a new list whenever an array has moved, and else the same one."""
         self.occupied: Occupied | None
         self._take_up(arrays, is_watched=False)
 
@@ -65,7 +64,13 @@ class Memory:
         return True
 
     def arrays(self) -> list[Array]:
-        return [*(tensor.param for tensor in self._tensors), *itertools.starmap(Owner.get, self._states)]
+        return [tensor.param for tensor in self._tensors] + states_of(self._names)
+
+    def addresses_of(self, owners: Sequence[Any], name: str) -> list[int]:
+        """Of each one's state with this name, or of its param for `PARAM`."""
+        if name == PARAM:
+            return [self.addresses[self._param_indices[owner]] for owner in owners]
+        return [self.addresses[self._state_starts[owner] + self._names[owner].index(name)] for owner in owners]
 
     def held_params(self) -> list[Any]:
         return list(map(getattr, self._tensors, self._param_fields))
@@ -88,8 +93,22 @@ class Memory:
         self.addresses, self.occupied, self._seen = addresses, occupied, self._watch(held)
 
     def _label(self, index: int) -> str:
-        count = len(self._tensors)
-        return self._tensors[index].label if index < count else f"the state of {self._states[index - count][0].label}"
+        if index < len(self._tensors):
+            return self._tensors[index].label
+        return f"the state of {[owner for owner, start in self._state_starts.items() if start <= index][-1].label}"
+
+
+def states_of(names: Names) -> list[Any]:
+    """None for each that is missing."""
+    states: list[Any] = []
+    for owner, each in names.items():
+        states += map(owner.get if owner.HIDES_FLAGS and owner.flags else owner.state.get, each)
+    return states
+
+
+@functools.lru_cache(maxsize=128)
+def _unflagged(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if not name.endswith(FLAG_SUFFIX))
 
 
 @functools.lru_cache(maxsize=128)
@@ -99,7 +118,9 @@ def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
 
 
 def layouts_of(library: Library, arrays: Sequence[Array]) -> list[Layout]:
-    return list(map(library.layout_from, library.signatures(arrays)))
+    # With all of a large model's signatures alive at once, Python would run its garbage collector over everything.
+    batches = (arrays[start : start + _BATCH] for start in range(0, len(arrays), _BATCH))
+    return [layout for batch in batches for layout in map(library.layout_from, library.signatures(batch))]
 
 
 def refuse_overlap(occupied: Occupied, label: Callable[[int], str]) -> None:

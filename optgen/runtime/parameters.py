@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from optgen.errors import ArrayError, UsageError
 from optgen.ir.evaluate import Known
 from optgen.ir.link import link
+from optgen.ir.node import Node, find
 from optgen.ir.program import FLAG_SUFFIX
 from optgen.language.settings import input_names
 from optgen.language.spec import Spec
@@ -19,7 +21,7 @@ from optgen.runtime.libraries.base import Array, Layout, Library, refuse_freed
 from optgen.runtime.memory import Memory, layouts_of, refuse_overlap
 from optgen.runtime.overlap import Occupied, overlaps_itself, reaches_of
 from optgen.runtime.runner import Member, create_backend
-from optgen.runtime.state import model_state, tensor_state
+from optgen.runtime.state import is_complete, model_state, state_names, tensor_state
 from optgen.runtime.tensor import Owner, Tensor
 from optgen.runtime.unstarted import BLANK
 
@@ -65,13 +67,15 @@ class Parameters:
         """`layouts` has, by position, the gradient's and then each named input's."""
         members, params = [], params or self._layouts()
         bindings: dict[Hashable, list[Binding]] = {}
-        for position, (grad, *given) in layouts.items():
+        for position, arrays in layouts.items():
             tensor, param = self.tensors[position], params[position]
-            group = groups[tensor.group]
-            known = Known(tensor.shard.shape if tensor.shard else param.shape, tensor.name, dict(group.known))
-            alike = bindings.setdefault((tensor.group, param, grad, *given, tensor.shard), [])
-            binding = next((each for each in alike if known.selects(each.lowered.program)), None)
-            if binding is None:
+            alike = bindings.setdefault((tensor.group, param, arrays, tensor.shard), [])
+            for binding in alike:
+                if _suits_name(binding, tensor.name):
+                    break
+            else:
+                (grad, *given), group = arrays, groups[tensor.group]
+                known = Known(tensor.shard.shape if tensor.shard else param.shape, tensor.name, dict(group.known))
                 variant, runtime = group.kind
                 inputs = {name: layout for name, layout in zip(names, given, strict=True) if layout is not None}
                 variant = replace(variant, inputs=model)
@@ -88,14 +92,18 @@ class Parameters:
         refuse_freed(library, [tensor.param for tensor in tensors], lambda index: tensors[index].label)
         operands = link(tuple(dict.fromkeys(member.program for member in members))).model_states if members else ()
         changes = [(model, model_state(library, self.tensors[0].param, operands, model.state))]
-        names = {model: [operand.name for operand in operands]}
-        for member, tensor in zip(members, tensors, strict=True):
-            state = {**tensor.flags, **tensor.state}
-            changes.append((tensor, tensor_state(library, tensor.param, member.binding, state, tensor.label)))
-            names[tensor] = [operand.name for operand in member.program.tensor_states]
+        names = {model: tuple(operand.name for operand in operands)}
+        alike: dict[Binding, list[Tensor]] = {}
+        for member in members:
+            alike.setdefault(member.binding, []).append(member.tensor)
+        for binding, each in alike.items():
+            names |= dict.fromkeys(each, state_names(binding))
+            for tensor in () if is_complete(library, binding, each) else each:
+                state = {**tensor.flags, **tensor.state}
+                changes.append((tensor, tensor_state(library, tensor.param, binding, state, tensor.label)))
         for owner, added in changes:
             _apply(owner, added)
-        return Memory(library, tensors, names)
+        return Memory(library, tensors, model, names)
 
     def _layouts(self) -> list[Layout]:
         """Of the params as they are now. Raises if one cannot be updated."""
@@ -115,6 +123,16 @@ class Parameters:
             reaches[:, library.freed(params)] = 0
             refuse_overlap(Occupied(library.addresses(params), found, reaches), lambda index: tensors[index].label)
         return found
+
+
+def _suits_name(binding: Binding, name: str | None) -> bool:
+    """Whether a tensor that differs from the binding's own only in its name gets the same program."""
+    return all(Known((), name).decide(test) is outcome for test, outcome in _name_tests(binding))
+
+
+@functools.lru_cache(maxsize=256)
+def _name_tests(binding: Binding) -> list[tuple[Node, bool | None]]:
+    return [(test, binding.known.decide(test)) for test in find(list(binding.lowered.program.guards), ["named"])]
 
 
 def _apply(owner: Owner, changes: Mapping[str, Array]) -> None:

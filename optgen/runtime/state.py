@@ -19,9 +19,25 @@ from optgen.ir.program import FLAG_SUFFIX
 from optgen.runtime.binding import Binding
 from optgen.runtime.libraries import dtype_of, library_of, to_numpy
 from optgen.runtime.libraries.base import Array, Layout, Library, dense_strides, refuse_freed
+from optgen.runtime.memory import layouts_of, states_of
+from optgen.runtime.tensor import Tensor
 from optgen.runtime.unstarted import BLANK, BLANK_SCALE, is_blank
 
 _SLICE = BLOCK << 15  # elements converted at a time, to bound the temporaries
+
+
+def state_names(binding: Binding) -> tuple[str, ...]:
+    return tuple(operand.name for operand, _, _ in _wanted(binding))
+
+
+def is_complete(library: Library, binding: Binding, tensors: Sequence[Tensor]) -> bool:
+    """A quick test that `tensor_state` would change nothing for any of these."""
+    layouts = [layout for _, _, layout in _wanted(binding)]
+    if any(len(t.state) + len(t.flags) * t.HIDES_FLAGS != len(layouts) for t in tensors):
+        return False
+    arrays = states_of(dict.fromkeys(tensors, state_names(binding)))
+    is_addressable = all(map(library.is_addressable, arrays))
+    return is_addressable and layouts_of(library, arrays) == layouts * len(tensors) and not library.freed(arrays)
 
 
 def tensor_state(
@@ -30,11 +46,8 @@ def tensor_state(
     """The entries that must be added to the state, or replace its own; None for what another format left."""
     wanted = _wanted(binding)
     arrays = {operand.name: state.get(operand.name) for operand, _, _ in wanted}
-    if len(state) == len(arrays) and all(map(library.is_addressable, arrays.values())):
-        present = list(arrays.values())
-        layouts = map(library.layout_from, library.signatures(present))
-        if all(found == each[2] for found, each in zip(layouts, wanted, strict=True)) and not library.freed(present):
-            return {}
+    if not state:
+        return {o.name: _new_array(library, like, o, layout.shape, order, arrays) for o, order, layout in wanted}
     given = _with_flags(state, arrays, label)
     for variable, codec in binding.specialized.codecs.items():
         if variable.role == "state" and given.get(variable.name) is not None:
@@ -67,7 +80,7 @@ def model_state(
 
 
 def looks_like_codes(value: Any) -> bool:
-    """Whether floats are 8-bit codes that have been cast: bytes, with the largest byte in each block but zero ones."""
+    """Whether floats are 8-bit codes that have been cast: bytes, whose every nonzero block has the highest byte."""
     shape = tuple(getattr(value, "shape", ()))
     if len(shape) < 2 or 0 in shape or math.prod(shape[1:]) % BLOCK or "float" not in dtype_of(value):
         return False
@@ -78,8 +91,9 @@ def looks_like_codes(value: Any) -> bool:
         if not ((blocks == np.rint(blocks)).all() and blocks.min() >= -128 and blocks.max() <= 255):
             return False
     heights = (blocks.astype(np.int16) & 127).max(axis=1)
-    # The byte -1 is the largest negative one, so small whole numbers alone are far more likely to be values.
-    return bool(np.isin(heights, (0, 127)).all() and blocks.max() >= 64)
+    # A block with an infinity ends one byte lower. The highest negative byte is -1, so without a large positive one
+    # these are far more likely to be small whole values.
+    return bool(np.isin(heights, (0, 126, 127)).all() and blocks.max() >= 64)
 
 
 def _with_flags(state: Mapping[str, Any], names: Collection[str], label: str) -> dict[str, Any]:
@@ -124,17 +138,32 @@ def _array(
 ) -> Array:
     value = given.get(operand.name)
     if value is None:
-        is_unstarted = operand.name.removesuffix(SCALE_SUFFIX) + FLAG_SUFFIX in given
-        blank = BLANK_SCALE if operand.block > 1 else BLANK if "float" in operand.dtype else 0
-        return library.full(like, shape, operand.dtype, blank if is_unstarted else operand.fill, order)
+        return _new_array(library, like, operand, shape, order, given)
     _check_shape(operand.name, value, shape, label)
     if library_of(value) is library and library.is_as_made(value, like, shape, operand.dtype, order):
         return value
     host = to_numpy(value)
     if operand.dtype == "int16" and host.dtype.name == "bfloat16":
         host = host.view(np.int16)  # as a torch state dict holds it
+    elif "int" in operand.dtype and host.dtype.kind == "f" and not (host == np.rint(host)).all():
+        raise ArrayError(f"the state `{operand.name}` of {label} holds bits that have been cast to {host.dtype}")
     array = library.full(like, shape, operand.dtype, None, order)
     return library.assign(array, host.astype(numpy_dtype(operand.dtype), copy=False).reshape(shape))
+
+
+def _new_array(
+    library: Library,
+    like: Array,
+    operand: Operand,
+    shape: tuple[int, ...],
+    order: Sequence[int],
+    names: Collection[str],
+) -> Array:
+    """A state that has a flag among the `names` gets a placeholder."""
+    fill = operand.fill
+    if operand.name.removesuffix(SCALE_SUFFIX) + FLAG_SUFFIX in names:
+        fill = BLANK_SCALE if operand.block > 1 else BLANK if "float" in operand.dtype else 0
+    return library.full(like, shape, operand.dtype, fill, order)
 
 
 def _check_numeric(name: str, value: object, label: str) -> None:

@@ -41,6 +41,7 @@ class Owner:
     """Of state: the model, or as a `Tensor` one parameter."""
 
     STATE_FIELD: ClassVar[str] = "state"  # the attribute that is the user's own dict
+    HIDES_FLAGS: ClassVar[bool] = False  # whether `flags` is a dict of its own, out of the user's reach
 
     state: State = field(default_factory=dict)
     # The states that are not known to have started, and the placeholder that each was given: see `unstarted`.

@@ -20,6 +20,7 @@ from optgen.ir.ops import REDUCTIONS
 from optgen.language.spec import Spec
 from optgen.runtime import unstarted
 from optgen.runtime.engine import Engine
+from optgen.runtime.gradients import Viewed
 from optgen.runtime.runner import Member, Outcome
 from optgen.runtime.tensor import Owner
 from optgen.torch.arguments import MODEL_STATE, is_trainable, named_params
@@ -46,7 +47,8 @@ class Device:
         """`hidden` says why the engine does not see the whole model, if it does not."""
         self.slots = slots
         self.params = [slot.source for slot in slots]
-        self._viewed = [(place, slot.view.gradient) for place, slot in enumerate(slots) if type(slot.view) is not View]
+        self._is_viewed = any(type(slot.view) is not View for slot in slots)
+        self._has_shards = any(isinstance(slot.view, ShardView) for slot in slots)
         is_sharded = all(isinstance(slot.view, ShardView) for slot in slots)
         self._placements = list(map(_placements_of, self.params)) if is_sharded else None
         self.engine = Engine(spec, slots, backend, model, scheduled_ranges(spec))
@@ -66,8 +68,10 @@ class Device:
         unbound = [place for place, slot in enumerate(self.slots) if slot.entry and slot.view.binding is None]
         self.engine.settle(settings, calls, shown, unbound)
 
-    def _local(self, values: Iterable[Any]) -> list[Any]:
+    def _local(self, values: Iterable[Any]) -> Sequence[Any]:
         items = list(values)
+        if not self._is_viewed:
+            return items
         # As after every backward pass of FSDP: the gradients are sharded exactly as their parameters are.
         if (
             self._placements
@@ -75,9 +79,8 @@ class Device:
             and list(map(_placements_of, items)) == self._placements
         ):
             return list(map(_shard_of, items))
-        for place, local in self._viewed:
-            items[place] = local(items[place])
-        return items
+        viewed = Viewed(items, lambda place, item: self.slots[place].view.gradient(item))
+        return list(viewed) if self._has_shards else viewed  # a DTensor has no address, and may need a collective
 
 
 class Attachment:
@@ -95,8 +98,10 @@ class Attachment:
         self._params = [param for group in groups for param in group["params"]]
         self.model = _model(groups, earlier)
         self._logged_names = logged_names(spec)
-        self._logged: dict[str, Any] = {}  # the model's states, as the groups were last given them
         self._groups = list(groups)
+        # The model's states, as the groups were last given them. The groups of a copied optimizer show them already.
+        self._logged: dict[str, Any] = self._shown(groups) if earlier is None else earlier._logged
+        self._take_logged()
 
         # Frozen weights may be quantized, tied or not there at all, so the engine does not get them.
         owners = {param: index for index, group in enumerate(groups) for param in group["params"]}
@@ -133,16 +138,20 @@ class Attachment:
         return any(slot.view.binding and slot.view.binding.specialized.evaluation for slot in self.slots.values())
 
     def publish(self, groups: Groups, state: States, logs: bool = True) -> None:
-        """Shows what the engines have allocated. With `logs`, every group shows the model's states too."""
+        """Shows what the engines have allocated. From the first call with `logs`, every group shows the model's too."""
         if model := self.model.state:
             groups[0][MODEL_STATE] = model
-        if model and logs:
+        if model and (logs or self._logged):
             self._logged, self._groups = {name: model[name] for name in self._logged_names if name in model}, [*groups]
             for group in groups:
                 group.update(self._logged)
         if any(map(_entry_of, self._unlisted)):
             state.update({slot.source: slot.entry for slot in self._unlisted if slot.entry})
             self._take_entries(state)
+
+    def _shown(self, groups: Groups) -> dict[str, Any]:
+        model = self.model.state
+        return {name: model[name] for name in self._logged_names if name in model and name in groups[0]}
 
     def _present_places(self) -> object:
         """Which device each parameter is on, and how it is sharded."""

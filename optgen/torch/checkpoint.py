@@ -17,6 +17,7 @@ from optgen.ir.program import FLAG_SUFFIX, STEP
 from optgen.language import syntax
 from optgen.language.settings import all_settings
 from optgen.language.spec import Spec
+from optgen.runtime import unstarted
 from optgen.runtime.binding import Binding
 from optgen.runtime.engine import check_training_weights
 from optgen.runtime.groups import has_schedule
@@ -24,9 +25,9 @@ from optgen.runtime.libraries import to_numpy
 from optgen.runtime.libraries.torch import LIBRARY
 from optgen.runtime.state import looks_like_codes
 from optgen.runtime.tensor import TRAINING_WEIGHTS
-from optgen.runtime.unstarted import is_blank
 from optgen.torch.arguments import CALLS, EVALUATING, MODEL_STATE, PROGRESS, RUNTIME_DEFAULTS, Arguments
 from optgen.torch.attachment import Attachment, States
+from optgen.torch.distributed import is_set_by_distributed_checkpoint
 from optgen.torch.saved_state import as_saved, as_used
 from optgen.torch.settings import Groups, logged_names
 from optgen.torch.slots import Slot
@@ -87,12 +88,8 @@ def _exported_entry(entry: Mapping[str, Any], slot: Slot | None, arguments: Argu
     saved = dict(entry)
     for flag, is_set in slot.flags.items():
         name = flag.removesuffix(FLAG_SUFFIX)
-        if not LIBRARY.is_addressable(array := slot.get(name)):
-            continue
-        if name not in peer_states(arguments):
+        if name not in peer_states(arguments) and LIBRARY.is_addressable(slot.get(name)):
             saved[flag] = torch.as_tensor(is_set).clone()
-        elif array.is_floating_point() and not LIBRARY.freed([array]) and is_blank(slot.state, name) and is_set:
-            array.zero_()  # without its flag, it would pass for a state that has not started
     if arguments.peer in _UNCOUNTED and slot.view.binding is not None and not _reads_count(slot.view.binding):
         saved.pop(STEP.name, None)
     return as_saved(saved)
@@ -214,7 +211,23 @@ def convert(attachment: Attachment, settings: Groups, calls: int) -> None:
         device.engine.allocate(settings, list(given), calls)
         for place, entry in given.items():
             _check_entry(device.slots[place], entry)
+        if is_set_by_distributed_checkpoint():
+            _restart_zeros({device.slots[place]: entry for place, entry in given.items()})
     check_complete("the model", [name for name in attachment.model.state if name not in model], model)
+
+
+def _restart_zeros(loaded: Mapping[Slot, Mapping[str, Any]]) -> None:
+    """Finds the states that release 0.1.0 saved before they had started, as zeros and a flag.
+
+    torch.distributed.checkpoint does not load a flag that torch's class lacks. So a count of 0 stands in for it, or,
+    where there is no count, that the states of all tensors are zeros.
+    """
+    unflagged = [(s, name) for s, entry in loaded.items() for name in s.unstarted if name + FLAG_SUFFIX not in entry]
+    zeros = [(slot, name) for slot, name in unflagged if LIBRARY.holds_only(slot.get(name), 0.0)]
+    for slot, name in zeros:
+        is_new = not slot.get(STEP.name) if STEP.name in loaded[slot] else len(zeros) == len(unflagged)
+        if is_new:
+            unstarted.loaded(slot, {name + FLAG_SUFFIX: slot.get(name + FLAG_SUFFIX).zero_()})
 
 
 def _check_entry(slot: Slot, entry: Mapping[str, Any]) -> None:
@@ -223,7 +236,7 @@ def _check_entry(slot: Slot, entry: Mapping[str, Any]) -> None:
     # A state that has a first value may not have started yet, but then no other stands in its place.
     assert slot.view.binding is not None
     own = {operand.name for operand in slot.view.binding.specialized.program.tensor_states}
-    unstarted = [name for name in added if name + FLAG_SUFFIX in added]
+    waiting = [name for name in added if name + FLAG_SUFFIX in added]
     arrays = (name for name, value in entry.items() if getattr(value, "shape", None) == slot.param.shape)
-    if unstarted and (others := [name for name in arrays if name not in own and not name.startswith("param.")]):
-        raise CheckpointError(f"the checkpoint has `{others[0]}` but no `{unstarted[0]}` for {slot.label}")
+    if waiting and (others := [name for name in arrays if name not in own and not name.startswith("param.")]):
+        raise CheckpointError(f"the checkpoint has `{others[0]}` but no `{waiting[0]}` for {slot.label}")

@@ -96,6 +96,11 @@ def is_probed() -> bool:
     return any(frame.f_code.co_name.endswith("init_optim_state") for frame in _callers())
 
 
+def is_set_by_distributed_checkpoint() -> bool:
+    """Whether this state dict comes from `set_state_dict`, and so may lack some of its checkpoint's keys."""
+    return any(frame.f_code.co_name == "_load_optim_state_dict" for frame in _callers())
+
+
 def _callers() -> Iterator[FrameType]:
     frame = sys._getframe(1).f_back
     while frame is not None:

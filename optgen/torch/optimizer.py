@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from optgen.checkpoint import refusals
 from optgen.errors import ArrayError, Error, UsageError
 from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Spec
-from optgen.runtime.interrupts import Uninterrupted
+from optgen.runtime.interrupts import Integrity, Uninterrupted
 from optgen.runtime.patterns import warn_of_unmatched_patterns
 from optgen.runtime.runner import Outcome
 from optgen.torch import checkpoint
@@ -23,6 +23,7 @@ from optgen.torch.arguments import MODEL_STATE, PROGRESS, Arguments, named_param
 from optgen.torch.attachment import Attachment
 from optgen.torch.distributed import enclosing_zero, is_probed
 from optgen.torch.errors import translated
+from optgen.torch.noise import draws_noise, with_own_seeds
 from optgen.torch.settings import Groups, Settings, logged_names
 
 _NO_UPDATE = Outcome(False, {})
@@ -43,6 +44,7 @@ class _Run:
     zero: Callable[[], Any] | None = None  # a weak reference
     attachment: Attachment | None = None
     outcome: Outcome = _NO_UPDATE
+    integrity: Integrity = field(default_factory=Integrity)
     is_constructed: bool = True
 
 
@@ -85,18 +87,21 @@ class Optimizer(torch.optim.Optimizer):
         An input for the whole model is a number or a scalar tensor. Any other is a dict by parameter, or a list in the
         order of the groups' parameters.
         """
+        run = self._run
+        run.integrity.check()
         if inputs:
             inputs = self._read_inputs(inputs)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        run = self._run
         if not any(self.state.values()) and is_probed():
             self._answer_probe()
             return loss
         settings = run.settings(self.param_groups)
         attachment = self._attach(settings)
+        if draws_noise(self.spec):
+            settings = with_own_seeds(self, settings)
         try:
             if (found_inf := getattr(self, "found_inf", None)) is not None:
                 settings, inputs = _with_scaler(getattr(self, "grad_scale", None), found_inf, settings, inputs)
@@ -105,7 +110,7 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             attachment.publish(self.param_groups, self.state)
         with Uninterrupted():
-            outcomes = [apply() for apply in steps]
+            outcomes = run.integrity.apply(steps)
             # A device that had no gradients says False; the others agree.
             run.outcome = max(outcomes, key=lambda outcome: outcome.updated is not False, default=_NO_UPDATE)
             run.calls += 1
@@ -158,7 +163,7 @@ class Optimizer(torch.optim.Optimizer):
             return checkpoint.exported(saved, arguments, slots, run.calls)
 
         with (
-            self.register_state_dict_pre_hook(lambda _: self._settle()),
+            self.register_state_dict_pre_hook(lambda _: self._settle(checkpoint.peer_states(arguments))),
             self.register_state_dict_post_hook(export, prepend=True),
         ):
             return super().state_dict()
@@ -188,17 +193,20 @@ class Optimizer(torch.optim.Optimizer):
             self.state.clear()
             self.state.update(state)
             run.attachment, run.calls, run.settings = attachment, calls, Settings(self._arguments)
+            run.integrity = Integrity()
             if attachment is not None:
                 attachment.publish(self.param_groups, self.state)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"calls": self._run.calls}
+        self._settle()
+        return super().__getstate__() | {"calls": self._run.calls, "failure": self._run.integrity.failure}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        self._start(_Run(Settings(self._arguments), state.pop("calls", 0)), state.get("defaults") or self.defaults)
+        run = _Run(Settings(self._arguments), state.pop("calls", 0), integrity=Integrity(state.pop("failure", None)))
+        self._start(run, state.get("defaults") or self.defaults)
         super().__setstate__(state)
 
     def _start(self, run: _Run, defaults: Mapping[str, Any]) -> None:
@@ -229,18 +237,19 @@ class Optimizer(torch.optim.Optimizer):
             device.engine.allocate(settings, positions, self._run.calls)
         attachment.publish(self.param_groups, self.state, logs=False)
 
-    def _settle(self) -> None:
-        """Brings all that a state dict must hold into the state and the groups."""
+    def _settle(self, shown: Collection[str] = ()) -> None:
+        """Brings all that a state dict or a copy must hold into the state and the groups. See `Engine.settle`."""
         run, groups = self._run, self.param_groups
+        run.integrity.warn()
         # State that no step would accept as it is, as while half of a model is offloaded, can still be saved.
         with contextlib.suppress(Error):
             if run.attachment is not None or any(self.state.values()):
                 settings = run.settings(groups)
                 for device in self._attach(settings).devices:
-                    device.settle(settings, run.calls, checkpoint.peer_states(self._arguments))
+                    device.settle(settings, run.calls, shown)
         if (attachment := run.attachment) is not None:
             for slot in attachment.slots.values():
-                slot.keep_training_weights()
+                slot.complete_entry()
             attachment.publish(groups, self.state, logs=False)
         checkpoint.record_progress(groups, self.state, run.calls, attachment is not None and attachment.can_evaluate)
 

@@ -8,17 +8,12 @@ from typing import Any
 import torch
 
 from optgen.ir.codecs import SCALE_SUFFIX
-from optgen.ir.program import STEP
 from optgen.torch.distributed import is_dtensor, wrapped_shard
 
 
 def as_saved(state: Mapping[str, Any]) -> dict[str, Any]:
     """Neither gloo nor NCCL carries int16, so its bits go as bfloat16, which they can gather and scatter."""
-    saved = _reinterpreted(state, torch.int16, torch.bfloat16)
-    if isinstance(saved.get(STEP.name), torch.Tensor):
-        # torch's classes want the count on the host, and move it themselves if they are fused.
-        saved[STEP.name] = saved[STEP.name].cpu()
-    return saved
+    return _reinterpreted(state, torch.int16, torch.bfloat16)
 
 
 def as_used(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,12 +10,15 @@ import torch
 from optgen.ir.program import FLAG_SUFFIX
 from optgen.runtime import unstarted
 from optgen.runtime.libraries import to_numpy
+from optgen.runtime.libraries.torch import LIBRARY
 from optgen.runtime.tensor import TRAINING_WEIGHTS, State, Tensor
 from optgen.torch.views import View, view_of
 
 
 class Slot(Tensor):
     """Flags are kept apart from the entry, since scripts slice, cast or zero every tensor that they find there."""
+
+    HIDES_FLAGS = True
 
     def __init__(self, view: View, index: int, name: str | None, group: int) -> None:
         self.view, self.source = view, view.param
@@ -43,9 +46,18 @@ class Slot(Tensor):
         self.hidden, self.unstarted, self.backup = earlier.hidden, earlier.unstarted, earlier.backup
         self.view.binding = earlier.view.binding
 
-    def keep_training_weights(self) -> None:
+    def complete_entry(self) -> None:
+        """Makes the entry say all that the slot knows, for a reader that has only the entry."""
         if self.backup is not None and TRAINING_WEIGHTS not in self.entry:
             self.state[TRAINING_WEIGHTS] = self.backup
+        for flag, is_set in self.hidden.items():
+            array = self.get(flag.removesuffix(FLAG_SUFFIX))
+            is_readable = LIBRARY.is_addressable(array) and array.is_floating_point() and not LIBRARY.freed([array])
+            if is_readable and not array.any() and is_set:
+                # Zeros of one sign mean a state that has not started: -0.0 now, and 0.0 in release 0.1.0.
+                array.detach().zero_()
+                if array.numel() > 1:
+                    array.detach()[(0,) * array.ndim] = -0.0
 
 
 class ViewedSlot(Slot):

@@ -49,10 +49,6 @@ class ComplexView(View):
             raise ArrayError("a complex parameter has its conjugate bit set: call resolve_conj() on it first")
         return torch.view_as_real(value.detach().resolve_conj())
 
-    def gradient(self, grad: Any) -> Any:
-        is_ready = type(grad) is torch.Tensor and grad.is_complex() and not grad.is_conj()
-        return torch.view_as_real(grad) if is_ready else self.local(grad)
-
     def shown(self, name: str, array: Any, replaced: Any) -> Any:
         is_pairs = isinstance(array, torch.Tensor) and array.shape == (*self.param.shape, 2) and array.stride(-1) == 1
         return (

@@ -237,7 +237,13 @@ def test_a_second_ctrl_c_gets_through(monkeypatch):
             opt.step(normal((3, 3)))
     finally:
         signal.signal(signal.SIGINT, usual)
+    monkeypatch.undo()
+    with pytest.raises(optgen.BackendError, match=r"part of the way through \(KeyboardInterrupt\)"):
+        opt.step(normal((3, 3)))
     assert opt.calls == 0
+    with pytest.warns(RuntimeWarning, match="part of the way through"):
+        opt.load_state_dict(opt.state_dict())
+    assert opt.step(normal((3, 3)))
 
 
 def test_another_thread_can_step():

@@ -19,6 +19,10 @@ RUNS = {  # the rule, its settings, the weights' dtype, the steps before saving,
     "sgd": ("sgd", {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}, torch.float32, 2, False),
     "prodigy": ("prodigy", {"d0": 0.01}, torch.float32, 2, False),
     "schedule_free_unstarted": ("schedule_free_adamw", {"lr": 0.1}, torch.float32, 0, False),
+    "sgd_unstarted": ("sgd", {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}, torch.float32, 0, False),
+    "adagrad_unstarted": ("adagrad", {"lr": 0.1, "initial_accumulator_value": 0.5}, torch.float32, 0, False),
+    "rprop_unstarted": ("rprop", {"lr": 0.1}, torch.float32, 0, False),
+    "asgd_unstarted": ("asgd", {"lr": 0.1}, torch.float32, 0, False),
 }
 
 

@@ -4,6 +4,7 @@ import copy
 import pickle
 import signal
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.utils.checkpoint import checkpoint
 
 import optgen
+from optgen.runtime.native.products import MatrixProducts
 from optgen.runtime.native.runner import NativeRunner
 from optgen.torch import SGD, AdamW
 from tests.support import released_runs
@@ -158,13 +161,16 @@ def test_state_that_has_not_started_resumes_here_and_in_torch(name):
         assert_same_weights(run(optimizer, 3), run(make(torch.optim), 3), 1e-6)
 
 
-def test_a_started_state_of_negative_zeros_stays_started():
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_started_state_of_negative_zeros_stays_started(is_copied):
     def train(home):
         (param,) = make_params([(3,)])
         optimizer = home.SGD([param], maximize=True, **FLAGGED["SGD"])
         param.grad = torch.zeros_like(param)
         optimizer.step()
         optimizer.state[param]["momentum_buffer"].fill_(-0.0)
+        if is_copied:
+            return run(copy.deepcopy(optimizer), 2)
         optimizer.load_state_dict(optimizer.state_dict())
         return run(optimizer, 2)
 
@@ -200,6 +206,44 @@ def test_8_bit_codes_that_were_cast_are_refused(tmp_path, name, settings):
     dcp.save(get_optimizer_state_dict(model, run(narrow, 2)), checkpoint_id=tmp_path)
     with pytest.raises(optgen.CheckpointError, match="8-bit codes that have been cast"):
         load_distributed(*model_and(optgen.torch, name, **settings), tmp_path)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_cast_codes_are_refused_though_a_block_holds_an_infinity(sign):
+    model, narrow = model_and(optgen.torch, "SGD", momentum=0.9, state_dtype="int8", backend="numpy")
+    give_gradients(model, 0)
+    model[0].grad[0, 0] = sign * torch.inf
+    narrow.step()
+    _, theirs = model_and(torch.optim, "SGD", momentum=0.9)
+    theirs.load_state_dict(narrow.state_dict())
+    with pytest.raises(optgen.CheckpointError, match="8-bit codes that have been cast"):
+        narrow.load_state_dict(theirs.state_dict())
+
+
+def test_the_bits_of_master_weights_are_refused_once_cast():
+    narrow = run(AdamW(make_params(dtype=torch.bfloat16), master_weights=True, backend="numpy"), 2)
+    theirs = torch.optim.AdamW(make_params(dtype=torch.float32))
+    theirs.load_state_dict(narrow.state_dict())
+    with pytest.raises(optgen.CheckpointError, match=r"`param.remainder` of parameter 0 holds bits"):
+        narrow.load_state_dict(theirs.state_dict())
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+def test_zeros_that_the_user_wrote_pass_through_a_distributed_checkpoint(tmp_path, name):
+    model, optimizer = model_and(optgen.torch, name, **FLAGGED[name])
+    for entry in get_optimizer_state_dict(model, optimizer)["state"].values():
+        for value in entry.values():
+            value.zero_()
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    other, resumed = model_and(optgen.torch, name, **FLAGGED[name])
+    load_distributed(other, resumed, tmp_path)
+    assert_same_weights(run(resumed, 2), run(optimizer, 2), 0)
+
+
+def test_a_state_dict_that_is_held_follows_the_steps():
+    optimizer = run(AdamW(make_params()), 1)
+    held = optimizer.state_dict()
+    torch.testing.assert_close(held["state"], run(optimizer, [1]).state_dict()["state"], rtol=0, atol=0)
 
 
 def test_whole_numbers_are_not_taken_for_codes():
@@ -276,8 +320,9 @@ def test_the_training_weights_are_not_lost_during_evaluation():
         optimizer.load_state_dict(saved)
     optimizer.state.clear()
     optimizer.add_param_group({"params": []})
-    optimizer.train()
-    torch.testing.assert_close(params_of(optimizer), trained, rtol=0, atol=0)
+    for each in (copy.deepcopy(optimizer), optimizer):
+        each.train()
+        torch.testing.assert_close(params_of(each), trained, rtol=0, atol=0)
 
 
 def test_a_first_step_with_zero_gradients_and_no_rate_counts_as_in_torch():
@@ -312,6 +357,73 @@ def test_every_group_shows_the_models_state_and_an_edit_there_acts():
     assert all(group["d"] is optimizer.model_state["d"] for group in optimizer.param_groups)
     optimizer.param_groups[2].update(d=0.5, d_max=0.5)
     assert [group["d"] for group in run(optimizer, 1).param_groups] == [0.5] * 4
+
+
+def test_an_edit_of_the_models_state_acts_before_or_after_a_copy():
+    original = run(optgen.torch.Prodigy(make_params(), backend="numpy"), 2)
+    earlier = copy.deepcopy(original)
+    for optimizer in (original, earlier):
+        optimizer.param_groups[0]["d"] = 0.5
+    later = copy.deepcopy(original)
+    run(original, 2)
+    for optimizer in (earlier, later):
+        assert_same_weights(run(optimizer, 2), original, 0)
+
+
+def test_complex_gradients_may_turn_conjugated_or_absent():
+    def train(home):
+        optimizer = run(home.SGD(make_params(dtype=torch.complex128), lr=0.1, momentum=0.9), 3)
+        for change in (torch.conj, torch.conj, torch.conj, lambda _: None, lambda _: None, lambda _: None):
+            give_gradients(params := params_of(optimizer), 3)
+            params[0].grad = change(params[0].grad)
+            optimizer.step()
+        return optimizer
+
+    mine, theirs = map(train, HOMES)
+    assert_same_weights(mine, theirs)
+    params_of(mine)[1].grad.untyped_storage().resize_(0)
+    with pytest.raises(optgen.ArrayError, match="gradient of parameter 1 has been freed"):
+        mine.step()
+
+
+def test_no_step_follows_one_that_was_half_applied(monkeypatch):
+    optimizer = run(optgen.torch.Muon(make_params([(4, 3)])), 1)
+    saved, oracle = through_a_file(optimizer.state_dict()), copy.deepcopy(optimizer)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="part of the way through"):
+        patch.setattr(MatrixProducts, "run", mock.Mock(side_effect=torch.OutOfMemoryError))
+        run(optimizer, [1])
+    with pytest.warns(RuntimeWarning, match="part of the way through"):
+        copied = copy.deepcopy(optimizer)
+    for each in (optimizer, copied):
+        with pytest.raises(optgen.BackendError, match=r"\(OutOfMemoryError\).*load a checkpoint"):
+            each.step()
+    optimizer.load_state_dict(saved)
+    assert_same_weights(run(optimizer, [1]), run(oracle, [1]), 0)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_optimizers_in_backward_hooks_draw_their_own_noise_and_resume(is_nested):
+    def make():
+        params = [torch.nn.Parameter(torch.zeros(1000)) for _ in range(4)]
+        optimizers = [optgen.torch.SGLD([param], backend="numpy") for param in params]
+        for param, optimizer in zip(params, optimizers, strict=True):
+            param.register_post_accumulate_grad_hook(lambda _, optimizer=optimizer: optimizer.step())
+        return params, optimizers
+
+    def noise(params):
+        x = torch.zeros(1000, requires_grad=True)
+        for param in params[:-1]:
+            param.detach().zero_()
+            x = checkpoint(param.add, x, use_reentrant=True) if is_nested else param + x
+        params[-1].detach().zero_()
+        (0 * (x + params[-1])).sum().backward()
+        return torch.stack(params).detach()
+
+    (params, optimizers), (other_params, others) = make(), make()
+    assert (noise(params).corrcoef() - torch.eye(4)).abs().max() < 0.15
+    for optimizer, other in zip(optimizers, others, strict=True):
+        other.load_state_dict(optimizer.state_dict())
+    assert torch.equal(noise(other_params), noise(params))
 
 
 def test_ctrl_c_waits_until_the_step_is_counted(monkeypatch):

@@ -26,9 +26,9 @@ _ADDRESS_SPACE = {"shape": (sys.maxsize // 8,), "typestr": "=u4", "data": (4, Tr
 _read_items = np.asarray(SimpleNamespace(__array_interface__=_ADDRESS_SPACE)).take
 
 
-def _indices(addresses: Sequence[int]) -> npt.NDArray[np.intp]:
+def _indices(addresses: npt.NDArray[np.intp]) -> npt.NDArray[np.intp]:
     """What `_read_items` takes, to read the words at these addresses."""
-    return (np.array(addresses, np.intp)[:, None] // 4 - 1 + np.arange(_WORD // 4)).ravel()
+    return (addresses[..., None] // 4 - 1 + np.arange(_WORD // 4)).ravel()
 
 
 class NumPyLibrary(Library):
@@ -48,10 +48,12 @@ class NumPyLibrary(Library):
 
     def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], object]:
         # Comparing the arrays' own fields is ten times faster than asking each array for them.
-        offsets = (_DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE, _FLAGS)
-        fields = _indices([id(array) + offset for array in arrays for offset in offsets])
-        tables = ((_read_word(id(x) + offset).value, x.ndim) for x in arrays for offset in (_SHAPE, _STRIDES))
-        axes = _indices([start + _WORD * axis for start, ndim in tables for axis in range(ndim)])
+        headers = np.fromiter(map(id, arrays), np.intp)[:, None]
+        fields = _indices(headers + np.array([_DATA, _NDIM, _SHAPE, _STRIDES, _DTYPE, _FLAGS]))
+        tables = _read_items(_indices(headers + np.array([_SHAPE, _STRIDES]))).view(np.intp).reshape(-1, 2)
+        ranks = np.array([array.ndim for array in arrays], np.intp)
+        owners, numbers = np.nonzero(np.arange(ranks.max(initial=0)) < ranks[:, None])  # of all axes
+        axes = _indices(tables[owners] + _WORD * numbers[:, None])
         before = [_read_items(each).tobytes() for each in (fields, axes)]
         dtypes = [array.dtype for array in arrays]  # kept, so that no other dtype can take one's address
 
@@ -72,7 +74,7 @@ class NumPyLibrary(Library):
         array = np.zeros([shape[axis] for axis in order], numpy_dtype(dtype))
         if fill is not None and (fill != 0 or np.signbit(fill)):
             array.fill(fill)
-        return array.transpose(np.argsort(order))
+        return array.transpose([order.index(axis) for axis in range(len(shape))])
 
     def to_numpy(self, array: Array) -> npt.NDArray[Any]:
         return np.asarray(array)

@@ -1,6 +1,5 @@
 """torch tensors, on the CPU or a CUDA device."""
 
-import contextlib
 import functools
 import itertools
 import operator
@@ -15,11 +14,11 @@ from optgen.dtypes import numpy_dtype
 from optgen.errors import ArrayError
 from optgen.rows import Rows
 from optgen.runtime.libraries.base import Array, Layout, Library, dense_strides
-from optgen.runtime.overlap import reach
 
 _kind = operator.attrgetter("shape", "dtype", "device")
 _nbytes = operator.attrgetter("nbytes")
 _shard_of = operator.attrgetter("_local_tensor")
+_dense_strides = functools.lru_cache(maxsize=4096)(dense_strides)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -31,6 +30,11 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 def _is_deferred(tensor: torch.Tensor) -> bool:
     """autograd can leave a negation, or a fill with zeros, to whatever reads the tensor."""
     return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def _spanned_bytes(tensor: torch.Tensor) -> int:
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
 
 
 @functools.lru_cache(maxsize=64)
@@ -63,8 +67,9 @@ class TorchLibrary(Library):
 
     def matcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool]:
         # torch.compile's own check of types, devices, dtypes, sizes and strides: one C++ loop, ten times faster.
-        sizes: list[Any] = [list(array.shape) for array in arrays]
-        strides: list[Any] = [list(array.stride()) for array in arrays]
+        as_list = functools.cache(list)  # one list for all arrays of a shape
+        sizes: list[Any] = [as_list(array.shape) for array in arrays]
+        strides: list[Any] = [as_list(array.stride()) for array in arrays]
         guards = torch._C._dynamo.guards.TensorGuards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
         return lambda others: bool(guards.check(*others))
 
@@ -96,7 +101,7 @@ class TorchLibrary(Library):
         sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, arrays)))
         # An expanded tensor needs less than its `nbytes`, so this quick test only picks the ones to look at.
         suspects = itertools.compress(itertools.count(), map(operator.lt, sizes, map(_nbytes, arrays)))
-        return [index for index in suspects if sizes[index] < reach(self.layout(arrays[index]))[1]]
+        return [index for index in suspects if sizes[index] < _spanned_bytes(arrays[index])]
 
     def is_addressable(self, value: object) -> bool:
         is_dense = isinstance(value, torch.Tensor) and _is_plain(value) and value.layout == torch.strided
@@ -120,11 +125,12 @@ class TorchLibrary(Library):
     def full(
         self, like: Array, shape: tuple[int, ...], dtype: str, fill: float | None, order: Sequence[int] = ()
     ) -> Array:
-        # State made under inference_mode could not be changed outside it.
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-            strides = dense_strides(shape, order)
-            array = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=like.device)
-            return array if fill is None else array.fill_(fill)
+        if torch.is_inference_mode_enabled():  # state that is made in that mode could not be changed outside it
+            with torch.inference_mode(False):
+                return self.full(like, shape, dtype, fill, order)
+        strides = _dense_strides(shape, tuple(order))
+        array = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=like.device)
+        return array if fill is None else array.fill_(fill)
 
     def to_numpy(self, array: Array) -> npt.NDArray[Any]:
         if not _is_plain(array):

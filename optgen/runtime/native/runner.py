@@ -16,12 +16,12 @@ from optgen.errors import ArrayError, UsageError
 from optgen.ir.node import Hyper
 from optgen.ir.schedule import Schedule
 from optgen.runtime.libraries.base import HOST, Array, Library
-from optgen.runtime.memory import PARAM, Memory, Place
+from optgen.runtime.memory import PARAM, Memory
 from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
 from optgen.runtime.native.launches import Launch, Multiply, actions_of, index_launch
 from optgen.runtime.native.products import MatrixProducts
 from optgen.runtime.runner import Call, Member, Outcome
-from optgen.runtime.tensor import State
+from optgen.runtime.tensor import State, Tensor
 
 Words = npt.NDArray[np.int64]
 _PRESENT = 16  # stands for the address of an empty gradient, which may be null but still counts as a step
@@ -135,7 +135,8 @@ class NativeRunner:
         ]
         self._operands = np.zeros_like(blueprint.tensors["operands"])
         self._scratch = [self._block]
-        self._places: dict[int, Place] = {}  # by flat index in `_operands`
+        # Rows and a column of `_operands`, the tensors of those rows, and the name of their array that goes there.
+        self._places: list[tuple[list[int], int, list[Tensor], str]] = []
         self._place_operands()
         self._sent_addresses: list[int] | None = None
 
@@ -192,28 +193,33 @@ class NativeRunner:
 
     def _place_operands(self) -> None:
         """Scratch stays where it is. Params and states are looked up in each step's memory."""
-        for row, entry in enumerate(self._blueprint.entries):
-            for operand, slot in self._blueprint.tables.variants[entry.variant].operands.items():
+        entries = self._blueprint.entries
+        for variant, slots in enumerate(self._blueprint.tables.variants):
+            rows = [row for row, entry in enumerate(entries) if entry.variant == variant]
+            members = [entries[row].member for row in rows]
+            for operand, slot in slots.operands.items():
                 if operand.role == "scratch":
                     assert self._products is not None
-                    self._scratch.append(self._products.array(entry.member.position, operand))
-                    (self._operands[row, slot],) = self._library.addresses(self._scratch[-1:])
+                    arrays = [self._products.array(member.position, operand) for member in members]
+                    self._operands[rows, slot] = self._library.addresses(arrays)
+                    self._scratch += arrays
                 else:
                     name = PARAM if operand.role == "param" else operand.name
-                    self._places[row * self._operands.shape[1] + slot] = entry.member.tensor, name
+                    self._places.append((rows, slot, [member.tensor for member in members], name))
 
     def _send_addresses(self, memory: Memory, stream: int, is_captured: bool) -> None:
         if is_captured:
             raise UsageError("the parameters or their state have moved: take one step before capturing a CUDA graph")
-        blueprint, addresses, indices = self._blueprint, memory.addresses, memory.indices
-        self._operands.flat[list(self._places)] = [addresses[indices[place]] for place in self._places.values()]
+        blueprint = self._blueprint
+        for rows, slot, tensors, name in self._places:
+            self._operands[rows, slot] = memory.addresses_of(tensors, name)
         for operand, slot in blueprint.tables.model_states.items():
-            self._step["model_states"][slot] = addresses[indices[None, operand.name]]
+            (self._step["model_states"][slot],) = memory.addresses_of([memory.model], operand.name)
         table = blueprint.table_words(self._base, self._operands)
         self._kernels.write(self._base + WORD * blueprint.tensors_at, table, stream)
         if self._sent_addresses is None and blueprint.is_cuda and (index := index_launch(blueprint)).count:
             self._kernels.bind(self._step, [index], 0)(stream)
-        self._sent_addresses, self._pinned = addresses, None
+        self._sent_addresses, self._pinned = memory.addresses, None
 
     def _fill_hypers(self, call: Call) -> None:
         versions = [group.version for group in call.groups[: self._group_count]]

@@ -10,10 +10,10 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from optgen.backends.native.emit import emit_cpp, emit_cuda, native_schedule
-from optgen.backends.python import export_module, export_storage
+from optgen.backends.python import export_module, export_storage, lower_once
 from optgen.backends.render import ascii_identifier, render
 from optgen.compiler import localize, specialize, working_dtype
 from optgen.errors import BackendError, Error, SettingError
@@ -26,7 +26,7 @@ from optgen.ir.schedule import Schedule
 from optgen.language.settings import input_names, known_hypers, variant_of
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
-from optgen.lowering.lower import Lowered, lower_every_shape
+from optgen.lowering.lower import Lowered
 from optgen.lowering.scope import Requirement
 from optgen.lowering.variants import enforce
 
@@ -36,6 +36,19 @@ DEFAULT_BACKENDS = ("numpy", "xla", "cuda", "cpu")
 
 class OutputError(Error, FileExistsError):
     """A file that optgen did not write is in the way."""
+
+
+class Package(NamedTuple):
+    """The context of `package.py.j2`. From `path` on, each string is a Python literal."""
+
+    name: str
+    exports: list[str]
+    dtype: str
+    path: str
+    source: str
+    libraries: dict[str, str]
+    language: int
+    presets: dict[str, str]
 
 
 def package_name(spec: Spec) -> str:
@@ -53,7 +66,7 @@ def lower_variants(spec: Spec, values: Mapping[str, Any], dtype: str) -> list[Lo
     """For every shape, with all of the rule's own inputs given. Raises if each refuses these resolved settings."""
     variant = variant_of(spec, values, input_names(spec), working_dtype(dtype))
     known = Known((), hypers=known_hypers(spec, values))
-    variants = lower_every_shape(spec, variant, known.hypers)
+    variants = lower_once(spec, variant, *known.hypers.items())
 
     def is_broken(requirement: Requirement) -> bool:
         return not find([requirement.condition], ["fact", "named"]) and known.decide(requirement.condition) is False
@@ -95,8 +108,7 @@ def package_files(
     if "stablehlo" in backends:
         texts["stablehlo"] = _stablehlo(spec, given, dtype)
     files = {FILES[backend]: text for backend, text in texts.items()}
-    files["__init__.py"] = render(
-        "package.py.j2",
+    package = Package(
         name=package_name(spec),
         exports=list(files),
         dtype=dtype,
@@ -106,6 +118,7 @@ def package_files(
         language=spec.language,
         presets={ascii(name): literal for name, literal in presets.items()},
     )
+    files["__init__.py"] = render("package.py.j2", **package._asdict())
     return {name: text + _seal(name, text) for name, text in files.items()}
 
 

@@ -3,54 +3,42 @@
 from __future__ import annotations
 
 import functools
-import re
+import textwrap
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from optgen.backends.python_printer import Printer, literal, quoted
-from optgen.backends.render import ascii_identifier, render
 from optgen.ir.link import Unit
 from optgen.ir.node import ROW_AXIS, Node, Operand, find
-from optgen.ir.ops import BLOCK, IDENTITIES, REDUCTIONS
+from optgen.ir.ops import IDENTITIES, REDUCTIONS
 from optgen.ir.program import Access, Program
 from optgen.rows import PADDING_ID
 
 Flavor = Literal["numpy", "jax"]
 _COMBINERS = {"add": "add", "max": "maximum", "min": "minimum"}
-_CALL = re.compile(r"(?<![\w.])((?:math\.)?\w+)\(")
 
 
-class Function(NamedTuple):
-    name: str
-    parameters: str
-    doc: str
-    lines: list[str]
+class Emitted(NamedTuple):
+    """A rule as Python, without the support code."""
+
+    functions: list[str]
+    table: str  # defines `RULE`, whose `run` steps a list of `support.core.Tensor`s
+    modules: list[str]  # of `support/`
+    used: set[str]  # the names that it needs from them
 
 
-class VariantEntry(NamedTuple):
-    """The names of one variant's functions, for the module's table."""
-
-    update: str
-    shares: list[str]  # "None" for a gather that the variant does not reach
-    access: str
-    by_row: list[str]
-    update_batch: str
-    across_rows: str  # for each reduction across the blocks of a table: how they combine, and one block's function
-
-
-def emit_module(unit: Unit, flavor: Flavor, has_shards: bool = False, /, **standalone: Any) -> str:
-    """The module's `run` steps a list of its `Tensor`s. `standalone` is the context of the API around that.
-
-    With `has_shards` the module runs inside `shard_map`, and each tensor says along which mesh axes it is split.
-    """
-    return _Emitter(unit, flavor, has_shards).source(standalone)
+def emit_module(unit: Unit, flavor: Flavor, has_shards: bool = False) -> str:
+    """With `has_shards` the module runs inside `shard_map`, and each tensor says along which mesh axes it is split."""
+    functions, table, modules, used = Emitter(unit, flavor, has_shards).emit()
+    imports = [f"from optgen.backends.support.{module} import *" for module in modules]
+    return "\n\n".join([*imports, "import ml_dtypes" if "ml_dtypes" in used else "", *functions, table])
 
 
 @functools.lru_cache(maxsize=128)
-def load_module(unit: Unit, flavor: Flavor, has_shards: bool = False) -> types.ModuleType:
-    return execute(emit_module(unit, flavor, has_shards))
+def load_rule(unit: Unit, flavor: Flavor, has_shards: bool = False) -> Any:
+    return execute(emit_module(unit, flavor, has_shards)).RULE
 
 
 @functools.lru_cache(maxsize=128)
@@ -65,73 +53,66 @@ def suffixes(unit: Unit) -> list[str]:
     return [f"_{index}" for index in range(len(unit.variants))] if len(unit.variants) > 1 else [""]
 
 
-def dict_lines(entries: Mapping[str, str], before: str = "return ", after: str = "") -> list[str]:
+def function_text(signature: str, doc: str, lines: Sequence[str]) -> str:
+    return f"def {signature}:\n" + textwrap.indent("\n".join([f'"""{doc}"""', *lines]), "    ")
+
+
+def dict_text(entries: Mapping[str, str]) -> str:
     """A dict of expressions by name, on one line if that is short."""
-    if len(line := before + _flat(entries) + after) <= 112:
-        return [line]
-    return [f"{before}{{", *(f"    {quoted(name)}: {text}," for name, text in entries.items()), f"}}{after}"]
+    items = [f"{quoted(name)}: {text}" for name, text in entries.items()]
+    return line if len(line := f"{{{', '.join(items)}}}") <= 100 else "{\n    " + ",\n    ".join(items) + ",\n}"
 
 
-class _Emitter:
-    def __init__(self, unit: Unit, flavor: Flavor, has_shards: bool) -> None:
-        self.unit = unit
-        self.is_jax = flavor == "jax"
+class Emitter:
+    def __init__(self, unit: Unit, flavor: Flavor, has_shards: bool = False) -> None:
+        self.unit, self.flavor = unit, flavor
         totals = {gather: f"model.totals[{index}]" for index, gather in enumerate(unit.gathers)}
-        self.printer = Printer("jnp" if self.is_jax else "np", unit.labels, totals, has_shards=has_shards)
-        self.functions: list[Function] = []
+        self.printer = Printer("jnp" if flavor == "jax" else "np", unit.labels, totals, has_shards=has_shards)
+        self.functions: list[str] = []
 
-    def source(self, standalone: Mapping[str, Any]) -> str:
-        unit = self.unit
-        variants = list(map(self._variant, unit.variants, suffixes(unit)))
+    def emit(self) -> Emitted:
+        unit, flavor, xp = self.unit, self.flavor, self.printer.xp
+        variants = "".join(f"    {entry},\n" for entry in map(self._variant, unit.variants, suffixes(unit)))
         self._decision()
-        functions = [*self.functions, *standalone.get("functions", ())]
-        dtypes = {operand.dtype for variant in unit.variants for operand in variant.stores}
-        dtypes |= {variant.matmul_dtype for variant in unit.variants if variant.has_products}
         combines = [gather.attribute.combine for gather in unit.gathers]
-        return render(
-            "module.py.j2",
-            name=ascii_identifier(unit.name),
-            jax=self.is_jax,
-            xp=self.printer.xp,
-            functions=functions,
-            variants=variants,
-            gathers=[(_COMBINERS[combine], literal(IDENTITIES[combine])) for combine in combines],
-            accesses={variant.access for variant in variants} - {Access.DENSE.value},
-            calls={call for function in functions for line in function.lines for call in _CALL.findall(line)},
-            has_bfloat16="bfloat16" in dtypes,
-            has_shards=self.printer.has_shards,
-            block=BLOCK,
-            padding_id=PADDING_ID,
-            standalone=standalone,
-        )
+        gathers = ", ".join(f"({xp}.{_COMBINERS[combine]}, {literal(IDENTITIES[combine])})" for combine in combines)
+        rule = "JaxRule" if flavor == "jax" else "NumPyRule"
+        table = f"VARIANTS = [\n{variants}]\nRULE = {rule}(VARIANTS, decide, gathers=[{gathers}])"
+        is_dense = all(variant.access is Access.DENSE for variant in unit.variants)
+        modules = ["core", f"{flavor}_dense", *([] if is_dense else ["sparse", f"{flavor}_sparse"])]
+        return Emitted(self.functions, table, modules, self.printer.used | {rule, xp, "np", "f32", "f64", "u32"})
 
-    def _variant(self, program: Program, suffix: str) -> VariantEntry:
+    def _variant(self, program: Program, suffix: str) -> str:
+        in_blocks = self.flavor == "numpy" and program.access is Access.SCATTERED and not program.has_products
         printer = replace(
             self.printer,
             labels=program.labels,
             dtype=program.dtype,
             matmul_dtype=program.matmul_dtype,
             has_matrices=program.is_tiled or program.has_products,
-            has_padding=self.is_jax and program.access.is_lazy,
+            has_padding=self.flavor == "jax" and program.access.is_lazy,
+            has_ids=program.access.is_lazy or in_blocks,
+            has_repeats=program.access is Access.REPEATED,
         )
+        dtypes = [program.has_products and program.matmul_dtype, *(operand.dtype for operand in program.stores)]
+        if self.flavor == "numpy" and "bfloat16" in dtypes:
+            printer.use("ml_dtypes")
 
         def define(name: str, doc: str, lines: list[str]) -> str:
-            if any("*batch" in line for line in lines):
-                lines = ["*batch, rows, columns = matrices(tensor)", *lines]
-            self.functions.append(Function(name + suffix, "tensor, model", doc, lines))
+            if "batch" in printer.used:  # which each function defines for itself
+                printer.used.remove("batch")
+                lines = ["*batch, rows, columns = (1, 1)[len(tensor.view):] + tensor.view", *lines]
+            self.functions.append(function_text(f"{name}{suffix}(tensor, model)", doc, lines))
             return name + suffix
 
-        across_rows = "None"
-        if not self.is_jax and program.access is Access.SCATTERED and not program.has_products:
+        if in_blocks:
             reductions = [x for x in find(program.roots, REDUCTIONS) if x.attribute & ~x.level & ROW_AXIS]
-            entries = []
             for index, node in enumerate(reductions):
                 lines, (result,) = printer.body([node])
                 doc = "One block's part of a reduction across the table's rows."
-                name = define(f"across_rows_{index}", doc, [*lines, f"return {result}"])
-                entries.append(f"(np.{_COMBINERS[REDUCTIONS[node.op]]}, {name})")
-                printer = replace(printer, given={**printer.given, node: f"across_rows(tensor, model, {index})"})
-            across_rows = f"[{', '.join(entries)}]"
+                name = define(f"_across_rows_{index}", doc, [*lines, f"return {result}"])
+                total = f"tensor.sums.total(np.{_COMBINERS[REDUCTIONS[node.op]]}, {name}, model)"
+                printer = replace(printer, given={**printer.given, node: total})
 
         def share(index: int, gather: Node) -> str:
             if gather not in program.contributions:
@@ -151,21 +132,21 @@ class _Emitter:
             update_batch = define("update_batch", doc, _storing(printer, once, sums))
             printer = replace(printer, given={**printer.given, **{x: f"tensor.sums[{i}]" for i, x in enumerate(sums)}})
         update = define("update", "The tensor's new weights and state.", _storing(printer, stores))
-        by_row = [quoted(o.name) for o in program.operands if o.level & ROW_AXIS and o.role in ("state", "input")]
-        return VariantEntry(update, shares, program.access.value, by_row, update_batch, across_rows)
+        fields = [update, f"[{', '.join(shares)}]"]
+        if program.access is not Access.DENSE:
+            by_row = [o.name for o in program.operands if o.level & ROW_AXIS and o.role in ("state", "input")]
+            fields += [literal(("param", *by_row)), str(PADDING_ID), update_batch, str("repeated" in printer.used)]
+        kind = "ScatteredInBlocks" if in_blocks else program.access.value.title()
+        return f"{printer.use(kind)}({', '.join(fields)})"
 
     def _decision(self) -> None:
         unit = self.unit
         lines, (applied, *results) = self.printer.body(unit.model_roots)
         reports = dict(zip(unit.reports, (f"f64({text})" for text in results), strict=False))
         stores = dict(zip((operand.name for operand in unit.stores), results[len(reports) :], strict=True))
-        lines += dict_lines(stores, f"return {applied}, {_flat(reports)}, ")
+        lines.append(f"return {applied}, {dict_text(reports)}, {dict_text(stores)}")
         doc = "Whether the step applies, what it reports, and the model's new state."
-        self.functions.append(Function("decide", "model", doc, lines))
-
-
-def _flat(entries: Mapping[str, str]) -> str:
-    return f"{{{', '.join(f'{quoted(name)}: {text}' for name, text in entries.items())}}}"
+        self.functions.append(function_text("decide(model)", doc, lines))
 
 
 def _storing(printer: Printer, stores: Mapping[Operand, Node], sums: Sequence[Node] | None = None) -> list[str]:
@@ -173,4 +154,5 @@ def _storing(printer: Printer, stores: Mapping[Operand, Node], sums: Sequence[No
     entries = {
         o.name: printer.stored(o, value, text) for (o, value), text in zip(stores.items(), results, strict=False)
     }
-    return lines + dict_lines(entries, after="" if sums is None else f", [{', '.join(results[len(stores) :])}]")
+    totals = "" if sums is None else f", [{', '.join(results[len(stores) :])}]"
+    return [*lines, f"return {dict_text(entries)}{totals}"]

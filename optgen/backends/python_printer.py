@@ -1,7 +1,7 @@
 """Prints IR as the body of a Python function over whole arrays, for NumPy or for jax.numpy.
 
 Every value is an array with exactly the shape of its level, so that broadcasting does the rest. The helpers that the
-printed code calls are in `templates/helpers.py.j2`.
+printed code calls are in `support/`, and the printer records which.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from optgen.ir.node import (
     find,
     in_order,
 )
-from optgen.ir.ops import IDENTITIES, OPS, REDUCTIONS, Type
+from optgen.ir.ops import BLOCK, IDENTITIES, OPS, REDUCTIONS, Type
 
 Binds = IntEnum("Binds", "COMPARISON OR XOR AND SHIFT SUM PRODUCT UNARY POWER ATOM")
 
@@ -69,14 +69,14 @@ SPELLINGS: dict[str, Code] = {
     "from_bits": Code("{real}({})"),
     "to_bits": Code("u32({})"),
     "seldom": Code("u32({})"),
-    "pattern": Code("pattern({})"),
-    "from_pattern": Code("from_pattern({})"),
+    "pattern": Code("f32({}).view(u32)"),
+    "from_pattern": Code("u32({}).view(f32)"),
 }
 
 _CASTS = {"float32": "f32", "float64": "f64"}
 _MODULE_NAMES = """math np jnp computed_once f32 f64 u32 tensor model batch rows columns shape name hypers axis_length
-matrices named pattern from_pattern positions block_max per_element per_block product sum_of sum_squares_of amax_of
-amin_of touched is_known across_rows rounded maximum minimum across_shards"""
+named positions repeated block_max product sum_of sum_squares_of amax_of amin_of touched rounded keeping_nan
+whole_shape shard_of across_shards"""
 RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_MODULE_NAMES.split()])
 _WIDEST = 7  # names and numbers in one expression, past which a part of it gets a line of its own
 
@@ -87,12 +87,12 @@ def quoted(text: str) -> str:
 
 
 def literal(value: object) -> str:
-    """Python for a setting's plain value."""
+    """Python for a setting's value. A schedule or an array cannot be written down, and becomes `...`."""
     if isinstance(value, tuple):
         return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
     if isinstance(value, float) and not math.isfinite(value):
         return f"{'-' * (value < 0)}np.{abs(value)}"
-    return quoted(value) if isinstance(value, str) else repr(value)
+    return quoted(value) if isinstance(value, str) else repr(value) if isinstance(value, int | float | None) else "..."
 
 
 def is_fine(level: Level) -> bool:
@@ -129,9 +129,16 @@ class Printer:
     matmul_dtype: str = "float64"
     has_matrices: bool = False  # whether arrays are seen as (*batch, rows, columns)
     has_padding: bool = False  # whether some rows are only there to keep shapes static
+    has_ids: bool = False  # whether the arrays hold only the rows `tensor.ids`
+    has_repeats: bool = False  # whether an id may come more than once
     has_shards: bool = False  # whether an array may be one shard of its tensor, under shard_map
     on_host: bool = False  # whether the function takes `shape`, `name` and `hypers` in place of a tensor
     extremes: frozenset[Node] = frozenset()  # those that need a spelling of their own to keep a NaN
+    used: set[str] = field(default_factory=set)  # the names that the printed code needs from outside its function
+
+    def use(self, name: str) -> str:
+        self.used.add(name)
+        return name
 
     def body(self, roots: Sequence[Node]) -> Body:
         """Statements, and an expression for each root."""
@@ -147,7 +154,7 @@ class Printer:
         lines = []
         for index, node in enumerate(statements):
             text = self._definition(node, variables).text
-            text = f"computed_once({text})" if node in split else text
+            text = f"{self.use('computed_once')}({text})" if node in split else text
             # As in the spec, a name passes to its next value once the earlier one is no longer read.
             wanted = self._wanted_name(node)
             earlier = holders.setdefault(wanted, [])
@@ -166,7 +173,7 @@ class Printer:
         if value.level.within(Level.TENSOR):
             return text
         text = self._spread(text, value.level, operand.level)
-        return f"per_block({text})" if operand.block > 1 else text
+        return f"({text}).reshape(tensor.param.size // {BLOCK}, {BLOCK})[:, 0]" if operand.block > 1 else text
 
     def _arguments(self, node: Node) -> tuple[Node, ...]:
         return () if node in self.given else node.arguments
@@ -237,23 +244,34 @@ class Printer:
             path = "".join(f"[{index}]" for index in node.attribute.path)
             return f"{self._cast(node.level)}({owner}hypers[{quoted(node.attribute.name)}]{path})"
         if node.op == "named":
-            return f"named(name, [{', '.join(map(quoted, node.attribute))}])"
+            return f"{self.use('named')}(name, [{', '.join(map(quoted, node.attribute))}])"
         if node.op == "position":
-            return self._shaped(f"positions(tensor, {node.attribute})", node.level)
+            return self._shaped(self._positions(node.attribute), node.level)
         if node.op == "load":
             return self._load(node.attribute, owner)
         kind, axis = node.attribute
-        shape = "tensor.whole_shape" if self.has_shards else f"{owner}shape"
         if kind == "extent":
-            return f"{self._cast(node.level)}(axis_length({shape}, {axis}))"
-        facts = {"ndim": f"len({shape})", "numel": f"math.prod({shape})", "index": "tensor.index"}
-        return f"{self._cast(node.level)}({facts[kind]})"
+            text = f"{self.use('axis_length')}({self._whole_shape()}, {axis})"
+        elif kind == "numel":
+            text = f"{self.use('math')}.prod({self._whole_shape()})"
+        else:
+            text = f"len({self._whole_shape()})" if kind == "ndim" else "tensor.index"
+        return f"{self._cast(node.level)}({text})"
+
+    def _whole_shape(self) -> str:
+        return f"{self.use('whole_shape')}(tensor)" if self.has_shards else "shape" if self.on_host else "tensor.shape"
+
+    def _positions(self, half: int) -> str:
+        ids = ", tensor.ids" if self.has_ids else ""
+        shard = f", shard={self.use('shard_of')}(tensor)" if self.has_shards else ""
+        text = f"{self.use('positions')}({self.xp}, tensor, {half}, {self._whole_shape()}{ids}{shard})"
+        return f"{self.use('repeated')}({text}, tensor)" if half and self.has_repeats else text
 
     def _load(self, operand: Operand, owner: str) -> str:
         holder = {"state": "state", "input": "inputs"}.get(operand.role)
         text = f"{owner}{holder}[{quoted(operand.name)}]" if holder else f"tensor.{operand.role}"
         if operand.block > 1:
-            text = f"per_element({text}, tensor)"
+            text = f"{text}.repeat({BLOCK}, axis=1).reshape(tensor.param.shape)"
         cast = "u32" if operand.type is Type.BITS else self._cast(operand.level)
         return f"{cast}({self._shaped(text, operand.level)})"
 
@@ -262,7 +280,7 @@ class Printer:
             return "tensor.param.shape"
         down = "rows" if level & ROW_AXIS else "columns" if level & DOWN else "1"
         across = "columns" if level & COLUMN_AXIS else "rows" if level & ACROSS else "1"
-        return f"(*batch, {down}, {across})"
+        return f"(*{self.use('batch')}, {down}, {across})"
 
     def _shaped(self, text: str, level: Level) -> str:
         return f"{text}.reshape{self._shape(level)}" if self.has_matrices and not level.within(Level.TENSOR) else text
@@ -284,7 +302,8 @@ class Printer:
         else:
             texts = [argument.within(binds + index) for index, argument in enumerate(arguments)]
         text = pattern.format(*texts, xp=self.xp, real=real)
-        text = text.removeprefix("jnp.") if node in self.extremes else text
+        if node in self.extremes:
+            text = f"{self.use('keeping_nan')}({text.replace('(', ', ', 1)}"
         is_untyped = node.op == "select" and all(side.op == "const" for side in node.arguments[1:])
         is_narrower = node.op == "from_pattern" and self._dtype(node.level) != "float32"
         return Code(f"{real}({text})") if is_untyped or is_narrower else Code(text, binds)
@@ -298,21 +317,22 @@ class Printer:
         if node.op in REDUCTIONS:
             reduced = node.attribute & ~node.level
             if self.has_padding and reduced & ROW_AXIS:
-                x = f"touched({x}, tensor, {literal(IDENTITIES[REDUCTIONS[node.op]])})"
+                x = f"{self.use('touched')}({x}, tensor, {literal(IDENTITIES[REDUCTIONS[node.op]])})"
             axes = tuple(axis for axis, bits in ((-2, DOWN), (-1, ACROSS)) if reduced & bits)
             axis = "" if node.level == Level.TENSOR else f", axis={axes[0] if len(axes) == 1 else axes}"
-            text = f"{node.op}_of({x}{axis})"
+            text = f"{self.use(f'{node.op}_of')}({x}{axis})"
             if not self.has_shards:
                 return text
             crossed = {"batch": BATCH_AXIS, "rows": ROW_AXIS | ROWS_ACROSS, "columns": COLUMN_AXIS | COLUMNS_DOWN}
             kinds = tuple(kind for kind, bits in crossed.items() if reduced & bits)
-            return f"across_shards({text}, tensor, {quoted(REDUCTIONS[node.op])}, {literal(kinds)})"
+            return f"{self.use('across_shards')}({text}, tensor, {quoted(REDUCTIONS[node.op])}, {literal(kinds)})"
         if node.op == "matmul":
-            return f"{self._cast(node.level)}(product({x}, {others[0]}, {quoted(self.matmul_dtype)}))"
+            return f"{self._cast(node.level)}({self.use('product')}({x}, {others[0]}, {quoted(self.matmul_dtype)}))"
         if node.op == "rounded":
-            return f"{self._cast(node.level)}(rounded({self._cast(node.level)}({x}), {quoted(self.matmul_dtype)}))"
+            cast = self._cast(node.level)
+            return f"{cast}({self.use('rounded')}({cast}({x}), {quoted(self.matmul_dtype)}))"
         if node.op == "block_max":
-            return f"block_max({x})"
+            return f"{self.use('block_max')}({x}, {BLOCK})"
         if node.arguments[0].op == "const" or self._dtype(node.arguments[0].level) != self._dtype(node.level):
             x = f"{self._cast(node.level)}({x})"
         return f"{self.xp}.matrix_transpose({x})" if node.op == "transpose" else f"{self.xp}.asarray({x})"

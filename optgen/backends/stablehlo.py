@@ -15,8 +15,9 @@ from jax.interpreters import mlir
 
 from optgen.backends.placeholders import keeping_edits
 from optgen.backends.python import export_storage
-from optgen.backends.python_module import load_module
+from optgen.backends.python_module import load_rule
 from optgen.backends.render import ascii_identifier
+from optgen.backends.support.core import Tensor
 from optgen.compiler import optimize, specialize, working_dtype
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
@@ -96,17 +97,15 @@ def export_step(
     programs = [_program(spec, values, shape, dtype) for shape in symbolic]
     views = list(map(_view, programs, symbolic))
     unit = link(tuple(programs))
-    module = load_module(unit, "jax")
+    rule = load_rule(unit, "jax")
 
     def step(given: dict[str, Any]) -> dict[str, Any]:
         hypers = given["hypers"] | {SEED.name: seed_word(check_runtime_settings(values).seed)}
         tensors = []
         for index, (grad, arrays, view) in enumerate(zip(given["grads"], given["tensors"], views, strict=True)):
-            state, inputs = dict(arrays), given["inputs"][index]
-            tensors.append(
-                module.Tensor(index, index, grad.shape, view, state.pop("param"), grad, state, hypers, inputs)
-            )
-        results = module.run(tensors, hypers, given["model"])
+            variant, state, inputs = rule.variants[index], dict(arrays), given["inputs"][index]
+            tensors.append(Tensor(variant, index, grad.shape, view, state.pop("param"), grad, state, hypers, inputs))
+        results = rule.run(tensors, hypers, given["model"])
         return dict(zip(("tensors", "model", "applied", "reports"), results, strict=True))
 
     def struct(shape: Shape, dtype: str) -> Any:

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optgen.backends.python_module import load_module
+from optgen.backends.python_module import load_rule
+from optgen.backends.support.core import Tensor
 from optgen.errors import ArrayError
 from optgen.ir.program import STEP
 from optgen.optax.derivatives import differentiated_as
@@ -119,19 +120,18 @@ def _run(plan: Plan, held: Held, given: Given, platform: str | None = None) -> t
     """The new arrays, and whether the step applied."""
     if plan.unit is None:
         return held, True
-    has_shards = any(member.mesh_axes for member in plan.members)
-    module = load_module(plan.unit, "jax", has_shards)
+    rule = load_rule(plan.unit, "jax", any(member.mesh_axes for member in plan.members))
     tensors = []
-    for index, variant, view, own, shared, mesh_axes in plan.members:
+    for index, number, view, own, shared, mesh_axes in plan.members:
         param = held.params[index]
         state = {operand.name: held.states[index][operand.name] for operand, _ in own}
         state |= {operand.name: held.model[operand.name] for operand in shared}
-        stores = plan.unit.variants[variant].stores
+        stores = plan.unit.variants[number].stores
         state |= {operand.name: jnp.zeros_like(param, operand.dtype) for operand in stores if operand.name == DELTA}
         grad, inputs = given.grads[index], given.inputs[index]
-        fields = (variant, index, param.shape, view, param, grad, state, given.hypers, inputs)
-        tensors.append(module.Tensor(*fields, mesh_axes) if has_shards else module.Tensor(*fields))
-    run: Any = module.run if platform is None else functools.partial(ffi.run, platform, plan.bound.members)
+        variant = rule.variants[number]
+        tensors.append(Tensor(variant, index, param.shape, view, param, grad, state, given.hypers, inputs, mesh_axes))
+    run: Any = rule.run if platform is None else functools.partial(ffi.run, platform, plan.bound.members)
     results, model, applied, reports = run(tensors, given.hypers, held.model)
     params, states = list(held.params), list(held.states)
     for member, arrays in zip(plan.members, results, strict=True):

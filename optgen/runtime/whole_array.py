@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from optgen.backends.python_module import Flavor, load_module
+from optgen.backends.python_module import Flavor, load_rule
+from optgen.backends.support.core import Tensor
 from optgen.compiler import optimize
 from optgen.errors import ArrayError, BackendError, SettingError
 from optgen.ir.link import link
@@ -80,7 +81,7 @@ class WholeArrayRunner(ABC):
         self.library, self.members, self.model_state = library, members, model_state
         programs = list(dict.fromkeys(member.program for member in members))
         self.unit = link(tuple(map(optimize, programs) if self.flavor == "jax" else programs))
-        self.module = load_module(self.unit, self.flavor)
+        self.rule = load_rule(self.unit, self.flavor)
         self._variants = {program: index for index, program in enumerate(programs)}
         self._hypers = [hypers_read(variant.roots, Level.TENSOR) for variant in self.unit.variants]
         self._model_hypers = hypers_read(self.unit.roots, Level.MODEL)
@@ -88,7 +89,7 @@ class WholeArrayRunner(ABC):
         self._last_updated: Any = False
 
     @abstractmethod
-    def run(self, members: Sequence[Member], tensors: list[Any], hypers: Any, state: dict[str, Any]) -> Outcome: ...
+    def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: dict[str, Any]) -> Outcome: ...
 
     def __call__(self, call: Call) -> Outcome:
         members = [member for member in self.members if call.grads.items[member.position] is not None]
@@ -114,10 +115,10 @@ class WholeArrayRunner(ABC):
     def _view(self, array: Array) -> Array:
         return self.library.to_numpy(array) if self.library.is_mutable else array
 
-    def _tensor(self, member: Member, call: Call) -> Any:
+    def _tensor(self, member: Member, call: Call) -> Tensor:
         variant, tensor, grad = self._variants[member.program], member.tensor, call.grads.items[member.position]
-        return self.module.Tensor(
-            variant,
+        return Tensor(
+            self.rule.variants[variant],
             tensor.index,
             member.binding.param.shape,
             member.binding.viewed,
@@ -132,5 +133,5 @@ class WholeArrayRunner(ABC):
 class NumPyRunner(WholeArrayRunner):
     flavor = "numpy"
 
-    def run(self, members: Sequence[Member], tensors: list[Any], hypers: Any, state: dict[str, Any]) -> Outcome:
-        return self.host_outcome(*self.module.run(tensors, hypers, state))
+    def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: dict[str, Any]) -> Outcome:
+        return self.host_outcome(*self.rule.run(tensors, hypers, state))

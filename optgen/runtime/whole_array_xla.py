@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optgen.backends.support.core import Tensor
+from optgen.backends.support.jax_dense import JaxRule
 from optgen.ir.program import Access
 from optgen.rows import PADDING_ID, Rows
 from optgen.runtime.gradients import RowsSignature
@@ -21,15 +22,15 @@ from optgen.runtime.whole_array import WholeArrayRunner
 
 
 @functools.lru_cache(maxsize=128)
-def jitted(module: types.ModuleType) -> Callable[..., Any]:
-    return jax.jit(module.run)
+def jitted(rule: JaxRule) -> Callable[..., Any]:
+    return jax.jit(rule.run)
 
 
 def _placed_like(new: Any, old: Any) -> Any:
     return new if len(old.devices()) == 1 or new.sharding == old.sharding else jax.device_put(new, old.sharding)
 
 
-def _padded(member: Member, tensor: Any) -> Any:
+def _padded(member: Member, tensor: Tensor) -> Tensor:
     """A sparse gradient grows to the plan's capacity, with padding ids, so that batch sizes share a trace."""
     if member.program.access is Access.DENSE or not isinstance(signature := member.binding.grad, RowsSignature):
         return tensor
@@ -44,10 +45,10 @@ def _padded(member: Member, tensor: Any) -> Any:
 class XlaRunner(WholeArrayRunner):
     flavor = "jax"
 
-    def run(self, members: Sequence[Member], tensors: list[Any], hypers: Any, state: dict[str, Any]) -> Outcome:
+    def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: dict[str, Any]) -> Outcome:
         before = [tensor.arrays for tensor in tensors], state
         with jax.enable_x64(True):
-            *after, applied, reports = jitted(self.module)(list(map(_padded, members, tensors)), hypers, state)
+            *after, applied, reports = jitted(self.rule)(list(map(_padded, members, tensors)), hypers, state)
             if self.library.is_mutable:
                 # XLA may be reading these very buffers until it has finished.
                 results = [array.block_until_ready() for array in jax.tree.leaves(after)]

@@ -10,7 +10,7 @@ import torch
 
 import optgen
 from optgen import Rows
-from optgen.backends.python_module import load_module
+from optgen.backends.support import core
 from optgen.runtime.engine import Engine
 from optgen.runtime.tensor import Shard, Tensor
 from tests.support.whole_array import EVERYTHING, assert_same_run, draw, optimizer, spec_of
@@ -199,15 +199,12 @@ def test_a_lazy_numpy_step_needs_no_memory_of_the_table_s_size():
     assert peak < 100_000
 
 
-@pytest.mark.parametrize("flavor", ["numpy", "jax"])
-def test_positions_go_past_32_bits(flavor):
-    opt = optimizer("param += uniform()", [np.zeros((1, 3), "f4")], "numpy", lazy=True)
-    opt.step([Rows(np.array([0]), np.zeros((1, 3), "f4"))])
-    module = load_module(opt._engine._planner._plans[0].runner.unit, flavor)
-    row = 2**31 + 5
-    tensor = module.Tensor(0, 0, (2**32 - 1, 3), (), np.zeros((1, 3)), None, {}, {}, {}, ids=np.array([row]))
+@pytest.mark.parametrize("xp", [np, jax.numpy])
+def test_positions_go_past_32_bits(xp):
+    row, shape = 2**31 + 5, (2**32 - 1, 3)
+    tensor = core.Tensor(None, 0, shape, (), np.zeros((1, 3)), None, {}, {}, {})
     with jax.enable_x64(True):
-        low, high = (np.asarray(module.positions(tensor, half), np.int64) for half in (0, 1))
+        low, high = (np.int64(core.positions(xp, tensor, half, shape, np.array([row]))) for half in (0, 1))
     assert (high << 32 | low).tolist() == [[3 * row, 3 * row + 1, 3 * row + 2]]
 
 

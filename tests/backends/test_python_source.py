@@ -178,3 +178,16 @@ def test_a_standalone_module_does_not_truncate_state_that_was_set_to_integers(fl
     _, state = (jax.jit(module.step) if flavor == "jax" else module.step)(params, params, state)
     (own,) = state["tensors"]
     assert [*own["element"], own["tensor"], state["model"]["model"]] == [1.5] * 4
+
+
+@flavors
+@pytest.mark.parametrize("number", [1, True, 1.0, np.int8(1), np.float16(1)])
+def test_a_scalar_state_may_be_set_to_any_kind_of_number(flavor, number):
+    module = execute(export_module(spec_of("state total = 0 per tensor\ntotal += 2**-20\nparam -= grad"), flavor, {}))
+    params = [np.ones(2, "f4")]
+    state = module.init(params)
+    dtypes = jax.tree.map(lambda x: x.dtype, state["tensors"])
+    state["tensors"][0] = {"total": number, "step": 3}
+    tensors = module.step(params, params, state)[1]["tensors"]
+    assert tensors == [{"total": 1 + 2**-20, "step": 4}]
+    assert jax.tree.map(lambda x: x.dtype, tensors) == dtypes

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from optgen.backends import python_module
+from optgen.backends.bundle import bundle
 from optgen.check import check_spec, replay
 from optgen.check.arrays import draw_values
 from optgen.check.case import Case, Tensor, decode, encode
@@ -33,11 +34,17 @@ EMITTERS = {
 MISPLACED_EPS = (r"\(((?:\w+\.)?sqrt)\((total\w*)\) \+ (\S*eps\S*)\)", r"\1(\2 + \3)")
 
 
+def self_contained(unit, flavor, has_shards):
+    """The module with its own copy of the support code, where a bug reaches no other test."""
+    functions, table, modules, used = python_module.Emitter(unit, flavor, has_shards).emit()
+    return "\n\n".join([*bundle([*modules, f"{flavor}_standalone"], used), *functions, table])
+
+
 @pytest.fixture
 def plant(monkeypatch):
     def plant(backend, pattern, replacement):
         module, name = EMITTERS["xla" if backend == "optax" else backend]
-        emit = getattr(module, name)
+        emit = self_contained if module is python_module else getattr(module, name)
 
         def emit_with_bug(*arguments):
             source = emit(*arguments)
@@ -130,13 +137,13 @@ def test_a_second_chunk_that_never_runs_is_shrunk_to_its_first_element(plant):
 
 def test_a_write_past_the_end(plant):
     overrun = "np.lib.stride_tricks.as_strided(tensors[0].param, (4,))[3] = 1"
-    plant("numpy", r"    if applied:", f"    {overrun}\n    if applied:")
+    plant("numpy", r"    if applied:", f"    {overrun}\n        if applied:")
     text = replayed(Case((Tensor((3,)),)))
     assert re.search(r"the memory around layer0.weight\[\d+\] must not change, but went from 7.0 to 1.0", text)
 
 
 def test_a_gradient_used_as_scratch(plant):
-    plant("numpy", r"    return bool\(applied\)", "    tensors[0].grad[...] *= -1\n    return bool(applied)")
+    plant("numpy", r"    return bool\(applied\)", "    tensors[0].grad[...] *= -1\n        return bool(applied)")
     assert "the buffer of layer0.weight's grad" in replayed(Case((Tensor((3,)),)))
 
 
@@ -158,7 +165,7 @@ def test_a_wrong_report(plant):
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_repeated_ids_that_are_not_summed(plant, lazy):
-    plant("numpy", r"np\.add\.at\(summed, slots, f64\(values\)\)", "summed[slots] = values")
+    plant("numpy", r"np\.add\.at\(summed, slots, np\.float64\(values\)\)", "summed[slots] = values")
     assert "'s total[" in replayed(Case((Tensor((3, 2), id_dtype="int64"),), {"lazy": lazy}))
 
 
@@ -225,14 +232,14 @@ def test_a_maximum_that_drops_a_nan(plant):
 
 
 def test_repeats_of_an_id_that_share_their_noise(plant):
-    plant("numpy", r"u32\(tensor\.repeats\)", "u32(0 * tensor.repeats)")
+    plant("numpy", r"part\.repeats\.astype", "(0 * part.repeats).astype")
     case = Case((Tensor((2, 8), id_dtype="int32"),), {"lazy": True, "use_gradient_accumulation": False})
     assert "'s param[" in replayed(case, rule("param -= grad + uniform()"))
 
 
 @pytest.mark.parametrize(("noise", "way"), [("0x8000", "to the nearer"), ("0", "outwards")])
 def test_stochastic_rounding_that_is_biased(plant, noise, way):
-    plant("numpy", r"(pattern\(np\.where\(param == param, param, np\.nan\)\)) \+ .*", rf"\1 + u32({noise})")
+    plant("numpy", r"(np\.where\(param == param, param, np\.nan\)\)\.view\(u32\)) \+ .*", rf"\1 + u32({noise})")
     text = replayed(Case((Tensor((1000,), dtype="bfloat16"),)), rule("param -= grad"))
     assert "'s param is rounded with a bias" in text and way in text
 

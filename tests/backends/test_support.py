@@ -1,0 +1,72 @@
+"""The fixed code in optgen/backends/support, and what the exports copy of it."""
+
+import builtins
+import dis
+import importlib
+import re
+import types
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from optgen.backends import support
+from optgen.backends.bundle import statements
+from optgen.backends.python import export_module
+from optgen.backends.python_module import Emitter, execute
+from optgen.backends.python_printer import RESERVED
+from optgen.language.resolve import load_spec
+from tests.support.whole_array import EVERYTHING, draw, optimizer, spec_of
+
+flavors = pytest.mark.parametrize("flavor", ["numpy", "jax"])
+MODULES = [path.stem for path in Path(support.__file__).parent.glob("[!_]*.py")]
+
+
+def globals_read(code):
+    names = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    return names.union(*(globals_read(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_a_support_module_imports_nothing_of_optgen(module):
+    importlib.import_module(f"{support.__name__}.{module}")
+    assert "optgen" not in {each.module.split(".")[0] for each in statements(module)}
+
+
+@pytest.mark.parametrize("other", ["numpy", "jax"])
+def test_the_modules_of_one_library_can_share_a_file(other):
+    own = [each for module in MODULES if not module.startswith(other) for each in statements(module)]
+    counts = Counter(name for each in own if not each.module for name in each.defines)
+    emitted = r"init|step|decide|(update|update_batch|fit|share)(_\d+)*|HYPERS|OPTIONS|VARIANTS|RULE|STANDALONE"
+    assert not [name for name, count in counts.items() if count > 1 or re.fullmatch(emitted, name)]
+
+
+@flavors
+@pytest.mark.parametrize("name", ["everything", "muon_adamw", "adafactor", "prodigy"])
+def test_an_export_defines_every_name_that_it_reads(flavor, name):
+    spec = spec_of(EVERYTHING) if name == "everything" else load_spec(name)
+    source = export_module(spec, flavor, {"max_grad_norm": 1.0}, "bfloat16")
+    assert globals_read(compile(source, name, "exec")) <= {*vars(execute(source)), *vars(builtins)}
+
+
+@flavors
+def test_an_export_holds_only_what_its_rule_needs(flavor):
+    plain, clipped = (vars(execute(export_module(load_spec("adamw"), flavor, x))) for x in ({}, {"max_grad_norm": 1}))
+    assert "sum_squares_of" in clipped
+    assert not {"sum_of", "math", "ml_dtypes"} & plain.keys()
+    assert not {"Part", "restricted", "product", "positions", "across_shards"} & clipped.keys()
+
+
+@flavors
+def test_text_that_looks_like_a_call_picks_no_helper(flavor):
+    spec = spec_of('hyper lr = 1\nrequire lr > 0, "product(*batch) is too small"\nparam -= lr * grad')
+    assert "def product(" not in export_module(spec, flavor, {})
+
+
+@flavors
+def test_no_variable_can_hide_a_helper(flavor):
+    opt = optimizer(EVERYTHING, draw([(2, 64)], 0), "numpy", state_dtype="int8")
+    opt.step(draw([(2, 64)], 1))
+    emitter = Emitter(opt._engine._planner._plans[0].runner.unit, flavor, has_shards=flavor == "jax")
+    assert {"positions", "block_max"} <= emitter.emit().used
+    assert emitter.printer.used - {"Dense"} <= RESERVED

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from optgen.backends.native import geometry
 from optgen.backends.native.expressions import C_TYPES
 from optgen.backends.native.folds import FoldCode, fold_code
+from optgen.backends.native.headers import constants_for, header, headers_for
 from optgen.backends.native.occupancy import MOST_RESIDENT_BLOCKS
 from optgen.backends.native.sweeps import SweepCode, sweep_code
 from optgen.backends.native.tables import LAUNCH, ROWS_VALID, Tables, tables_of
@@ -21,9 +22,7 @@ from optgen.ir.ops import BLOCK
 from optgen.ir.printer import describe_leaf, format_condition
 from optgen.ir.program import Access
 from optgen.ir.schedule import AllReduce, Chain, Fold, Pass, Schedule, schedule
-from optgen.rows import PADDING_ID
 
-SORT_TILE = 2048  # ids that one CUDA block ranks
 UPLOAD_WORDS = (496, 4088)  # what fits in a kernel's arguments: small, and as large as CUDA 12.1 allows
 
 
@@ -75,7 +74,8 @@ def _emit(template: str, schedule: Schedule, note: str, is_cuda: bool) -> str:
             is_chain = isinstance(each, Chain)
             work[variant] = [code(name + f"Link{k}" * is_chain, variant, link) for k, link in enumerate(each.links)]
         passes.append(_PassCode(stage.level.name, work))
-    operands = [operand for program in unit.variants for operand in program.operands]
+    is_sparse, has_blocks = tables.is_sparse, any(map(geometry.has_blocks, unit.variants))
+    has_tiles = any(walk.is_tiled for walk in walks)
     return render(
         template,
         name=ascii_identifier(unit.name),
@@ -89,9 +89,10 @@ def _emit(template: str, schedule: Schedule, note: str, is_cuda: bool) -> str:
         array_count=tables.arrays_per_tensor,
         rows_valid=tables.hyper_names.get(ROWS_VALID),
         passes=passes,
-        has_tiles=any(walk.is_tiled for walk in walks),
-        has_blocks=any(map(geometry.has_blocks, unit.variants)),
-        has_float16=any(operand.dtype == "float16" for operand in operands),
+        header=header,
+        headers=headers_for(is_cuda, is_sparse=is_sparse, has_tiles=has_tiles, has_blocks=has_blocks),
+        constants=constants_for(is_cuda, is_sparse=is_sparse),
+        has_blocks=has_blocks,
         summed={
             variant: (C_TYPES[slots.grad.dtype], C_TYPES[program.dtype])
             for variant, (program, slots) in enumerate(zip(unit.variants, tables.variants, strict=True))
@@ -99,13 +100,10 @@ def _emit(template: str, schedule: Schedule, note: str, is_cuda: bool) -> str:
         },
         has_layouts=schedule.has_layouts,
         has_variants=len(unit.variants) > 1,
-        has_chains=any(isinstance(each, Chain) for stage in schedule.passes for each in stage.work.values()),
         local_buffers=max(len(slots.locals) for slots in tables.variants),
-        padding_id=PADDING_ID,
-        is_sparse=tables.is_sparse,
+        is_sparse=is_sparse,
         geometry=geometry,
         block=BLOCK,
-        sort_tile=SORT_TILE,
         upload_words=UPLOAD_WORDS,
     )
 

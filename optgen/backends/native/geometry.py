@@ -22,6 +22,7 @@ CPU_CHUNK = 16384
 CPU_TILE_COLUMNS = 16384  # whole rows where it can be, since memory is read fastest in order
 CPU_FOLD_ITEMS = 2048
 FAN = 16  # partial sums of repeated ids that one round of merging joins; a block of THREADS makes two rounds
+SORT_TILE = 2048  # ids that one CUDA block ranks
 MERGE_COLUMNS = 128  # that one CUDA block merges
 DIRECTORY_ROWS = 32  # rows of a table to each entry of its directory
 # The levels whose passes have chunks of their own, and the levels that fold partial results.

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from optgen.backends.native.emit import SORT_TILE, native_schedule
+from optgen.backends.native.emit import native_schedule
 from optgen.backends.native.geometry import (
     CHUNKED,
     DIRECTORY_ROWS,
     FOLDED,
+    SORT_TILE,
     THREADS,
     Geometry,
     ceil_div,

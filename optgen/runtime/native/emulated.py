@@ -12,6 +12,7 @@ import numpy as np
 
 from optgen.backends.native import geometry
 from optgen.backends.native.emit import emit_cuda
+from optgen.backends.native.headers import header
 from optgen.backends.render import render
 from optgen.errors import BackendError
 from optgen.ir.schedule import Schedule
@@ -42,7 +43,7 @@ _ONE_AT_A_TIME = threading.Lock()  # the emulator's threads and shared memory ar
 def emulator_source(kernel: str) -> str:
     signatures = re.findall(r"^KERNEL\(\d\) (\w+)\((.*?)\)", kernel, re.MULTILINE)
     kernels = {name: [parameter.split()[-2] for parameter in parameters.split(",")] for name, parameters in signatures}
-    return render("emulator.cpp.j2", source=kernel, kernels=kernels, geometry=geometry)
+    return render("emulator.cpp.j2", source=kernel, kernels=kernels, geometry=geometry, header=header)
 
 
 def build_emulator(kernel: str) -> ctypes.CDLL:

@@ -6,8 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optgen.backends.native.emit import SORT_TILE
-from optgen.backends.native.geometry import CHUNKED, DIRECTORY_ROWS, MERGE_COLUMNS, THREADS, WARP, ceil_div
+from optgen.backends.native.geometry import CHUNKED, DIRECTORY_ROWS, MERGE_COLUMNS, SORT_TILE, THREADS, WARP, ceil_div
 from optgen.ir.node import Level
 from optgen.ir.program import Access
 from optgen.ir.schedule import AllReduce, Pass

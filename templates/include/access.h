@@ -10,41 +10,25 @@ template <class real, int WIDTH> INLINE void raise_lanes(real (&lanes)[WIDTH], r
     }
 }
 
-{% if is_sparse %}
-{% include "native/rows.h.j2" %}
-
-{% endif %}
-{% if has_tiles %}
-template <class Pass>
-INLINE Place place_at(const Tensor& tensor, void* const* arrays, const Tile& tile, i64 row, i64 column, int count, int step = 1) {
-    const i64 line = tile.matrix * tensor.rows + row;
-    Place at = {line * tensor.columns + column, count, step, tile.matrix, line, tile.matrix * tensor.columns + column};
-{% if is_sparse %}
-    if (Pass::ACCESS != DENSE && count) find_gradient<Pass>(Batch(tensor, arrays), at);
-{% endif %}
-    return at;
-}
-
-{% endif %}
 // Moves on to the row's next gradient, where repeated ids are applied one by one.
 template <class Pass> INLINE bool next_occurrence(const Tensor& tensor, void* const* arrays, Place& at) {
-{% if is_sparse %}
+#if OPTGEN_SPARSE
     if (Pass::ACCESS != REPEATED) return false;
     const Batch batch(tensor, arrays);
     if (!batch.continues(at.row + ++at.occurrence)) return false;
     at.gradient = batch.given<typename Pass::Gradient>(at.row + at.occurrence) + at.column;
     return true;
-{% else %}
+#else
     return false;
-{% endif %}
+#endif
 }
 
 template <class Pass> INLINE Item item_at(const Tensor& tensor, void* const* arrays, i64 index) {
     const i64 per_matrix = items_per_matrix(tensor, Pass::LEVEL), matrix = index / per_matrix;
     Item item = {index, matrix, index - matrix * per_matrix, index};
-{% if is_sparse %}
+#if OPTGEN_SPARSE
     if (Pass::IS_LAZY) item.stored = Batch(tensor, arrays).row_of(index);
-{% endif %}
+#endif
     return item;
 }
 
@@ -59,9 +43,9 @@ INLINE double fold_parts(const Tensor& tensor, Reduction reduction, const Item& 
 // Computes every `team`th of these values of a level.
 template <class Pass> INLINE void fold_items(const Step& step, Tensor& tensor, void* const* arrays, i64 first, i64 end, int team) {
     for (i64 index = first; index < end; index += team) {
-{% if not is_cuda %}
+#if !OPTGEN_CUDA
         asm volatile("");  // Vectorised, this loop would round some values' functions differently from the others'.
-{% endif %}
+#endif
         const Item item = item_at<Pass>(tensor, arrays, index);
         double folded[Pass::SLOTS];
         FOR_REDUCTIONS(k, Pass::LEVEL) folded[k] = fold_parts(tensor, Pass::reduction(k), item, 0, 1);

@@ -43,7 +43,7 @@ template <class Gradient, class real> void merge(const Batch& batch, i64 first, 
 
 // Each tensor has arguments[0] blocks. A block makes two rounds of merging, the first with the stride arguments[1].
 inline void prepare_rows(const Step& step, const Launch& launch, i64 block) {
-    constexpr int SORT = {{ passes | length }}, SPAN = FAN * FAN;
+    constexpr int SORT = PASSES, SPAN = FAN * FAN;
     const i64 index = launch.first + block / launch.arguments[0], first = block % launch.arguments[0] * SPAN, stride = launch.arguments[1];
     const Batch batch(step.tensors[index], step.arrays + index * ARRAYS);
     if (launch.kernel == SORT) return sort_ids(step, batch);

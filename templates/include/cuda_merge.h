@@ -1,6 +1,6 @@
 // ---- Summing the gradients of repeated ids
 
-[[maybe_unused]] constexpr int MERGE_WIDTH = {{ geometry.MERGE_COLUMNS }} / WARP;
+[[maybe_unused]] constexpr int MERGE_WIDTH = MERGE_COLUMNS / WARP;
 
 // A warp adds up its lanes' terms in their order, for one strip of columns. `row` is where a term lies in `rows`.
 template <class real, class Source>

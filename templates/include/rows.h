@@ -5,9 +5,6 @@
 // starts at the run's head or at a multiple of the round's stride. So no id, however common, makes a long serial loop.
 // Padding has the key `table_rows`, so it sorts last, and belongs to no run.
 
-constexpr int FAN = {{ geometry.FAN }};
-constexpr int DIRECTORY_ROWS = {{ geometry.DIRECTORY_ROWS }};
-
 struct Batch {
     const Tensor& tensor;
     const void *values, *ids;
@@ -44,8 +41,8 @@ template <class T> INLINE void announce(volatile T* address, T value) { *address
 INLINE u32 checked_id(const Step& step, const Batch& batch, i64 index) {
     const i64 id = batch.tensor.id_bytes == 8 ? ((const i64*)batch.ids)[index] : ((const int*)batch.ids)[index];
     if (id >= 0 && id < batch.tensor.table_rows) return u32(id);
-    if (id != {{ padding_id }}) {
-        announce(step.hypers + step.group_count * HYPERS + {{ rows_valid }}, 0.0);
+    if (id != PADDING_ID) {
+        announce(step.hypers + step.group_count * HYPERS + ROWS_VALID, 0.0);
         announce(step.status, i64(1 + (&batch.tensor - step.tensors)));
     }
     return u32(batch.tensor.table_rows);
@@ -69,13 +66,6 @@ INLINE Term term_at(const Batch& batch, i64 multiple, i64 stride) {
     if (is_first || !continues) return {false, -1};
     const bool starts = multiple % FAN == 1 || batch.key(slot - stride - 1) != batch.key(slot);
     return {true, starts ? int(batch.lower_bound(slot - stride, slot, batch.key(slot))) : -1};
-}
-
-// Calls the function with a null pointer to the type of the tensor's gradient, and one to that of its sums.
-template <class Function> INLINE void with_types(const Tensor& tensor, Function function) {
-{% for variant, (gradient, real) in summed.items() %}
-    if (tensor.variant == {{ variant }}) function(({{ gradient }}*)nullptr, ({{ real }}*)nullptr);
-{% endfor %}
 }
 
 // A lazy pass has a row for each slot, and the others one for each row of the table.

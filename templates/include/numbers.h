@@ -8,17 +8,15 @@ template <class real> INLINE real from_pattern(u32 bits) { return bit_cast<float
 template <class real> INLINE real infinity() { return from_pattern<real>(0x7F800000u); }
 template <class real> INLINE real not_a_number() { return from_pattern<real>(0x7FC00000u); }
 
-{% for function in "fabs sqrt exp expm1 log log1p tanh sin cos floor ceil".split() %}
-INLINE float {{ function }}(float x) { return ::{{ function }}f(x); }
-INLINE double {{ function }}(double x) { return ::{{ function }}(x); }
-{% endfor %}
-{% for function in "atan2 pow fmod".split() %}
-INLINE float {{ function }}(float x, float y) { return ::{{ function }}f(x, y); }
-INLINE double {{ function }}(double x, double y) { return ::{{ function }}(x, y); }
-{% endfor %}
+#define UNARY(name) INLINE float name(float x) { return ::name##f(x); } INLINE double name(double x) { return ::name(x); }
+#define BINARY(name) INLINE float name(float x, float y) { return ::name##f(x, y); } INLINE double name(double x, double y) { return ::name(x, y); }
+UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(sin) UNARY(cos) UNARY(floor) UNARY(ceil)
+BINARY(atan2) BINARY(pow) BINARY(fmod)
+#undef UNARY
+#undef BINARY
 
 template <class T> INLINE T choose(bool condition, T then, T otherwise) { return condition ? then : otherwise; }
-{% if not is_cuda %}
+#if !OPTGEN_CUDA
 // By masks: given branches, GCC threads one condition through the next, and then cannot vectorise the loop.
 template <class Bits, class T> INLINE T blend(bool condition, T then, T otherwise) {
     const Bits mask = -Bits(condition);
@@ -26,7 +24,7 @@ template <class Bits, class T> INLINE T blend(bool condition, T then, T otherwis
 }
 INLINE float choose(bool condition, float then, float otherwise) { return blend<u32>(condition, then, otherwise); }
 INLINE double choose(bool condition, double then, double otherwise) { return blend<u64>(condition, then, otherwise); }
-{% endif %}
+#endif
 template <class T> INLINE T minimum(T a, T b) { return choose((a < b) | (a != a), a, b); }  // a NaN on either side wins
 template <class T> INLINE T maximum(T a, T b) { return choose((a > b) | (a != a), a, b); }
 template <class real> INLINE real as_number(bool condition) { return choose(condition, real(1), real(0)); }
@@ -67,7 +65,6 @@ INLINE float widen(float16 x) {
     return from_pattern<float>(choose(rest < 1u << 23, subnormal, normal) | (u32(x) & 0x8000u) << 16);
 #endif
 }
-{% if has_float16 %}
 
 template <class V> INLINE void narrow(float16& stored, V x) {
 #ifdef __CUDA_ARCH__
@@ -81,7 +78,6 @@ template <class V> INLINE void narrow(float16& stored, V x) {
     stored = float16(choose(magnitude < 113u << 23, subnormal, normal) | (pattern(x) >> 16 & 0x8000u));
 #endif
 }
-{% endif %}
 
 template <class V, class T> INLINE V decode(T stored) { return V(widen(stored)); }
 template <class T, class V> INLINE T encode(V x) {

@@ -1,11 +1,7 @@
 // ---- Where things are
 
 // A layout is a count of axes, then each one's length and stride in elements, from the fastest axis to the slowest.
-{% if has_layouts %}
-INLINE bool is_strided(const i64* layout) { return layout; }
-{% else %}
-INLINE bool is_strided(const i64*) { return false; }  // these kernels were made for tensors that have none
-{% endif %}
+INLINE bool is_strided(const i64* layout) { return HAS_LAYOUTS && layout; }
 
 struct Run {
     i64 offset, length;  // of what is left of the fastest axis
@@ -26,10 +22,10 @@ struct Place {
     int count, step = 1;  // they lie `step` apart
     i64 matrix, row, column;  // indices of the values at those levels
     u32 occurrence;  // how often the row has been updated in this step already
-{% if is_sparse %}
+#if OPTGEN_SPARSE
     const void* gradient;  // of the first element; null for zeros
     bool is_sum;           // whether that is in Tensor::sums, and so of the working dtype
-{% endif %}
+#endif
 };
 
 template <int WIDTH, class Visit> INLINE void for_offsets(const i64* layout, i64 index, const Place& at, Visit visit) {
@@ -103,12 +99,12 @@ struct Parts {
 static INLINE Parts parts_of(const Tensor& tensor, Reduction reduction, i64 matrix, i64 within) {
     const bool is_line = reduction.level == ROW || reduction.level == COLUMN;
     const i64 per_matrix = is_line ? items_per_matrix(tensor, reduction.level) : tensor.parts[reduction.buffer];
-{% if local_buffers %}
+#if OPTGEN_LOCAL_BUFFERS
     if (reduction.local >= 0) {
-        {{ "__shared__" if is_cuda else "static thread_local" }} double local[{{ local_buffers }}][{{ geometry.LOCAL_VALUES }}];
+        CHUNK_LOCAL double local[OPTGEN_LOCAL_BUFFERS][LOCAL_VALUES];
         return {local[reduction.local] + (matrix & (tensor.tiles_per_chunk - 1)) * per_matrix + within, 1};
     }
-{% endif %}
+#endif
     return {buffer<double>(tensor, reduction.buffer) + matrix * per_matrix + within, is_line ? tensor.batch * per_matrix : 1};
 }
 
@@ -120,35 +116,3 @@ INLINE i64 owner_of(const Step& step, Level level, i64 chunk) {
     }
     return low;
 }
-{% if has_tiles %}
-
-struct Tile {
-    i64 matrix, down, across;  // `down` and `across` number the partial results of its columns and of its rows
-    i64 first_row, end_row, first_column;
-};
-
-INLINE i64 tile_count(const Tensor& tensor) { return tensor.batch * tensor.row_tiles * tensor.column_tiles; }
-
-INLINE Tile tile_at(const Tensor& tensor, i64 number) {
-    const i64 band = number / tensor.column_tiles, matrix = band / tensor.row_tiles;
-    const i64 down = band - matrix * tensor.row_tiles, across = number - band * tensor.column_tiles;
-    const i64 first_row = down * tensor.tile_rows;
-    return {matrix, down, across, first_row, minimum(first_row + tensor.tile_rows, tensor.rows), across * tensor.tile_columns};
-}
-
-INLINE double& row_part(const Tensor& tensor, Reduction reduction, const Tile& tile, i64 row) {
-    return parts_of(tensor, reduction, tile.matrix, row)[tile.across];
-}
-INLINE double& column_part(const Tensor& tensor, Reduction reduction, const Tile& tile, i64 column) {
-    return parts_of(tensor, reduction, tile.matrix, column)[tile.down];
-}
-{% endif %}
-{% if has_chains %}
-
-// How many of a level's values the chunks before this one hold, where each chunk holds its own whole.
-INLINE i64 first_item(const Tensor& tensor, Level level, i64 chunk) {
-    if (chunk * tensor.tiles_per_chunk >= tile_count(tensor)) return item_count(tensor, level);
-    const Tile tile = tile_at(tensor, chunk * tensor.tiles_per_chunk);
-    return tile.matrix * items_per_matrix(tensor, level) + tile.first_row;
-}
-{% endif %}

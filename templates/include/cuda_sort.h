@@ -1,7 +1,7 @@
 // ---- Sorting sparse ids. In these kernels each tensor has arguments[0] blocks, and writes the buffers numbered
 // arguments[2].
 
-constexpr int DIGITS = THREADS, SORT_TILE = {{ sort_tile }};
+constexpr int DIGITS = THREADS;
 
 struct Sorter {
     const Step& step;

@@ -4,6 +4,8 @@
 // write and two reads. Two accesses race if one is a write, and no barrier lies between them. Addresses that
 // share a cell make it forget, so the detector may miss a race, but never invents one.
 
+namespace emulator {
+
 extern "C" char __bss_start __attribute__((visibility("hidden"))), _end __attribute__((visibility("hidden")));
 
 enum Kind { READ, WRITE };
@@ -60,24 +62,25 @@ UNWATCHED inline void watch_aligned(const void* pointer, unsigned long size, Kin
     watch(pointer, size, kind);
 }
 
+#define ACCESS_HOOKS(name, kind, size, check) \
+    UNWATCHED void __tsan_##name##size(void* pointer) { if (!is_private(pointer)) check(pointer, size, kind); } \
+    UNWATCHED void __tsan_unaligned_##name##size(void* pointer) { watch(pointer, size, kind); }
+#define HOOKS(name, kind) \
+    ACCESS_HOOKS(name, kind, 1, watch_aligned) ACCESS_HOOKS(name, kind, 2, watch_aligned) ACCESS_HOOKS(name, kind, 4, watch_aligned) \
+    ACCESS_HOOKS(name, kind, 8, watch_aligned) ACCESS_HOOKS(name, kind, 16, watch) \
+    UNWATCHED void __tsan_##name##_range(void* pointer, unsigned long size) { watch(pointer, size, kind); }
+
 extern "C" {
 UNWATCHED void __tsan_init() {}
-{% for kind in ("read", "write") %}
-{% for size in (1, 2, 4, 8, 16) %}
-UNWATCHED void __tsan_{{ kind }}{{ size }}(void* pointer) { if (!is_private(pointer)) watch{{ "_aligned" if size < 16 else "" }}(pointer, {{ size }}, {{ kind | upper }}); }
-{% endfor %}
-UNWATCHED void __tsan_{{ kind }}_range(void* pointer, unsigned long size) { watch(pointer, size, {{ kind | upper }}); }
-{% endfor %}
+HOOKS(read, READ)
+HOOKS(write, WRITE)
 
-// Only Clang calls these.
+// Only Clang calls these, and the hooks for unaligned accesses.
 UNWATCHED void __tsan_func_entry(void*) {}
 UNWATCHED void __tsan_func_exit() {}
-{% for kind in ("read", "write") %}
-{% for size in (2, 4, 8, 16) %}
-UNWATCHED void __tsan_unaligned_{{ kind }}{{ size }}(void* pointer) { watch(pointer, {{ size }}, {{ kind | upper }}); }
-{% endfor %}
-{% endfor %}
-{% for function, second in (("memcpy", "const void*"), ("memmove", "const void*"), ("memset", "int")) %}
-UNWATCHED void* __tsan_{{ function }}(void* to, {{ second }} from, unsigned long size) { return {{ function }}(to, from, size); }
-{% endfor %}
+UNWATCHED void* __tsan_memcpy(void* to, const void* from, unsigned long size) { return memcpy(to, from, size); }
+UNWATCHED void* __tsan_memmove(void* to, const void* from, unsigned long size) { return memmove(to, from, size); }
+UNWATCHED void* __tsan_memset(void* to, int from, unsigned long size) { return memset(to, from, size); }
 }
+
+}  // namespace emulator

@@ -1,8 +1,5 @@
 // ---- Numbers
 
-enum class bfloat16 : unsigned short {};
-enum class float16 : unsigned short {};
-
 INLINE u32 pattern(float x) { return bit_cast<u32>(x); }
 template <class real> INLINE real from_pattern(u32 bits) { return bit_cast<float>(bits); }
 template <class real> INLINE real infinity() { return from_pattern<real>(0x7F800000u); }

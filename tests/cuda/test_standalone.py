@@ -42,7 +42,8 @@ def test_nvcc_builds_it(tmp_path):
 
 def test_it_runs_on_the_emulator(capfd):
     runtime = (ROOT / "tests" / "support" / "fake_cudart.h").read_text()
-    program = MAIN.read_text().replace('#include "kernel.cu"', runtime).replace("int main()", 'extern "C" int run()')
+    entry = 'extern "C" __attribute__((visibility("default"))) int run()'
+    program = MAIN.read_text().replace('#include "kernel.cu"', runtime).replace("int main()", entry)
     assert build_library(emulated.emulator_source(KERNEL.read_text()) + program, emulated.FLAGS).run() == 0
     ctypes.CDLL(None).fflush(None)
     check(capfd.readouterr().out)

@@ -45,6 +45,7 @@
 #define FOR_LANES(i, most, count) _Pragma("unroll") for (int i = 0; i < (most); ++i)
 #define FOR_SOME(i, most, count) FOR_LANES(i, most, count) if (i < (count))
 #define FOR_REDUCTIONS(k, wanted) FOR_LANES(k, Pass::REDUCTIONS, 0) if (Pass::reduction(k).level == wanted)
+#define CHUNK_LOCAL __shared__
 #define IN_BATCHES _Pragma("unroll 8")
 
 namespace optgen {
@@ -52,6 +53,8 @@ namespace optgen {
 typedef long long i64;
 typedef unsigned long long u64;
 typedef unsigned int u32;
+enum class bfloat16 : unsigned short {};
+enum class float16 : unsigned short {};
 
 struct Tensor {
     i64 variant;
@@ -120,7 +123,15 @@ struct Reduction {
     int local;  // which of a chunk's own buffers takes the place of that one; -1 for none
 };
 
-constexpr int THREADS = 256, WARP = 32;
+#define OPTGEN_CUDA 1
+#define OPTGEN_SPARSE 0
+#define OPTGEN_LOCAL_BUFFERS 0
+
+constexpr bool HAS_LAYOUTS = true;  // whether any array may be strided
+[[maybe_unused]] constexpr int BLOCK = 32;
+[[maybe_unused]] constexpr int LOCAL_VALUES = 768;
+[[maybe_unused]] constexpr int THREADS = 256;
+[[maybe_unused]] constexpr int WARP = 32;
 
 template <class To, class From> INLINE To bit_cast(const From x) {
     To result;
@@ -130,44 +141,28 @@ template <class To, class From> INLINE To bit_cast(const From x) {
 
 // ---- Numbers
 
-enum class bfloat16 : unsigned short {};
-enum class float16 : unsigned short {};
-
 INLINE u32 pattern(float x) { return bit_cast<u32>(x); }
 template <class real> INLINE real from_pattern(u32 bits) { return bit_cast<float>(bits); }
 template <class real> INLINE real infinity() { return from_pattern<real>(0x7F800000u); }
 template <class real> INLINE real not_a_number() { return from_pattern<real>(0x7FC00000u); }
 
-INLINE float fabs(float x) { return ::fabsf(x); }
-INLINE double fabs(double x) { return ::fabs(x); }
-INLINE float sqrt(float x) { return ::sqrtf(x); }
-INLINE double sqrt(double x) { return ::sqrt(x); }
-INLINE float exp(float x) { return ::expf(x); }
-INLINE double exp(double x) { return ::exp(x); }
-INLINE float expm1(float x) { return ::expm1f(x); }
-INLINE double expm1(double x) { return ::expm1(x); }
-INLINE float log(float x) { return ::logf(x); }
-INLINE double log(double x) { return ::log(x); }
-INLINE float log1p(float x) { return ::log1pf(x); }
-INLINE double log1p(double x) { return ::log1p(x); }
-INLINE float tanh(float x) { return ::tanhf(x); }
-INLINE double tanh(double x) { return ::tanh(x); }
-INLINE float sin(float x) { return ::sinf(x); }
-INLINE double sin(double x) { return ::sin(x); }
-INLINE float cos(float x) { return ::cosf(x); }
-INLINE double cos(double x) { return ::cos(x); }
-INLINE float floor(float x) { return ::floorf(x); }
-INLINE double floor(double x) { return ::floor(x); }
-INLINE float ceil(float x) { return ::ceilf(x); }
-INLINE double ceil(double x) { return ::ceil(x); }
-INLINE float atan2(float x, float y) { return ::atan2f(x, y); }
-INLINE double atan2(double x, double y) { return ::atan2(x, y); }
-INLINE float pow(float x, float y) { return ::powf(x, y); }
-INLINE double pow(double x, double y) { return ::pow(x, y); }
-INLINE float fmod(float x, float y) { return ::fmodf(x, y); }
-INLINE double fmod(double x, double y) { return ::fmod(x, y); }
+#define UNARY(name) INLINE float name(float x) { return ::name##f(x); } INLINE double name(double x) { return ::name(x); }
+#define BINARY(name) INLINE float name(float x, float y) { return ::name##f(x, y); } INLINE double name(double x, double y) { return ::name(x, y); }
+UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(sin) UNARY(cos) UNARY(floor) UNARY(ceil)
+BINARY(atan2) BINARY(pow) BINARY(fmod)
+#undef UNARY
+#undef BINARY
 
 template <class T> INLINE T choose(bool condition, T then, T otherwise) { return condition ? then : otherwise; }
+#if !OPTGEN_CUDA
+// By masks: given branches, GCC threads one condition through the next, and then cannot vectorise the loop.
+template <class Bits, class T> INLINE T blend(bool condition, T then, T otherwise) {
+    const Bits mask = -Bits(condition);
+    return bit_cast<T>(((bit_cast<Bits>(then) ^ bit_cast<Bits>(otherwise)) & mask) ^ bit_cast<Bits>(otherwise));
+}
+INLINE float choose(bool condition, float then, float otherwise) { return blend<u32>(condition, then, otherwise); }
+INLINE double choose(bool condition, double then, double otherwise) { return blend<u64>(condition, then, otherwise); }
+#endif
 template <class T> INLINE T minimum(T a, T b) { return choose((a < b) | (a != a), a, b); }  // a NaN on either side wins
 template <class T> INLINE T maximum(T a, T b) { return choose((a > b) | (a != a), a, b); }
 template <class real> INLINE real as_number(bool condition) { return choose(condition, real(1), real(0)); }
@@ -209,6 +204,19 @@ INLINE float widen(float16 x) {
 #endif
 }
 
+template <class V> INLINE void narrow(float16& stored, V x) {
+#ifdef __CUDA_ARCH__
+    unsigned short result;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(float(x)));
+    stored = float16(result);
+#else
+    const u32 magnitude = pattern(x) & 0x7FFFFFFFu;
+    const u32 subnormal = pattern(from_pattern<float>(magnitude) + 0.5f) - pattern(0.5f);
+    const u32 normal = minimum((magnitude >> 13) - (112u << 10), choose(magnitude > 0x7F800000u, 0x7E00u, 0x7C00u));
+    stored = float16(choose(magnitude < 113u << 23, subnormal, normal) | (pattern(x) >> 16 & 0x8000u));
+#endif
+}
+
 template <class V, class T> INLINE V decode(T stored) { return V(widen(stored)); }
 template <class T, class V> INLINE T encode(V x) {
     T stored;
@@ -244,7 +252,7 @@ INLINE double hyper(const Step& step, i64 row, int column) {
 // ---- Where things are
 
 // A layout is a count of axes, then each one's length and stride in elements, from the fastest axis to the slowest.
-INLINE bool is_strided(const i64* layout) { return layout; }
+INLINE bool is_strided(const i64* layout) { return HAS_LAYOUTS && layout; }
 
 struct Run {
     i64 offset, length;  // of what is left of the fastest axis
@@ -265,6 +273,10 @@ struct Place {
     int count, step = 1;  // they lie `step` apart
     i64 matrix, row, column;  // indices of the values at those levels
     u32 occurrence;  // how often the row has been updated in this step already
+#if OPTGEN_SPARSE
+    const void* gradient;  // of the first element; null for zeros
+    bool is_sum;           // whether that is in Tensor::sums, and so of the working dtype
+#endif
 };
 
 template <int WIDTH, class Visit> INLINE void for_offsets(const i64* layout, i64 index, const Place& at, Visit visit) {
@@ -338,6 +350,12 @@ struct Parts {
 static INLINE Parts parts_of(const Tensor& tensor, Reduction reduction, i64 matrix, i64 within) {
     const bool is_line = reduction.level == ROW || reduction.level == COLUMN;
     const i64 per_matrix = is_line ? items_per_matrix(tensor, reduction.level) : tensor.parts[reduction.buffer];
+#if OPTGEN_LOCAL_BUFFERS
+    if (reduction.local >= 0) {
+        CHUNK_LOCAL double local[OPTGEN_LOCAL_BUFFERS][LOCAL_VALUES];
+        return {local[reduction.local] + (matrix & (tensor.tiles_per_chunk - 1)) * per_matrix + within, 1};
+    }
+#endif
     return {buffer<double>(tensor, reduction.buffer) + matrix * per_matrix + within, is_line ? tensor.batch * per_matrix : 1};
 }
 
@@ -401,7 +419,6 @@ template <class T, int WIDTH> struct Loaded {
 
 // Spelled in PTX, because the compiler splits a vector access whose lanes are narrower than a word.
 #ifdef __CUDA_ARCH__
-
 template <int COUNT> INLINE void load_words(u32* to, const void* from) {
     if constexpr (COUNT == 1) asm volatile("ld.global.u32 %0, [%1];" : "=r"(to[0]) : "l"(from) : "memory");
     if constexpr (COUNT == 2) asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from) : "memory");
@@ -477,12 +494,23 @@ template <class real, int WIDTH> INLINE void raise_lanes(real (&lanes)[WIDTH], r
 
 // Moves on to the row's next gradient, where repeated ids are applied one by one.
 template <class Pass> INLINE bool next_occurrence(const Tensor& tensor, void* const* arrays, Place& at) {
+#if OPTGEN_SPARSE
+    if (Pass::ACCESS != REPEATED) return false;
+    const Batch batch(tensor, arrays);
+    if (!batch.continues(at.row + ++at.occurrence)) return false;
+    at.gradient = batch.given<typename Pass::Gradient>(at.row + at.occurrence) + at.column;
+    return true;
+#else
     return false;
+#endif
 }
 
 template <class Pass> INLINE Item item_at(const Tensor& tensor, void* const* arrays, i64 index) {
     const i64 per_matrix = items_per_matrix(tensor, Pass::LEVEL), matrix = index / per_matrix;
     Item item = {index, matrix, index - matrix * per_matrix, index};
+#if OPTGEN_SPARSE
+    if (Pass::IS_LAZY) item.stored = Batch(tensor, arrays).row_of(index);
+#endif
     return item;
 }
 
@@ -497,6 +525,9 @@ INLINE double fold_parts(const Tensor& tensor, Reduction reduction, const Item& 
 // Computes every `team`th of these values of a level.
 template <class Pass> INLINE void fold_items(const Step& step, Tensor& tensor, void* const* arrays, i64 first, i64 end, int team) {
     for (i64 index = first; index < end; index += team) {
+#if !OPTGEN_CUDA
+        asm volatile("");  // Vectorised, this loop would round some values' functions differently from the others'.
+#endif
         const Item item = item_at<Pass>(tensor, arrays, index);
         double folded[Pass::SLOTS];
         FOR_REDUCTIONS(k, Pass::LEVEL) folded[k] = fold_parts(tensor, Pass::reduction(k), item, 0, 1);
@@ -680,13 +711,19 @@ template <bool FAST, class Pass> INLINE int sweep_flat(const Pass& pass, const T
     return offset;
 }
 
+// This is defined after these loops, and only if a pass has tiles.
+template <bool FAST, class Pass> INLINE void sweep_tiles(const Pass&, const Tensor&, void* const*, i64, Totals<Pass>&);
+
 template <class Pass> INLINE void sweep(const Step& step, const Tensor& tensor, void* const* arrays, i64 chunk) {
     const Pass pass(step, tensor, arrays);
     Totals<Pass> totals;
     totals.template reset<TENSOR>();
     const bool is_whole = tensor.columns % Pass::WIDTH == 0 || (!Pass::IS_TILED && (chunk + 1) * Pass::CHUNK <= tensor.columns);
     const bool is_fast = is_whole && pass.is_fast();
-    if constexpr (!Pass::IS_TILED) {
+    if constexpr (Pass::IS_TILED) {
+        if (is_fast) sweep_tiles<true>(pass, tensor, arrays, chunk, totals);
+        else sweep_tiles<false>(pass, tensor, arrays, chunk, totals);
+    } else {
         int offset = threadIdx.x * Pass::WIDTH;
         if (is_fast) offset = sweep_flat<true>(pass, tensor, chunk, offset, totals);
         if (!is_fast || Pass::GUESSES) sweep_flat<false>(pass, tensor, chunk, offset, totals);
@@ -878,6 +915,10 @@ KERNEL(4) optgen_upload_4088(const __grid_constant__ Upload<4088> upload) {
 #undef FOR_BLOCKS
 #undef FOR_BLOCK_LANES
 #undef FOR_REDUCTIONS
+#undef CHUNK_LOCAL
 #undef IN_BATCHES
+#undef OPTGEN_CUDA
+#undef OPTGEN_SPARSE
+#undef OPTGEN_LOCAL_BUFFERS
 
-// optgen replaces this file only while it is unedited: 7c9e0919a939ed35
+// optgen replaces this file only while it is unedited: b655ffd60a033a43

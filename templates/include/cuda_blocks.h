@@ -39,9 +39,9 @@ INLINE float quick_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
-#else
+#elif !defined(OPTGEN_EMULATED)  // nvcc's pass for the host only parses these
 INLINE float quick_sqrt(float x) { return sqrt(x); }
-INLINE float quick_reciprocal(float x);  // an emulator defines it
+INLINE float quick_reciprocal(float x) { return 1 / x; }
 #endif
 
 // The reciprocal flushes subnormals, so both numbers are scaled first, by a power of two near 1 / sqrt(|y|). That

@@ -1,4 +1,4 @@
-// ---- A block's threads, and CUDA's functions that join them
+// ---- A block's threads, and the functions that a GPU has built in
 
 namespace emulator {
 
@@ -112,3 +112,11 @@ UNWATCHED inline void atomicAdd(unsigned* address, unsigned value) {
     *address += value;
 }
 template <class T> UNWATCHED inline void announce(volatile T* address, T value) { *address = value; }
+
+inline float quick_sqrt(float x) { return sqrtf(x); }
+
+// Like a GPU's, this flushes subnormals and is up to a unit off: it rounds toward zero.
+inline float quick_reciprocal(float x) {
+    const auto flushed = [](float y) { return fabsf(y) < 0x1p-126f ? y * 0 : y; };
+    return flushed(__builtin_bit_cast(double, __builtin_bit_cast(unsigned long long, 1.0 / flushed(x)) >> 29 << 29));
+}

@@ -24,7 +24,7 @@ gpu:
 gpu-docs: .venv/installed
 	.venv/bin/python -m scripts.gpu.docs $(OUT)
 
-# Refreshes generated/ and the table in docs/catalogue.md.
+# Refreshes generated/, tests/pinned/ and the table in docs/catalogue.md.
 generated: .venv/installed
 	.venv/bin/python -m scripts.regenerate
 

@@ -1,4 +1,4 @@
-"""Refreshes what the repository derives from the catalogue: generated/, and the table in docs/catalogue.md."""
+"""Refreshes what the repository derives from the catalogue: generated/, tests/pinned/ and the catalogue's table."""
 
 from pathlib import Path
 
@@ -7,9 +7,11 @@ from optgen.explain import explain_shape
 from optgen.export import package_files, write_package
 from optgen.language.resolve import catalogue, load_spec
 from optgen.lowering.defaults import resolve_settings
+from scripts.pinned import CASES, pinned_files
 
 ROOT = Path(__file__).parent.parent
 CATALOGUE_PAGE = ROOT / "docs" / "catalogue.md"
+PINNED = ROOT / "tests" / "pinned"
 TABLE_MARK = "<!-- `make generated` writes the rest of this page. -->\n"
 GENERATED = (
     "adamw",
@@ -48,6 +50,9 @@ def catalogue_page() -> str:
 def main() -> None:
     for name in GENERATED:
         write_package(ROOT / "generated" / name, package_files(load_spec(name)))
+    for name in CASES:
+        for file, text in pinned_files(name).items():
+            (PINNED / file).write_text(text, encoding="utf-8")
     CATALOGUE_PAGE.write_text(catalogue_page(), encoding="utf-8")
 
 

@@ -15,7 +15,6 @@ from optgen.runtime.overlap import Occupied, reaches_of
 from optgen.runtime.tensor import Owner, Tensor
 
 PARAM = "param"
-_BATCH = 128
 Names = Mapping[Owner, tuple[str, ...]]  # of each one's states
 
 
@@ -118,9 +117,7 @@ def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
 
 
 def layouts_of(library: Library, arrays: Sequence[Array]) -> list[Layout]:
-    # With all of a large model's signatures alive at once, Python would run its garbage collector over everything.
-    batches = (arrays[start : start + _BATCH] for start in range(0, len(arrays), _BATCH))
-    return [layout for batch in batches for layout in map(library.layout_from, library.signatures(batch))]
+    return list(map(library.layout_from, library.signatures(arrays)))
 
 
 def refuse_overlap(occupied: Occupied, label: Callable[[int], str]) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import contextlib
+import functools
+import gc
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from optgen.errors import UsageError
@@ -17,6 +20,18 @@ from optgen.runtime.plan import Plan, needed_positions
 
 _KEPT_PLANS = 4
 _NEEDS_STEP = "take one step with the same gradients and settings before capturing a CUDA graph"
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A plan has objects for each tensor, which set off searches of the whole heap that take as long as the plan."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Planner:
@@ -67,6 +82,7 @@ class Planner:
         self._plans.remove(plan)
         return None
 
+    @_collector_paused()
     def _build(self, groups: Groups, key: Any, signatures: list[Hashable]) -> Plan:
         parameters = self._parameters
         parameters.check_training_mode()
@@ -75,11 +91,8 @@ class Planner:
         earlier = next((plan.signatures for plan in self._plans if plan.key == key), signatures)
         absent = {position for position, signature in enumerate(signatures) if signature is None}
         signatures = [old if covers(old, new) else new for new, old in zip(signatures, earlier, strict=True)]
-        layouts: dict[int, tuple[Any, ...]] = {}
-        for position, signature in enumerate(signatures):
-            if signature is not None:
-                parts: Any = signature if names else (signature,)
-                layouts[position] = tuple(self._layout_from(part) for part in parts)
+        layouts_from = functools.cache(lambda each: tuple(map(self._layout_from, each if names else (each,))))
+        layouts = {position: layouts_from(each) for position, each in enumerate(signatures) if each is not None}
         members = parameters.members(groups, layouts, names, frozenset(hyper.name for hyper in numbers))
         for positions in needed_positions(members):
             if absent.issuperset(positions):

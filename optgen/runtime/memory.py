@@ -21,8 +21,10 @@ Names = Mapping[Owner, tuple[str, ...]]  # of each one's states
 class Memory:
     """Fetches them from their owners, so that a torch tensor which the user offloads or drops is freed at once."""
 
-    def __init__(self, library: Library, tensors: Sequence[Tensor], model: Owner, names: Names) -> None:
-        """The step writes the params of these tensors, and the states with these names."""
+    def __init__(
+        self, library: Library, tensors: Sequence[Tensor], model: Owner, names: Names, layouts: list[Layout]
+    ) -> None:
+        """The step writes the params of these tensors, and the states with these names, which have these layouts."""
         self._library, self._tensors, self.model, self._names = library, tensors, model, names
         self._param_indices = {tensor: index for index, tensor in enumerate(tensors)}
         starts = itertools.accumulate(map(len, names.values()), initial=len(tensors))
@@ -33,13 +35,12 @@ class Memory:
         self._state_fields = [owner.STATE_FIELD for owner in self._owners]
         self._getters = [_getter(held[owner]) for owner in self._owners]
         self._sizes = list(map(len, self._dicts()))
-        arrays = self.arrays()
-        self._layouts = layouts_of(library, arrays)
+        self._layouts = layouts
         self._reaches = reaches_of(self._layouts)
         self.addresses: list[int]
         """Those of `arrays`: a new list whenever an array has moved, and else the same one."""
         self.occupied: Occupied | None
-        self._take_up(arrays, is_watched=False)
+        self._take_up(self.arrays(), is_watched=False)
 
     def follow(self) -> bool:
         """Takes up new addresses, and says whether every array is still of the kind that the plan was made for."""

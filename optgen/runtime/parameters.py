@@ -18,10 +18,10 @@ from optgen.runtime.binding import Binding, bind
 from optgen.runtime.groups import Groups
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Layout, Library, refuse_freed
-from optgen.runtime.memory import Memory, layouts_of, refuse_overlap
+from optgen.runtime.memory import Memory, layouts_of, refuse_overlap, states_of
 from optgen.runtime.overlap import Occupied, overlaps_itself, reaches_of
 from optgen.runtime.runner import Member, create_backend
-from optgen.runtime.state import is_complete, model_state, state_names, tensor_state
+from optgen.runtime.state import is_complete, model_state, state_layouts, tensor_state
 from optgen.runtime.tensor import Owner, Tensor
 from optgen.runtime.unstarted import BLANK
 
@@ -92,18 +92,24 @@ class Parameters:
         refuse_freed(library, [tensor.param for tensor in tensors], lambda index: tensors[index].label)
         operands = link(tuple(dict.fromkeys(member.program for member in members))).model_states if members else ()
         changes = [(model, model_state(library, self.tensors[0].param, operands, model.state))]
-        names = {model: tuple(operand.name for operand in operands)}
         alike: dict[Binding, list[Tensor]] = {}
         for member in members:
             alike.setdefault(member.binding, []).append(member.tensor)
+        complete = {binding for binding, each in alike.items() if is_complete(library, binding, each)}
         for binding, each in alike.items():
-            names |= dict.fromkeys(each, state_names(binding))
-            for tensor in () if is_complete(library, binding, each) else each:
+            for tensor in () if binding in complete else each:
                 state = {**tensor.flags, **tensor.state}
                 changes.append((tensor, tensor_state(library, tensor.param, binding, state, tensor.label)))
         for owner, added in changes:
             _apply(owner, added)
-        return Memory(library, tensors, model, names)
+        names = {model: tuple(operand.name for operand in operands)}
+        layouts = [member.binding.param for member in members] + layouts_of(library, states_of(names))
+        for binding, each in alike.items():
+            wanted = state_layouts(binding)
+            own: dict[Owner, tuple[str, ...]] = dict.fromkeys(each, tuple(wanted))
+            names |= own
+            layouts += [*wanted.values()] * len(each) if binding in complete else layouts_of(library, states_of(own))
+        return Memory(library, tensors, model, names, layouts)
 
     def _layouts(self) -> list[Layout]:
         """Of the params as they are now. Raises if one cannot be updated."""

@@ -26,16 +26,17 @@ from optgen.runtime.unstarted import BLANK, BLANK_SCALE, is_blank
 _SLICE = BLOCK << 15  # elements converted at a time, to bound the temporaries
 
 
-def state_names(binding: Binding) -> tuple[str, ...]:
-    return tuple(operand.name for operand, _, _ in _wanted(binding))
+def state_layouts(binding: Binding) -> dict[str, Layout]:
+    return {operand.name: layout for operand, _, layout in _wanted(binding)}
 
 
 def is_complete(library: Library, binding: Binding, tensors: Sequence[Tensor]) -> bool:
     """A quick test that `tensor_state` would change nothing for any of these."""
-    layouts = [layout for _, _, layout in _wanted(binding)]
+    wanted = state_layouts(binding)
+    layouts = list(wanted.values())
     if any(len(t.state) + len(t.flags) * t.HIDES_FLAGS != len(layouts) for t in tensors):
         return False
-    arrays = states_of(dict.fromkeys(tensors, state_names(binding)))
+    arrays = states_of(dict.fromkeys(tensors, tuple(wanted)))
     is_addressable = all(map(library.is_addressable, arrays))
     return is_addressable and layouts_of(library, arrays) == layouts * len(tensors) and not library.freed(arrays)
 

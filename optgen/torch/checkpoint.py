@@ -43,11 +43,11 @@ def record_progress(groups: Groups, state: States, calls: int, can_evaluate: boo
     if is_scheduled or CALLS in groups[0]:
         groups[0][CALLS] = calls
     if can_evaluate or EVALUATING in groups[0]:
-        groups[0][EVALUATING] = _has_training_weights(state)
+        groups[0][EVALUATING] = bool(_with_training_weights(state))
 
 
-def _has_training_weights(state: States) -> bool:
-    return any(isinstance(entry, dict) and TRAINING_WEIGHTS in entry for entry in state.values())
+def _with_training_weights(state: States) -> set[torch.Tensor]:
+    return {key for key, entry in state.items() if isinstance(entry, dict) and TRAINING_WEIGHTS in entry}
 
 
 @functools.lru_cache(maxsize=128)
@@ -58,7 +58,7 @@ def peer_states(arguments: Arguments) -> frozenset[str]:
 
 
 def exported(saved: Mapping[str, Any], arguments: Arguments, slots: Sequence[Slot], calls: int) -> dict[str, Any]:
-    """From what the base class has packed."""
+    """Our state dict, from the one that torch's base class has made."""
 
     def setting(value: Any) -> Any:
         return _SCHEDULE if has_schedule(value) else dict(value) if isinstance(value, dict) else value
@@ -68,8 +68,8 @@ def exported(saved: Mapping[str, Any], arguments: Arguments, slots: Sequence[Slo
         key: _exported_entry(entry, by_entry.get(id(entry)), arguments) if isinstance(entry, dict) else entry
         for key, entry in saved["state"].items()
     }
-    # The logged values are saved with the model's state. torch.distributed.checkpoint wants every key of a live group
-    # in a flattened state dict, and of all values only an empty dict asks nothing of a checkpoint that lacks the key.
+    # The logged values are saved with the model's state, and 0.1.0's groups lack them. torch.distributed.checkpoint
+    # needs each key of a live group to be here, but looks for nothing in the checkpoint if the value is an empty dict.
     logged = logged_names(arguments.spec) if MODEL_STATE in saved["param_groups"][0] else ()
     result: Any = OrderedDict(
         state={key: entry for key, entry in state.items() if not isinstance(entry, dict) or entry},
@@ -78,7 +78,7 @@ def exported(saved: Mapping[str, Any], arguments: Arguments, slots: Sequence[Slo
             for group in saved["param_groups"]
         ],
     )
-    result._metadata = {CALLS: calls}  # as a module's state dict has, for what is no key of torch's
+    result._metadata = {CALLS: calls}  # an attribute, as on a module's state dict, so that the keys stay torch's
     return result  # type: ignore[no-any-return]
 
 
@@ -97,7 +97,7 @@ def _exported_entry(entry: Mapping[str, Any], slot: Slot | None, arguments: Argu
 
 @functools.lru_cache(maxsize=128)
 def _reads_count(binding: Binding) -> bool:
-    """As stochastic rounding does, for its noise."""
+    """Whether any result depends on `step`, as the noise of stochastic rounding does."""
     programs = [each for each in (binding.specialized.program, binding.specialized.evaluation) if each is not None]
     roots = [root for each in programs for root in each.roots if root is not each.stores.get(STEP)]
     return load(STEP) in find(roots, ["load"])
@@ -141,7 +141,7 @@ def imported(
         with torch.inference_mode(False):
             owned = {name: own(value, present.get(name)) for name, value in entry.items() if value is not None}
         states[params[key]] = as_used(owned)
-    if resumed[0].get(EVALUATING) and not _has_training_weights(states):
+    if resumed[0].get(EVALUATING) and not _with_training_weights(states):
         raise CheckpointError(
             "the checkpoint was saved after eval(), and its training weights were not loaded: with "
             "torch.distributed.checkpoint, call get_state_dict() and eval() first, then load, and then call train()"
@@ -196,10 +196,8 @@ def _is_schedule_mark(value: object) -> bool:
 
 
 def check_replaceable(attachment: Attachment | None, state: States, loaded: States) -> None:
-    evaluating = {key for key, entry in state.items() if isinstance(entry, dict) and TRAINING_WEIGHTS in entry}
-    evaluating |= (
-        {param for param, slot in attachment.slots.items() if slot.backup is not None} if attachment else set()
-    )
+    slots = attachment.slots if attachment else {}
+    evaluating = _with_training_weights(state) | {param for param, slot in slots.items() if slot.is_evaluating}
     check_training_weights(loaded.get(param, {}) for param in evaluating)
 
 
@@ -233,7 +231,8 @@ def _restart_zeros(loaded: Mapping[Slot, Mapping[str, Any]]) -> None:
 def _check_entry(slot: Slot, entry: Mapping[str, Any]) -> None:
     added = [name for name in (*slot.state, *slot.flags) if name not in (*entry, STEP.name)]  # see `_UNCOUNTED`
     check_complete(slot.label, added, entry)
-    # A state that has a first value may not have started yet, but then no other stands in its place.
+    # A state with a computed first value may be missing because it has not started. But if the entry has an unknown
+    # array of the parameter's shape instead, the checkpoint is another rule's.
     assert slot.view.binding is not None
     own = {operand.name for operand in slot.view.binding.specialized.program.tensor_states}
     waiting = [name for name in added if name + FLAG_SUFFIX in added]

@@ -91,6 +91,16 @@ def test_offloaded_state_gives_its_memory_back(dtype):
     assert storage() is None
 
 
+@pytest.mark.parametrize("kept", [4, 10])
+@pytest.mark.parametrize("part", [slice(8, 12), slice(0, 16, 4)])
+def test_a_view_of_a_flat_buffer_that_was_cut_short_is_refused(part, kept):
+    flat = torch.zeros(16, dtype=torch.float64)
+    optimizer = run(AdamW([torch.nn.Parameter(flat[part])]), 2)
+    flat.untyped_storage().resize_(kept * flat.element_size())
+    with pytest.raises(optgen.ArrayError, match="parameter 0 has been freed"):
+        optimizer.step()
+
+
 def test_an_entry_that_the_user_made_stays_live():
     def train(home):
         (param,) = make_params([(3,)])

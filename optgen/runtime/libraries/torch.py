@@ -16,7 +16,6 @@ from optgen.rows import Rows
 from optgen.runtime.libraries.base import Array, Layout, Library, dense_strides
 
 _kind = operator.attrgetter("shape", "dtype", "device")
-_nbytes = operator.attrgetter("nbytes")
 _shard_of = operator.attrgetter("_local_tensor")
 _dense_strides = functools.lru_cache(maxsize=4096)(dense_strides)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -32,9 +31,13 @@ def _is_deferred(tensor: torch.Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
-def _spanned_bytes(tensor: torch.Tensor) -> int:
-    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+def _needed_bytes(tensor: torch.Tensor) -> int:
+    """The least that its storage must have."""
+    if not (count := tensor.numel()):
+        return 0
+    if not tensor.is_contiguous():
+        count = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + count) * tensor.element_size()
 
 
 @functools.lru_cache(maxsize=64)
@@ -67,7 +70,7 @@ class TorchLibrary(Library):
 
     def matcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool]:
         # torch.compile's own check of types, devices, dtypes, sizes and strides: one C++ loop, ten times faster.
-        as_list = functools.cache(list)  # one list for all arrays of a shape
+        as_list: Any = functools.cache(list)  # one list for all arrays of a shape
         sizes: list[Any] = [as_list(array.shape) for array in arrays]
         strides: list[Any] = [as_list(array.stride()) for array in arrays]
         guards = torch._C._dynamo.guards.TensorGuards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
@@ -98,10 +101,7 @@ class TorchLibrary(Library):
         return watch
 
     def freed(self, arrays: Sequence[Array]) -> list[int]:
-        sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, arrays)))
-        # An expanded tensor needs less than its `nbytes`, so this quick test only picks the ones to look at.
-        suspects = itertools.compress(itertools.count(), map(operator.lt, sizes, map(_nbytes, arrays)))
-        return [index for index in suspects if sizes[index] < _spanned_bytes(arrays[index])]
+        return [index for index, array in enumerate(arrays) if array.untyped_storage().nbytes() < _needed_bytes(array)]
 
     def is_addressable(self, value: object) -> bool:
         is_dense = isinstance(value, torch.Tensor) and _is_plain(value) and value.layout == torch.strided

@@ -23,9 +23,9 @@ from optgen.language.spec import Spec
 from optgen.lowering.lower import Lowered
 from optgen.runtime.binding import Binding, bind
 from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.groups import check_runtime_settings
 from optgen.runtime.libraries.base import HOST, Layout, dense_strides
 from optgen.runtime.native.blueprint import walked_shape
+from optgen.runtime_settings import check_runtime_settings
 
 
 class PassRow(NamedTuple):

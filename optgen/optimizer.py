@@ -17,12 +17,12 @@ from optgen.lowering.defaults import resolve_live_settings
 from optgen.rows import Rows
 from optgen.runtime import unstarted
 from optgen.runtime.engine import Engine
-from optgen.runtime.groups import RuntimeSettings
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array
 from optgen.runtime.patterns import warn_of_unmatched_patterns
 from optgen.runtime.runner import Outcome
 from optgen.runtime.tensor import State, Tensor
+from optgen.runtime_settings import RuntimeSettings
 
 Tree = Mapping[Any, Any] | Iterable[Any]
 

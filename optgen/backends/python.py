@@ -24,7 +24,7 @@ from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.locality import reads_whole_tensor
 from optgen.lowering.lower import Lowered, lower_every_shape
 from optgen.lowering.scope import Requirement
-from optgen.runtime.groups import check_runtime_settings, seed_word
+from optgen.runtime_settings import check_runtime_settings, seed_word
 
 
 class Context(NamedTuple):

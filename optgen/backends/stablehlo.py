@@ -31,7 +31,7 @@ from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.lower import lower
 from optgen.lowering.variants import enforce
-from optgen.runtime.groups import check_runtime_settings, seed_word
+from optgen.runtime_settings import check_runtime_settings, seed_word
 
 Shape = tuple[Any, ...]  # of integers and symbolic lengths
 _MATRIX = ("rows, columns",)

@@ -19,8 +19,8 @@ from optgen.lowering.defaults import resolve_live_settings, with_runtime_default
 from optgen.lowering.variants import select_variant
 from optgen.runtime.binding import Binding, bind
 from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.groups import check_runtime_settings, seed_word
 from optgen.runtime.libraries.base import HOST, Layout, dense_strides
+from optgen.runtime_settings import check_runtime_settings, seed_word
 
 
 class Admitted(NamedTuple):

@@ -25,9 +25,9 @@ from optgen.optax.shards import Split, check_split
 from optgen.runtime import runner
 from optgen.runtime.binding import Binding, bind
 from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.groups import RuntimeSettings
 from optgen.runtime.libraries.base import Layout
 from optgen.runtime.tensor import Shard, Tensor
+from optgen.runtime_settings import RuntimeSettings
 
 # A "conditional update" is one whose deltas must have the gradients' dtypes.
 Purpose = Literal["update", "conditional update", "step", "evaluate"]

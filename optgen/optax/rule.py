@@ -17,8 +17,8 @@ from optgen.language.settings import all_settings, check_value, known_hypers, va
 from optgen.language.spec import Setting, Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.optax.plan import Kind
-from optgen.runtime.groups import check_runtime_settings, seed_word
 from optgen.runtime.patterns import warn_of_unmatched_patterns
+from optgen.runtime_settings import check_runtime_settings, seed_word
 
 
 class Mask(NamedTuple):

@@ -17,9 +17,9 @@ from optgen.lowering.lazy import EXCEPT_EMA, averaging_every_row, sparse_access
 from optgen.lowering.lower import Lowered
 from optgen.lowering.variants import select_variant
 from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.groups import RuntimeSettings
 from optgen.runtime.libraries.base import HOST, Layout
 from optgen.runtime.tensor import Shard
+from optgen.runtime_settings import RuntimeSettings
 
 MAX_TABLE_ROWS = 2**32 - 1
 

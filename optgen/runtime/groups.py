@@ -4,55 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from optgen.errors import SettingError
 from optgen.ir.node import Hyper
 from optgen.ir.noise import SEED
 from optgen.language.settings import Variant, all_settings, check_value, numbers_of, structure_of, variant_of
 from optgen.language.spec import Interval, Setting, Spec
 from optgen.lowering.defaults import read_by_runtime_defaults, with_runtime_defaults
-from optgen.lowering.lazy import EXCEPT_EMA
-
-
-class RuntimeSettings(NamedTuple):
-    """Those that may differ between groups, with their defaults. `backend` is one for the whole optimizer."""
-
-    seed: int = 0
-    state_dtype: str | None = None
-    master_weights: bool = False
-    matmul_dtype: str | None = None
-    lazy: bool | str | None = None  # None is lazy where that changes no result
-    use_gradient_accumulation: bool = True
-
-
-_CHOICES = {
-    "state_dtype": (None, "float32", "bfloat16", "int8"),
-    "matmul_dtype": (None, "float64", "float32", "bfloat16"),
-    "lazy": (None, False, True, EXCEPT_EMA),
-    **dict.fromkeys(("master_weights", "use_gradient_accumulation"), (False, True)),
-}
-
-
-def check_runtime_settings(values: Mapping[str, Any]) -> RuntimeSettings:
-    settings = {name: values.get(name, default) for name, default in RuntimeSettings._field_defaults.items()}
-    for name, choices in _CHOICES.items():
-        if not isinstance(settings[name], str | int | float | None) or settings[name] not in choices:
-            raise SettingError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {settings[name]!r}")
-    if not isinstance(settings["seed"], numbers.Integral) or not 0 <= int(settings["seed"]) < 2**64:
-        raise SettingError(f"`seed` must be an integer in [0, 2**64), not {settings['seed']!r}")
-    return RuntimeSettings(**settings)
-
-
-def seed_word(seed: int) -> float:
-    """The 32 bits that key the noise."""
-    return float((int(seed) + (int(seed) >> 32) * 0x9E3779B9) % 2**32)
-
+from optgen.runtime_settings import RuntimeSettings, check_runtime_settings, seed_word
 
 Sample = Callable[[Setting, Any], Any]  # gives a hyper's value for this step: schedules called, host arrays read
 

@@ -16,7 +16,8 @@ from optgen.language.settings import all_settings, input_names, known_hypers, re
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings, with_runtime_defaults
 from optgen.lowering.variants import select_variant
-from optgen.runtime.groups import RuntimeSettings, check_runtime_settings, has_schedule
+from optgen.runtime.groups import has_schedule
+from optgen.runtime_settings import RuntimeSettings, check_runtime_settings
 from optgen.torch.distributed import is_flattened
 from optgen.torch.errors import UnsupportedError, translated
 

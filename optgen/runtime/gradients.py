@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from optgen.errors import ArrayError, UsageError
 from optgen.rows import Rows
-from optgen.runtime.libraries.base import Layout, Library, dense_strides, refuse_freed
+from optgen.runtime.libraries.base import Layout, Library, Locator, dense_strides, refuse_freed
 from optgen.runtime.tensor import Tensor
 
 MAX_IDS = 2**31 - 1
@@ -65,38 +65,35 @@ class Inspector:
         self._signatures: list[Hashable] = []
         self._present: list[bool] = []
         self._is_complete = True
-        self._matches: Callable[[Sequence[Any]], bool] | None = None
+        self._locate: Locator | None = None
 
     def __call__(self, items: Sequence[Any]) -> Arrays:
         held = items.held if isinstance(items, Viewed) else items
-        if self._matches is not None:
-            if self._is_complete:
-                if self._matches(held):
-                    return Arrays(items, self._signatures, self._checked_addresses(held))
-            elif [item is not None for item in held] == self._present:
-                present = list(itertools.compress(held, self._present))
-                if self._matches(present):
-                    found = iter(self._checked_addresses(present))
-                    return Arrays(
-                        items, self._signatures, [next(found) if is_in else 0 for is_in in self._present], False
-                    )
+        if self._locate is not None and (addresses := self._addresses(self._locate, held)):
+            return Arrays(items, self._signatures, addresses, self._is_complete)
         items = list(items)
         arrays = inspect(self._library, self._tensors, items, "gradient")
         is_steady = arrays.signatures == self._signatures and all(map(operator.is_, items, arrays.items))
-        self._signatures, self._is_complete, self._matches = arrays.signatures, arrays.is_complete, None
+        self._signatures, self._is_complete, self._locate = arrays.signatures, arrays.is_complete, None
         if is_steady and not arrays.sparse and any(arrays.signatures):
             self._present = [item is not None for item in items]
             present = list(itertools.compress(held, self._present))
             # A view may turn out to be a copy, as that of a conjugated tensor is.
             if self._library.addresses(present) == list(itertools.compress(arrays.addresses, self._present)):
-                self._matches = self._library.matcher(present)
+                self._locate = self._library.locator(present)
         return arrays
 
-    def _checked_addresses(self, arrays: Sequence[Any]) -> list[int]:
-        addresses = self._library.addresses(arrays)
+    def _addresses(self, locate: Locator, held: Sequence[Any]) -> list[int] | None:
+        """None unless the same arrays are present as in the last step, with the same signatures."""
+        if not self._is_complete and [item is not None for item in held] != self._present:
+            return None
+        present = held if self._is_complete else list(itertools.compress(held, self._present))
+        if (addresses := locate(present)) is None:
+            return None
         if min(addresses) < _LARGEST_OFFSET:
-            refuse_freed(self._library, arrays, self._label)
-        return addresses
+            refuse_freed(self._library, present, self._label)
+        found = iter(addresses)
+        return addresses if self._is_complete else [next(found) if is_in else 0 for is_in in self._present]
 
     def _label(self, index: int) -> str:
         return f"the gradient of {list(itertools.compress(self._tensors, self._present))[index].label}"

@@ -62,6 +62,21 @@ def test_all_torch_memory_can_move_without_a_new_plan(backend, move, plans):
     assert len(plans) == 2
 
 
+@pytest.mark.parametrize("position", [0, 127, 128, 299])
+def test_a_change_is_seen_in_any_of_many_tensors(position):
+    changed, plain = (AdamW([torch.ones(2, 2) for _ in range(300)]) for _ in range(2))
+    grad = torch.tensor([[1.0, -2.0], [3.0, 4.0]])
+    for step in range(6):
+        grads = [grad] * 300
+        plain.step(grads)
+        if step == 3:
+            left = repoint(changed.state[position]["exp_avg"]).fill_(7)
+        if step == 5:
+            grads[position] = grad.T.contiguous().T
+        changed.step(grads)
+    assert contents(changed) == contents(plain) and (left == 7).all()
+
+
 def reallocate(array):
     values = array.copy()
     array.resize(100_000, refcheck=False)

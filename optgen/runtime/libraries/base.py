@@ -13,6 +13,7 @@ import numpy.typing as npt
 from optgen.errors import ArrayError
 
 Array = Any
+Locator = Callable[[Sequence[Any]], list[int] | None]
 HOST = "cpu"
 
 
@@ -86,8 +87,8 @@ class Library(ABC):
     def assign(self, target: Array, source: Array) -> Array:
         """Copies an array of this library, or a NumPy one, into the target; returns the array that holds the result."""
 
-    def matcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool] | None:
-        """A test, quicker than `signatures`, that holds only for as many arrays with the same signatures as these."""
+    def locator(self, arrays: Sequence[Array]) -> Locator | None:
+        """Quicker than `signatures`: it gives other arrays' addresses, or None unless they have the same signatures."""
         return None
 
     def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], object]:

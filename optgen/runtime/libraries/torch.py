@@ -13,11 +13,12 @@ import torch
 from optgen.dtypes import numpy_dtype
 from optgen.errors import ArrayError
 from optgen.rows import Rows
-from optgen.runtime.libraries.base import Array, Layout, Library, dense_strides
+from optgen.runtime.libraries.base import Array, Layout, Library, Locator, dense_strides
 
 _kind = operator.attrgetter("shape", "dtype", "device")
 _shard_of = operator.attrgetter("_local_tensor")
 _dense_strides = functools.lru_cache(maxsize=4096)(dense_strides)
+_BLOCK = 128  # So many tensors are checked at a time, and are still in the cache when their addresses are read.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -38,6 +39,13 @@ def _needed_bytes(tensor: torch.Tensor) -> int:
     if not tensor.is_contiguous():
         count = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (int(tensor.storage_offset()) + count) * tensor.element_size()
+
+
+def _guards(tensors: Sequence[torch.Tensor]) -> Any:
+    """torch.compile's own check of types, devices, dtypes, sizes and strides: one C++ loop, ten times faster."""
+    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
+    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
 
 
 @functools.lru_cache(maxsize=64)
@@ -68,13 +76,19 @@ class TorchLibrary(Library):
     def layout_from(self, signature: Any) -> Layout:
         return _layout(signature)
 
-    def matcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], bool]:
-        # torch.compile's own check of types, devices, dtypes, sizes and strides: one C++ loop, ten times faster.
-        as_list: Any = functools.cache(list)  # one list for all arrays of a shape
-        sizes: list[Any] = [as_list(array.shape) for array in arrays]
-        strides: list[Any] = [as_list(array.stride()) for array in arrays]
-        guards = torch._C._dynamo.guards.TensorGuards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-        return lambda others: bool(guards.check(*others))
+    def locator(self, arrays: Sequence[Array]) -> Locator:
+        count, blocks = len(arrays), [slice(start, start + _BLOCK) for start in range(0, len(arrays), _BLOCK)]
+        checks = [(block, _guards(arrays[block]).check) for block in blocks]
+
+        def locate(others: Sequence[Any]) -> list[int] | None:
+            addresses: list[int] = []
+            for block, check in checks:
+                if not check(*(tensors := others[block])):
+                    return None
+                addresses += map(torch.Tensor.data_ptr, tensors)
+            return addresses
+
+        return lambda others: locate(others) if len(others) == count else None
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, arrays))
@@ -89,14 +103,14 @@ class TorchLibrary(Library):
                 return values
             return [*itertools.compress(values, is_plain), *map(_shard_of, itertools.compress(values, is_wrapper))]
 
-        matches = self.matcher(unwrapped(arrays))
+        locate = self.locator(unwrapped(arrays))
 
         def watch(others: Sequence[Any]) -> object:
             try:
                 others = unwrapped(others)
             except AttributeError:
                 return None
-            return self.addresses(others) if matches(others) else None
+            return locate(others)
 
         return watch
 

@@ -16,7 +16,7 @@ import numpy.typing as npt
 from optgen.dtypes import numpy_dtype
 from optgen.errors import CheckpointError, Error
 from optgen.files import write_atomically
-from optgen.ir.program import FLAG_SUFFIX
+from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.language.settings import all_settings, check_value, numbers_of
 from optgen.language.spec import Spec
 from optgen.runtime.engine import Engine
@@ -144,8 +144,9 @@ def _resume_group(engine: Engine, mine: Mapping[str, Any], theirs: Mapping[str, 
 
 def check_complete(label: str, added: Sequence[str], kept: Mapping[str, Any]) -> None:
     """State that the rule needs and the checkpoint lacks would silently start again from its first value."""
+    flags = companions([*added, *kept], FLAG_SUFFIX)
     for name in added:
-        is_optional = name.startswith("param.") or name.endswith(FLAG_SUFFIX) or name + FLAG_SUFFIX in added
+        is_optional = name.startswith("param.") or name in flags or name + FLAG_SUFFIX in added
         if not is_optional and name.rpartition(".")[0] not in kept:
             raise CheckpointError(f"the checkpoint has no state `{name}` for {label}")
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from optgen.backends.native.emit import native_schedule
 from optgen.backends.native.geometry import scope_of
+from optgen.backends.placeholders import flag_names
 from optgen.compiler import Specialized, Storage, localize, specialize
 from optgen.export import lower_variants, schedule_of
 from optgen.ir.cut import Sweep, bytes_per_element
@@ -157,18 +158,19 @@ def _state(
     operand: Operand, lowered: Lowered, specialized: Specialized, binding: Binding | None, default: str
 ) -> StateRow:
     declared = next((o for o in lowered.program.states if (o.name, o.level) == (operand.name, operand.level)), None)
+    is_flag = operand.name in flag_names(lowered.program.states)
     initial = f"{(declared or operand).fill:g}"
     if declared is not None and declared in lowered.starts:
         initial = format_condition(lowered.starts[declared].arguments[-1], True)
     if declared is None:
         reason = "the largest code of each block" if operand.block > 1 else "makes the weight an exact float32"
-    elif operand.name.endswith(FLAG_SUFFIX):
+    elif is_flag:
         reason = f"whether {operand.name.removesuffix(FLAG_SUFFIX)} has its first value"
     elif declared in specialized.formats:
         reason = specialized.formats[declared].reason or default
     else:
         reason = "counts the applied updates" if operand.name == STEP.name else "too small to narrow"
-    kind = "hidden" if declared is None or operand.name.endswith(FLAG_SUFFIX) else "saved"
+    kind = "hidden" if declared is None or is_flag else "saved"
     level = f"block of {operand.block}" if operand.block > 1 else str(operand.level)
     size = None if binding is None else state_size(binding, [operand])
     return StateRow(operand.name, kind, level, initial, operand.dtype, reason, size)

@@ -14,14 +14,13 @@ from optgen.compiler import Specialized
 from optgen.ir.codecs import SCALE_SUFFIX, Blocks
 from optgen.ir.node import Node, Operand, apply, load
 from optgen.ir.ops import Type
-from optgen.ir.program import FLAG_SUFFIX, Program
+from optgen.ir.program import FLAG_SUFFIX, Program, companions
 
 PLACEHOLDER = 2.0**-100  # nobody fills a state with it, and every format but float16 holds it exactly
 
 
 def flag_names(states: Collection[Operand]) -> set[str]:
-    """The suffix alone does not make a flag: a state `initialized` in a function `f` is called `f.initialized`."""
-    return {state.name for state in states} & {state.name + FLAG_SUFFIX for state in states}
+    return companions([state.name for state in states], FLAG_SUFFIX)
 
 
 def first_fill(operand: Operand, states: Collection[Operand]) -> float:

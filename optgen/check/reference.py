@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optgen.backends.placeholders import flag_names
 from optgen.check import storage
 from optgen.check.admission import Admitted, admit
 from optgen.check.case import Case, decode, encode
@@ -25,7 +26,7 @@ from optgen.check.rounding import grid_of
 from optgen.compiler import working_dtype
 from optgen.ir.codecs import Codec
 from optgen.ir.node import Level
-from optgen.ir.program import FLAG_SUFFIX, STEP
+from optgen.ir.program import STEP
 from optgen.language.spec import Spec
 from optgen.runtime.libraries import to_numpy
 
@@ -185,7 +186,7 @@ class Reference:
                     codec = codec_of(subject.binding, variable)
                     array = arithmetic.stored(codec, value).low.reshape(subject.binding.shape_of(variable))
                     variables[owner][variable.name] = array
-                    if not variable.name.endswith(FLAG_SUFFIX):
+                    if variable.name not in flag_names(subject.binding.lowered.program.states):
                         ending[Place(owner, variable.name)], codecs[Place(owner, variable.name)] = array, codec
         return ending | {Place(_REPORTS, name): value.low.reshape(()) for name, value in reports.items()}
 

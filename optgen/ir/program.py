@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
@@ -32,6 +32,14 @@ from optgen.ir.ops import PRODUCT_OPS, REDUCTIONS
 STEP = Operand("state", "step", Level.TENSOR, "float64")  # the updates applied so far
 MODEL_STEP = replace(STEP, level=Level.MODEL)
 FLAG_SUFFIX = ".initialized"  # a state `x` whose first value is not a constant has a state `x.initialized`
+
+
+def companions(names: Collection[str], suffix: str) -> set[str]:
+    """Those of the stored names that are another of them with this suffix, as a flag's or a scale's is.
+
+    The suffix alone does not tell, since a state called `scale` in a function `f` is stored as `f.scale`.
+    """
+    return {name + suffix for name in names}.intersection(names)
 
 
 class Access(Enum):

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.evaluate import Known
 from optgen.ir.node import FALSE, TRUE, Hyper, Level, Node, Operand, apply, const, fact, find, in_order, load, make
 from optgen.ir.program import FLAG_SUFFIX, MODEL_STEP, STEP, Program
@@ -38,7 +39,7 @@ class Lowered:
     weights: frozenset[Node]  # every value that `param` held
     nonnegative: frozenset[str]  # the hypers whose ranges say so
     defaults: Mapping[Hyper, float]  # the spec's own, which show how slowly each state forgets
-    origins: Mapping[Node, syntax.Span]  # of reductions, products, states and `starts`
+    origins: Mapping[Node, syntax.syntax.Span]  # of reductions, products, states and `starts`
     siblings: tuple[Lowered, ...] = ()  # with none and with all of the rule's inputs, which other steps may give
     # What a pass over the whole table stores before every lazy step, in place of these states' first values.
     every_row: Mapping[Operand, Node] = field(default_factory=dict)
@@ -122,6 +123,7 @@ class _Lowering:
         self.scope.recorders.append(self)
         self.expressions = Expressions(self.scope, self.block)
         self.states: dict[str, Operand] = {}
+        self._claims: dict[str, tuple[str, syntax.Span]] = {}  # by each name that a state may be saved under
         self.starts: dict[Operand, Node] = {}
         self.weights = {load(self.scope.param)}
         self.evaluation_gathers: list[Node] = []
@@ -244,7 +246,7 @@ class _Lowering:
                 scope.tensor_used = False
                 scope.within(self._frame(self.spec, site=1), lambda: self.block(self.spec.body))
 
-    def _assign(self, target: syntax.Expression, value: Value, span: syntax.Span) -> None:
+    def _assign(self, target: syntax.Expression, value: Value, span: syntax.syntax.Span) -> None:
         scope = self.scope
         if isinstance(target, syntax.Tuple):
             for item, part in zip(target.items, self._unpack(value, len(target.items), span), strict=True):
@@ -262,7 +264,7 @@ class _Lowering:
         if isinstance(value, Node) and (value.arguments or (value.op == "hyper" and value.attribute.path)):
             self.labels.setdefault(value, target.text)
 
-    def _unpack(self, value: Value, count: int, span: syntax.Span) -> Iterator[Value]:
+    def _unpack(self, value: Value, count: int, span: syntax.syntax.Span) -> Iterator[Value]:
         if isinstance(value, Shape):
             if self.scope.settle(apply("eq", fact("ndim"), count)) is FALSE:
                 raise fault("no-such-axis", f"the tensor does not have {count} axes", span, "test `ndim` first")
@@ -271,7 +273,7 @@ class _Lowering:
             raise fault("bad-unpacking", f"expected a tuple of {count}, but this is {describe(value)}", span)
         return iter(value)
 
-    def _fit(self, value: Node, level: Level, what: str, span: syntax.Span) -> Node:
+    def _fit(self, value: Node, level: Level, what: str, span: syntax.syntax.Span) -> Node:
         """The value, once sure that neither it nor a condition above it is finer than the level."""
         self.scope.span = span
         value = self.scope.promote(value) if level == Level.MODEL else self.scope.squared(value)
@@ -281,7 +283,7 @@ class _Lowering:
                 raise fault("level-mismatch", message, span, f"reduce it first, as in `mean(x, per={level})`")
         return bare(value)
 
-    def _need_static_path(self, what: str, span: syntax.Span) -> None:
+    def _need_static_path(self, what: str, span: syntax.syntax.Span) -> None:
         if self.scope.conditions:
             raise fault("not-static", f"{what} can stand under conditions on options, shapes and none-ness only", span)
 
@@ -291,6 +293,7 @@ class _Lowering:
             message = "a state can stand under conditions on options, hypers and shapes only"
             raise fault("not-static", message, statement.span, "declare it above the condition")
         name, level = scope.frame.prefix + statement.name.text, level_named(statement.level, Level.ELEMENT)
+        self._claim(name, statement.span)
         initial = self._fit(self.expressions.number(statement.initial), level, f"`{name}`", statement.initial.span)
         operand = Operand("state", name, level, "float64" if level.within(Level.TENSOR) else scope.dtype)
         if initial.op == "const" and initial.attribute == initial.attribute:
@@ -308,6 +311,20 @@ class _Lowering:
         scope.frame.names[statement.name.text] = operand
         scope.origins[load(operand)] = statement.span
         self.labels.setdefault(bare(scope.read(operand)), statement.name.text)
+
+    def _claim(self, name: str, span: syntax.Span) -> None:
+        """Keeps two states from sharing an array. One file may declare the same state in several branches."""
+        if name.startswith("param."):
+            raise fault(
+                "duplicate-state", f"`{name}` is a name for the weights' own state", span, "rename the function"
+            )
+        for saved in (name, name + FLAG_SUFFIX, name + SCALE_SUFFIX):
+            other, first = self._claims.setdefault(saved, (name, span))
+            if other != name:
+                message = f"the states `{other}` and `{name}` would both be saved as `{saved}`"
+                raise fault("duplicate-state", message, span, "rename one of them")
+            if first.source.path != span.source.path:
+                raise fault("duplicate-state", f"a step option has a state `{name}` too", first, "choose another name")
 
     def _for(self, statement: syntax.For) -> None:
         frame = self.scope.frame

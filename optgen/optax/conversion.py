@@ -11,7 +11,7 @@ import optax
 
 from optgen.errors import CheckpointError
 from optgen.ir.codecs import SCALE_SUFFIX
-from optgen.ir.program import FLAG_SUFFIX
+from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.optax.leaves import by_leaf, describe, flatten
 from optgen.optax.plan import make_plan
 from optgen.optax.rule import Rule
@@ -31,13 +31,16 @@ def converted(rule: Rule, state: State, tree: Any) -> State:
     # A state with a computed first value, such as the average of `ema_decay`, can start or stop at any step.
     changed = {*state.tensors, *state.model} ^ {*fresh.tensors, *fresh.model}
     optional = {name for name in changed if name + FLAG_SUFFIX in changed}
+    every = {*state.tensors, *state.model, *fresh.tensors, *fresh.model}
+    optional |= companions(every, SCALE_SUFFIX) | companions(every, FLAG_SUFFIX)
     saved, wanted = ([_arrays(each) for each in by_leaf(structure, whole.tensors)] for whole in (state, fresh))
     for member in make_plan(rule.spec, leaves, "step").bound.members:
         given, new, label = saved[member.position], wanted[member.position], repr(names[member.position])
         _check_names(given, new, optional, label)
         _check_not_codes(given, label)
         recoded = given | tensor_state(LIBRARY, params[member.position], member.binding, given, label)
-        new |= {name: _like(recoded[name], new[name]) for name in new if name.removesuffix(SCALE_SUFFIX) in given}
+        kept = {*given, *(name + SCALE_SUFFIX for name in given)}
+        new |= {name: _like(recoded[name], new[name]) for name in new if name in kept}
     _check_names(state.model, fresh.model, optional, "the model")
     return State(
         _like(state.count, fresh.count),
@@ -57,8 +60,7 @@ def _like(value: Any, array: Any) -> Any:
 
 def _check_names(given: Collection[str], wanted: Collection[str], optional: Collection[str], label: str) -> None:
     for name in sorted({*given} ^ {*wanted}):
-        is_format = name.endswith(SCALE_SUFFIX) or name.startswith("param.")
-        if not is_format and name not in optional and not name.endswith(FLAG_SUFFIX):
+        if name not in optional and not name.startswith("param."):
             fault = f"lacks `{name}`" if name in wanted else f"has `{name}`, which this transformation does not"
             raise CheckpointError(f"the state of {label} {fault}: it was made for another rule, or other options")
 

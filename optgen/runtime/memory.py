@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from optgen.errors import ArrayError
-from optgen.ir.program import FLAG_SUFFIX
+from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.runtime.libraries.base import Array, Layout, Library
 from optgen.runtime.overlap import Occupied, reaches_of
 from optgen.runtime.tensor import Owner, Tensor
@@ -108,7 +108,7 @@ def states_of(names: Names) -> list[Any]:
 
 @functools.lru_cache(maxsize=128)
 def _unflagged(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in names if not name.endswith(FLAG_SUFFIX))
+    return tuple(name for name in names if name not in companions(names, FLAG_SUFFIX))
 
 
 @functools.lru_cache(maxsize=128)

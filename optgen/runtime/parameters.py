@@ -11,7 +11,7 @@ from optgen.errors import ArrayError, UsageError
 from optgen.ir.evaluate import Known
 from optgen.ir.link import link
 from optgen.ir.node import Node, find
-from optgen.ir.program import FLAG_SUFFIX
+from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.language.settings import input_names
 from optgen.language.spec import Spec
 from optgen.runtime.binding import Binding, bind
@@ -142,15 +142,17 @@ def _name_tests(binding: Binding) -> list[tuple[Node, bool | None]]:
 
 
 def _apply(owner: Owner, changes: Mapping[str, Array]) -> None:
-    for flag in changes:
+    flags = companions([*owner.state, *changes], FLAG_SUFFIX).intersection(changes)
+    for flag in sorted(flags):
         name = flag.removesuffix(FLAG_SUFFIX)
-        if name != flag and (owner.get(name) is None or owner.get(flag) is None):
+        if owner.get(name) is None or owner.get(flag) is None:
             owner.unstarted[name] = BLANK
+        owner.state.pop(flag, None)  # Where flags are hidden, one that was loaded without its state is still here.
     for name, array in changes.items():
         if array is None:
             del owner.state[name]
         else:
-            owner.holder(name)[name] = array
+            (owner.flags if name in flags else owner.state)[name] = array
 
 
 def _common_library(tensors: Sequence[Tensor]) -> Library:

@@ -162,7 +162,8 @@ def _new_array(
 ) -> Array:
     """A state that has a flag among the `names` gets a placeholder."""
     fill = operand.fill
-    if operand.name.removesuffix(SCALE_SUFFIX) + FLAG_SUFFIX in names:
+    state = operand.name.removesuffix(SCALE_SUFFIX) if operand.block > 1 else operand.name
+    if state + FLAG_SUFFIX in names:
         fill = BLANK_SCALE if operand.block > 1 else BLANK if "float" in operand.dtype else 0
     return library.full(like, shape, operand.dtype, fill, order)
 

@@ -6,7 +6,6 @@ from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
-from optgen.ir.program import FLAG_SUFFIX
 from optgen.runtime.libraries.base import Array
 
 TRAINING_WEIGHTS = "param.training"  # the state that holds them while `eval` has swapped others in
@@ -56,11 +55,8 @@ class Owner:
     def label(self) -> str:
         return "the model"
 
-    def holder(self, name: str) -> State:
-        return self.flags if name.endswith(FLAG_SUFFIX) else self.state
-
     def get(self, name: str) -> Any:
-        return self.holder(name).get(name)
+        return self.flags[name] if name in self.flags else self.state.get(name)
 
 
 @dataclass(eq=False)

@@ -11,8 +11,9 @@ from typing import Any
 
 from optgen.errors import SettingError
 from optgen.language import syntax
+from optgen.language.resolve import step_options
 from optgen.language.spec import Spec
-from optgen.torch.arguments import PROGRESS, Arguments
+from optgen.torch.arguments import PROGRESS, RUNTIME_DEFAULTS, Arguments
 
 Groups = Sequence[MutableMapping[str, Any]]
 
@@ -55,4 +56,5 @@ def logged_names(spec: Spec) -> tuple[str, ...]:
     """The rule's states for the whole model. Every group shows them, since trainers log Prodigy's `d` from there."""
     states = (node for node in syntax.walk(spec.body) if isinstance(node, syntax.State))
     names = (state.name.text for state in states if state.level is not None and state.level.text == "model")
-    return tuple(name for name in names if name not in ("params", "param_names", "lr", *PROGRESS))
+    taken = {"params", "param_names", "lr", *PROGRESS, *RUNTIME_DEFAULTS, *step_options().settings}
+    return tuple(name for name in names if name not in taken)

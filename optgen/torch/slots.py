@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from optgen.ir.program import FLAG_SUFFIX
+from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.runtime import unstarted
 from optgen.runtime.libraries import to_numpy
 from optgen.runtime.libraries.torch import LIBRARY
@@ -35,9 +35,8 @@ class Slot(Tensor):
 
     def take_flags(self) -> bool:
         """Hides the flags that were loaded into the entry, and says whether there were any."""
-        flags = {
-            name: to_numpy(self.entry.pop(name)).copy() for name in list(self.entry) if str(name).endswith(FLAG_SUFFIX)
-        }
+        names = companions(list(map(str, self.entry)), FLAG_SUFFIX)
+        flags = {name: to_numpy(self.entry.pop(name)).copy() for name in sorted(names)}
         unstarted.loaded(self, flags)
         return bool(flags)
 

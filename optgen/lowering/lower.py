@@ -39,7 +39,7 @@ class Lowered:
     weights: frozenset[Node]  # every value that `param` held
     nonnegative: frozenset[str]  # the hypers whose ranges say so
     defaults: Mapping[Hyper, float]  # the spec's own, which show how slowly each state forgets
-    origins: Mapping[Node, syntax.syntax.Span]  # of reductions, products, states and `starts`
+    origins: Mapping[Node, syntax.Span]  # of reductions, products, states and `starts`
     siblings: tuple[Lowered, ...] = ()  # with none and with all of the rule's inputs, which other steps may give
     # What a pass over the whole table stores before every lazy step, in place of these states' first values.
     every_row: Mapping[Operand, Node] = field(default_factory=dict)
@@ -246,7 +246,7 @@ class _Lowering:
                 scope.tensor_used = False
                 scope.within(self._frame(self.spec, site=1), lambda: self.block(self.spec.body))
 
-    def _assign(self, target: syntax.Expression, value: Value, span: syntax.syntax.Span) -> None:
+    def _assign(self, target: syntax.Expression, value: Value, span: syntax.Span) -> None:
         scope = self.scope
         if isinstance(target, syntax.Tuple):
             for item, part in zip(target.items, self._unpack(value, len(target.items), span), strict=True):
@@ -264,7 +264,7 @@ class _Lowering:
         if isinstance(value, Node) and (value.arguments or (value.op == "hyper" and value.attribute.path)):
             self.labels.setdefault(value, target.text)
 
-    def _unpack(self, value: Value, count: int, span: syntax.syntax.Span) -> Iterator[Value]:
+    def _unpack(self, value: Value, count: int, span: syntax.Span) -> Iterator[Value]:
         if isinstance(value, Shape):
             if self.scope.settle(apply("eq", fact("ndim"), count)) is FALSE:
                 raise fault("no-such-axis", f"the tensor does not have {count} axes", span, "test `ndim` first")
@@ -273,7 +273,7 @@ class _Lowering:
             raise fault("bad-unpacking", f"expected a tuple of {count}, but this is {describe(value)}", span)
         return iter(value)
 
-    def _fit(self, value: Node, level: Level, what: str, span: syntax.syntax.Span) -> Node:
+    def _fit(self, value: Node, level: Level, what: str, span: syntax.Span) -> Node:
         """The value, once sure that neither it nor a condition above it is finer than the level."""
         self.scope.span = span
         value = self.scope.promote(value) if level == Level.MODEL else self.scope.squared(value)
@@ -283,7 +283,7 @@ class _Lowering:
                 raise fault("level-mismatch", message, span, f"reduce it first, as in `mean(x, per={level})`")
         return bare(value)
 
-    def _need_static_path(self, what: str, span: syntax.syntax.Span) -> None:
+    def _need_static_path(self, what: str, span: syntax.Span) -> None:
         if self.scope.conditions:
             raise fault("not-static", f"{what} can stand under conditions on options, shapes and none-ness only", span)
 

@@ -9,6 +9,7 @@ import pytest
 import optgen
 from optgen.runtime.native.cuda_driver import driver
 from tests.cuda.kinds import Pair, draw
+from tests.native.test_stages import CLIPPED_BETWEEN, ROTATED_ADAM
 from tests.support.rules import rule
 
 pytestmark = pytest.mark.gpu
@@ -71,6 +72,19 @@ def test_a_bfloat16_product_whose_result_is_not_rounded(gpu):
     opt.step(list(map(gpu.put, grads)))
     for param, grad in zip(opt.params, grads, strict=True):
         np.testing.assert_allclose(gpu.get(param), -grad @ grad.T @ grad, rtol=2**-8)
+
+
+@pytest.mark.parametrize("body", [ROTATED_ADAM, CLIPPED_BETWEEN], ids=["rotated Adam", "clipped between"])
+def test_kernels_between_stages_of_products(gpu, body):
+    if gpu.name == "pycuda":
+        pytest.skip("PyCUDA has no matrix products")
+    params, grads = (draw(seed, [(16, 24), (16, 24), (2, 40, 8)], "float64") for seed in (0, 1))
+    opt, reference = rule(body)(list(map(gpu.put, params))), rule(body)([x.copy() for x in params], backend="numpy")
+    for _ in range(2):
+        opt.step(list(map(gpu.put, grads)))
+        reference.step(grads)
+    for param, expected in zip(opt.params, reference.params, strict=True):
+        np.testing.assert_allclose(gpu.get(param), expected, rtol=1e-9, atol=1e-12)
 
 
 def test_a_checkpoint_resumes(gpu, tmp_path):

@@ -315,9 +315,8 @@ class _Lowering:
     def _claim(self, name: str, span: syntax.Span) -> None:
         """Keeps two states from sharing an array. One file may declare the same state in several branches."""
         if name.startswith("param."):
-            raise fault(
-                "duplicate-state", f"`{name}` is a name for the weights' own state", span, "rename the function"
-            )
+            message = f"`{name}` is a name for the weights' own state"
+            raise fault("duplicate-state", message, span, "rename the function")
         for saved in (name, name + FLAG_SUFFIX, name + SCALE_SUFFIX):
             other, first = self._claims.setdefault(saved, (name, span))
             if other != name:

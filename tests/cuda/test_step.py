@@ -9,8 +9,8 @@ import pytest
 import optgen
 from optgen.runtime.native.cuda_driver import driver
 from tests.cuda.kinds import Pair, draw
-from tests.native.test_stages import CLIPPED_BETWEEN, ROTATED_ADAM
 from tests.support.rules import rule
+from tests.support.staged_rules import CLIPPED_BETWEEN, ROTATED_ADAM
 
 pytestmark = pytest.mark.gpu
 

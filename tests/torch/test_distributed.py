@@ -29,8 +29,8 @@ from optgen.runtime.native.products import _Interpreter
 from optgen.torch import AdamW
 from optgen.torch.classes import spec_class
 from optgen.torch.saved_state import as_used
-from tests.native.test_stages import CLIPPED_BETWEEN, ROTATED_ADAM
 from tests.support.rules import spec_of
+from tests.support.staged_rules import CLIPPED_BETWEEN, ROTATED_ADAM
 from tests.support.torch_steps import make_params, params_of, random, through_a_file
 
 SCENARIOS = {}  # by name: the size of the world, and a function of a folder that all ranks share

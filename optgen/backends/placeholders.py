@@ -44,5 +44,6 @@ def keeping_edits(program: Program, specialized: Specialized) -> Program:
         value = values[flag.attribute.name.removesuffix(FLAG_SUFFIX)]
         return apply("or", apply("le", 1, flag), apply("ne", value, flag))
 
-    flags = [load(state) for state in program.states if state.name in flag_names(states)]
+    names = flag_names(states)
+    flags = [load(state) for state in program.states if state.name in names]
     return program.substituted({apply("ne", flag, 0): has_value(flag) for flag in flags})

@@ -102,10 +102,11 @@ class TorchDriver(Driver):
         return replace(case, tensors=tensors, earlier_steps=0)
 
     def __init__(self, spec: Spec, case: Case, params: list[Array]) -> None:
+        from optgen.runtime.libraries.torch import from_numpy
         from optgen.torch.classes import spec_class
 
         super().__init__(spec, case)
-        self.params = [_to_torch(param).requires_grad_() for param in params]
+        self.params = [from_numpy(param).requires_grad_() for param in params]
         groups = [
             {"params": [(key, param)], **(case.group if tensor.grouped else {})}
             for key, param, tensor in zip(case.keys, self.params, case.tensors, strict=True)
@@ -115,7 +116,9 @@ class TorchDriver(Driver):
     def step(self, given: Given, keywords: Mapping[str, Any]) -> None:
         import torch
 
-        given = [{name: _to_torch(array) for name, array in arrays.items()} for arrays in given]
+        from optgen.runtime.libraries.torch import from_numpy
+
+        given = [{name: from_numpy(array) for name, array in arrays.items()} for arrays in given]
         for param, arrays in zip(self.params, given, strict=True):
             grad = arrays.get("grad")
             if IDS in arrays:
@@ -142,15 +145,6 @@ class TorchDriver(Driver):
 
     def reports(self) -> Mapping[str, Any]:
         return self._optimizer.reports  # type: ignore[no-any-return]
-
-
-def _to_torch(array: Array) -> Any:
-    """In the same memory."""
-    import torch
-
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 class OptaxDriver(Driver):

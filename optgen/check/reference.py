@@ -181,12 +181,13 @@ class Reference:
             if not (subjects and oracle.applied.low.item()):
                 continue
             for subject, tensor in zip(subjects, oracle.tensors, strict=True):
+                flags = flag_names(subject.binding.lowered.program.states)
                 for variable, value in tensor.results().items():
                     owner = _MODEL if variable.level == Level.MODEL else subject.index
                     codec = codec_of(subject.binding, variable)
                     array = arithmetic.stored(codec, value).low.reshape(subject.binding.shape_of(variable))
                     variables[owner][variable.name] = array
-                    if variable.name not in flag_names(subject.binding.lowered.program.states):
+                    if variable.name not in flags:
                         ending[Place(owner, variable.name)], codecs[Place(owner, variable.name)] = array, codec
         return ending | {Place(_REPORTS, name): value.low.reshape(()) for name, value in reports.items()}
 

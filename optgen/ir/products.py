@@ -34,13 +34,22 @@ def split_products(program: Program) -> Program:
 
     on_host = rewrite(outputs, lambda node: node, {node: _loaded(node, operand) for node, operand in inputs.items()})
     products = Products(
-        program.matmul_dtype,
         {operand: _as_number(node) for node, operand in inputs.items()},
         {operand: _as_number(on_host[node]) for node, operand in outputs.items()},
     )
     stores = {o: Codec(o, o.dtype).encode(value, HALF)[0] for o, value in products.inputs.items()}
     program = replace(program, stores={**stores, **program.stores}, products=products)
     return program.substituted({node: _loaded(node, operand) for node, operand in outputs.items()})
+
+
+def first_stages(
+    results: Iterable[tuple[Node, int]], stop: Callable[[Node], bool] = lambda _: False
+) -> dict[Node, int]:
+    """The first stage that needs each node, given the stage of each result. A node where `stop` holds is a leaf."""
+    needed: dict[Node, int] = {}
+    for result, stage in sorted(results, key=lambda each: each[1]):
+        needed |= {node: stage for node in in_order([result], stop) if node not in needed}
+    return needed
 
 
 def read_unrounded(nodes: Sequence[Node], results: Iterable[Node]) -> set[Node]:
@@ -86,12 +95,8 @@ def _stages(nodes: list[Node], hosted: set[Node], program: Program) -> dict[Node
 
 def _given(results: Mapping[Node, int], stages: Mapping[Node, int]) -> dict[Node, int]:
     """What the kernels hand to the library, and the first stage that reads each."""
-    given: dict[Node, int] = {}
-    for stage in sorted(set(results.values())):
-        for node in in_order((x for x in results if results[x] == stage), stop=lambda node: node not in stages):
-            if node not in stages and node.op != "const":
-                given.setdefault(node, stage)
-    return given
+    needed = first_stages(results.items(), stop=lambda node: node not in stages)
+    return {node: stage for node, stage in needed.items() if node not in stages and node.op != "const"}
 
 
 def _hosted(nodes: list[Node], kept: set[Node]) -> set[Node]:

@@ -59,7 +59,6 @@ class Access(Enum):
 class Products:
     """The part of a rule that the host library runs, from scratch operands to scratch operands."""
 
-    dtype: str  # that its factors are rounded to
     inputs: Mapping[Operand, Node]  # what the program stores to each, before any rounding
     outputs: Mapping[Operand, Node]  # each one's value, from loads of the inputs
 

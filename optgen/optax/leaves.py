@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optgen.backends.support.jax_standalone import is_box
 from optgen.errors import ArrayError, UsageError
 from optgen.optax.plan import Kind, Leaf
 from optgen.optax.shards import Split
@@ -18,7 +18,6 @@ from optgen.runtime.gradients import RowsSignature
 from optgen.runtime.libraries.base import Layout, dense_strides
 from optgen.runtime.whole_array import check_ids
 
-_BOXES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))  # which wrap one array, as their `value`
 _BOXED = jax.tree_util.GetAttrKey("value")
 
 
@@ -28,8 +27,7 @@ def flatten(params: Any) -> tuple[list[str], list[Any], Any]:
     paths = [path for path, _ in leaves]
     if any(path[-1:] == (_BOXED,) for path in paths):
         # nnx hands `init` its Variables and `update` their bare arrays, so a box must add nothing to a name.
-        kinds = tuple(getattr(sys.modules[module], name) for module, name in _BOXES if module in sys.modules)
-        boxes = {path for path, _ in jax.tree.leaves_with_path(params, lambda node: isinstance(node, kinds))}
+        boxes = {path for path, _ in jax.tree.leaves_with_path(params, is_box)}
         paths = [path[:-1] if path[:-1] in boxes else path for path in paths]
     names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
     arrays = [as_array(leaf, f"parameter {name!r}") for name, (_, leaf) in zip(names, leaves, strict=True)]

@@ -130,7 +130,7 @@ class Engine:
         self._refresh(groups, calls)
         for start in unstarted.starts_of(self.parameters.members_like_params(self._groups, positions), self.model):
             unstarted.settle(self.library, start, self._groups)
-            if start[1] in shown:
+            if start.name in shown:
                 unstarted.show_first_value(self.library, start, self._groups)
 
     def restore(
@@ -221,11 +221,13 @@ class Engine:
             if outcome.updated is True and not call.is_captured:
                 for owner, name, _ in filter(unstarted.is_sure_to_start, self._reached(plan, call.grads)):
                     owner.unstarted.pop(name, None)
-            plan.unstarted = [start for start in plan.unstarted if start[1] in start[0].unstarted]
+            plan.unstarted = [start for start in plan.unstarted if start.name in start.owner.unstarted]
         return outcome
 
     def _reached(self, plan: Plan, grads: Arrays) -> list[unstarted.Start]:
-        return [start for start in plan.unstarted if start[0] is self.model or grads.signatures[start[2].position]]
+        return [
+            start for start in plan.unstarted if start.owner is self.model or grads.signatures[start.member.position]
+        ]
 
     def _keep_for_replay(self, plan: Plan, call: Call, given: Sequence[Any]) -> None:
         """The caller's own arrays are the caller's to keep, as for any other kernel in a graph."""

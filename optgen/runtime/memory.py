@@ -108,7 +108,8 @@ def states_of(names: Names) -> list[Any]:
 
 @functools.lru_cache(maxsize=128)
 def _unflagged(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in names if name not in companions(names, FLAG_SUFFIX))
+    flags = companions(names, FLAG_SUFFIX)
+    return tuple(name for name in names if name not in flags)
 
 
 @functools.lru_cache(maxsize=128)

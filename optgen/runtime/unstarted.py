@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,13 @@ from optgen.runtime.tensor import Owner
 BLANK = -0.0  # reads as zero, and survives files and casts, yet differs from the zeros that a user writes
 BLANK_SCALE = -(2**15)  # the same for 8-bit state, whose zero has no sign; no block ever has this scale
 
-Start = tuple[Owner, str, Member]  # whose state it is, its name, and a tensor whose program starts it
+
+class Start(NamedTuple):
+    """A state that waits for its first value."""
+
+    owner: Owner
+    name: str
+    member: Member  # a tensor whose program starts it
 
 
 def is_blank(state: Mapping[str, Any], name: str, placeholder: float = BLANK) -> bool:
@@ -54,7 +60,7 @@ def starts_of(members: Sequence[Member], model: Owner) -> list[Start]:
         for owner in (member.tensor, model):
             if owner.unstarted:
                 names = (state.name for state in member.binding.lowered.starts if state.name in owner.unstarted)
-                starts |= {(owner, name): (owner, name, member) for name in names}
+                starts |= {(owner, name): Start(owner, name, member) for name in names}
     return list(starts.values())
 
 
@@ -108,7 +114,7 @@ def _initial(start: Start) -> Node:
 
 def _first_value(start: Start, groups: Sequence[Group]) -> Any:
     """The parameter, or a number; None where it takes a step to know."""
-    initial, member = _initial(start), start[2]
+    initial, member = _initial(start), start.member
     if initial.op == "load" and initial.attribute.role == "param":
         return to_numpy(member.tensor.param)
     if find([initial], ["load", "gather", "position"]):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -102,7 +104,4 @@ def is_set_by_distributed_checkpoint() -> bool:
 
 
 def _callers() -> Iterator[FrameType]:
-    frame = sys._getframe(1).f_back
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))

@@ -1,11 +1,14 @@
 """The C++ that is the same for every rule: which headers of `templates/include` a module takes, and their constants."""
 
+import functools
+
 from optgen.backends.native import geometry
 from optgen.bundled import bundled
 from optgen.ir.ops import BLOCK
 from optgen.rows import PADDING_ID
 
 
+@functools.cache
 def header(name: str) -> str:
     """Its text, to be pasted in, so that an emitted module is one file."""
     return (bundled("templates") / "include" / name).read_text(encoding="utf-8")

@@ -41,6 +41,13 @@ def _needed_bytes(tensor: torch.Tensor) -> int:
     return (int(tensor.storage_offset()) + count) * tensor.element_size()
 
 
+def from_numpy(array: npt.NDArray[Any]) -> torch.Tensor:
+    """In the same memory. torch's own function does not know bfloat16."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
 def _guards(tensors: Sequence[torch.Tensor]) -> Any:
     """torch.compile's own check of types, devices, dtypes, sizes and strides: one C++ loop, ten times faster."""
     sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
@@ -161,9 +168,7 @@ class TorchLibrary(Library):
 
     def assign(self, target: Array, source: Array) -> Array:
         if isinstance(source, np.ndarray):
-            host = np.array(source)  # torch takes neither read-only arrays nor negative strides
-            is_bfloat = host.dtype.name == "bfloat16"
-            source = torch.from_numpy(host.view(np.int16)).view(torch.bfloat16) if is_bfloat else torch.from_numpy(host)
+            source = from_numpy(np.array(source))  # torch takes neither read-only arrays nor negative strides
         with torch.no_grad():
             return target.copy_(source)
 

@@ -12,7 +12,7 @@ from optgen.backends.native.geometry import ceil_div
 from optgen.ir.evaluate import Known
 from optgen.ir.node import ACROSS, DOWN, Level, Node, Operand, in_order, load
 from optgen.ir.ops import OPS, REDUCTIONS, Type
-from optgen.ir.products import is_rounded, read_unrounded
+from optgen.ir.products import first_stages, is_rounded, read_unrounded
 from optgen.ir.program import Products, level_shape
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries.base import Array, Library
@@ -91,12 +91,10 @@ def _stacks(batch: Batch) -> dict[Operand, tuple[int, ...]]:
 @functools.lru_cache(maxsize=128)
 def _analysis(products: Products) -> tuple[dict[int, list[Node]], set[Node], Counter[Node]]:
     """Each stage's nodes in order, the nodes that are read unrounded, and how often each is read."""
-    first_stages: dict[Node, int] = {}
-    for operand in sorted(products.outputs, key=lambda operand: operand.stage):
-        first_stages = dict.fromkeys(in_order([products.outputs[operand]]), operand.stage) | first_stages
+    needed = first_stages((value, operand.stage) for operand, value in products.outputs.items())
     results = products.outputs.values()
     nodes = in_order(results)
-    stages = {stage: [node for node in nodes if first_stages[node] == stage] for stage in set(first_stages.values())}
+    stages = {stage: [node for node in nodes if needed[node] == stage] for stage in set(needed.values())}
     return stages, read_unrounded(nodes, results), Counter([*results, *(x for node in nodes for x in node.arguments)])
 
 
@@ -106,6 +104,7 @@ class _Interpreter:
     def __init__(self, algebra: Algebra, batch: Batch, known: Known, owners: Owners) -> None:
         self._algebra, self._known, self._owners = algebra, known, owners
         self._products, self._dtype = _products(batch), batch.program.dtype
+        self._matmul_dtype = batch.program.matmul_dtype
         self._stages, self._exact, self._readers = _analysis(self._products)
         self._values: dict[Node, Array] = {}
         self._uses = self._readers.copy()
@@ -166,7 +165,7 @@ class _Interpreter:
     def _matmul(self, product: Node, may_round: bool, terms: Terms) -> Array:
         """A result that is only rounded next can come out so, from the library's fastest routine."""
         left, right = (self._at(x, level) for x, level in zip(product.arguments, product.attribute, strict=True))
-        dtype = self._products.dtype
+        dtype = self._matmul_dtype
         return self._algebra.matmul(left, right, dtype, dtype if may_round else self._dtype, terms)
 
     def _at(self, node: Node, level: Level) -> Array:
@@ -182,7 +181,7 @@ class _Interpreter:
         if node.op in REDUCTIONS:
             return algebra.reduce(node.op, value, self._shape(node.level))
         if node.op == "rounded":
-            return algebra.adopt(algebra.cast(value, self._products.dtype))
+            return algebra.adopt(algebra.cast(value, self._matmul_dtype))
         return value.swapaxes(-1, -2) if node.op == "transpose" else value
 
     def _operand(self, node: Node, level: Level) -> Array:

@@ -7,10 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from optgen.backends.native.emit import native_schedule
-from optgen.backends.native.geometry import scope_of
-from optgen.backends.placeholders import flag_names
-from optgen.compiler import Specialized, Storage, localize, specialize
+from optgen.emit.native.module import native_schedule
 from optgen.export import lower_variants, schedule_of
 from optgen.ir.cut import Sweep, bytes_per_element
 from optgen.ir.evaluate import Known
@@ -19,14 +16,16 @@ from optgen.ir.node import Level, Operand
 from optgen.ir.printer import format_condition
 from optgen.ir.program import FLAG_SUFFIX, STEP, Program
 from optgen.ir.schedule import MODEL, Fold, MatrixProducts, Pass, Schedule, element_traffic
-from optgen.language.settings import input_names, known_hypers, variant_of
+from optgen.language.settings import configuration_of, input_names, known_hypers
 from optgen.language.spec import Spec
 from optgen.lowering.lower import Lowered
-from optgen.runtime.binding import Binding, bind
-from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.libraries.base import HOST, Layout, dense_strides
+from optgen.plan.binding import Binding, bind
+from optgen.plan.geometry import scope_of
+from optgen.plan.placeholders import flag_names
+from optgen.plan.settings import check_runtime_settings
+from optgen.plan.specialize import Specialized, Storage, localize, specialize
+from optgen.plan.tensors import HOST, Layout, RowsSignature, dense_strides
 from optgen.runtime.native.blueprint import walked_shape
-from optgen.runtime_settings import check_runtime_settings
 
 
 class PassRow(NamedTuple):
@@ -88,7 +87,7 @@ def bind_shape(
     param = Layout(shape, dense_strides(shape), dtype, HOST)
     grad = RowsSignature(0, "int64", dtype, HOST) if is_sparse else param
     known = Known(shape, name, known_hypers(spec, values))
-    return bind(spec, variant_of(spec, values, inputs), check_runtime_settings(values), known, param, grad, {})
+    return bind(spec, configuration_of(spec, values, inputs), check_runtime_settings(values), known, param, grad, {})
 
 
 def state_size(binding: Binding, operands: Iterable[Operand]) -> int:

@@ -12,10 +12,9 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from optgen.backends.native.emit import emit_cpp, emit_cuda, native_schedule
-from optgen.backends.python import export_module, export_storage, lower_once
-from optgen.backends.render import ascii_identifier, render
-from optgen.compiler import localize, specialize, working_dtype
+from optgen.emit.native.module import emit_cpp, emit_cuda, native_schedule
+from optgen.emit.python import export_module, export_storage, lower_once
+from optgen.emit.render import ascii_identifier, render
 from optgen.errors import BackendError, Error, SettingError
 from optgen.files import write_atomically
 from optgen.ir.evaluate import Known
@@ -23,12 +22,13 @@ from optgen.ir.link import link
 from optgen.ir.node import find
 from optgen.ir.program import Program
 from optgen.ir.schedule import Schedule
-from optgen.language.settings import input_names, known_hypers, variant_of
+from optgen.language.settings import configuration_of, input_names, known_hypers
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.lower import Lowered
 from optgen.lowering.scope import Requirement
 from optgen.lowering.variants import enforce
+from optgen.plan.specialize import localize, specialize, working_dtype
 
 FILES = {"numpy": "reference.py", "xla": "xla.py", "cuda": "kernel.cu", "cpu": "cpu.cpp", "stablehlo": "step.mlir"}
 DEFAULT_BACKENDS = ("numpy", "xla", "cuda", "cpu")
@@ -64,7 +64,7 @@ def open_settings(spec: Spec, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def lower_variants(spec: Spec, values: Mapping[str, Any], dtype: str) -> list[Lowered]:
     """For every shape, with all of the rule's own inputs given. Raises if each refuses these resolved settings."""
-    variant = variant_of(spec, values, input_names(spec), working_dtype(dtype))
+    variant = configuration_of(spec, values, input_names(spec), working_dtype(dtype))
     known = Known((), hypers=known_hypers(spec, values))
     variants = lower_once(spec, variant, *known.hypers.items())
 
@@ -144,7 +144,7 @@ def write_package(folder: Path, files: Mapping[str, str]) -> None:
 
 def _stablehlo(spec: Spec, settings: Mapping[str, Any], dtype: str) -> str:
     try:
-        from optgen.backends.stablehlo import emit_stablehlo
+        from optgen.emit.stablehlo import emit_stablehlo
     except ModuleNotFoundError as error:
         raise BackendError(f"a StableHLO export needs {error.name}: install optgen's `jax` extra") from error
     return emit_stablehlo(spec, settings, dtype=dtype)

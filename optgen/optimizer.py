@@ -14,6 +14,7 @@ from optgen.language.resolve import load_spec
 from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings
+from optgen.plan.settings import RuntimeSettings
 from optgen.rows import Rows
 from optgen.runtime import unstarted
 from optgen.runtime.engine import Engine
@@ -22,7 +23,6 @@ from optgen.runtime.libraries.base import Array
 from optgen.runtime.patterns import warn_of_unmatched_patterns
 from optgen.runtime.runner import Outcome
 from optgen.runtime.tensor import State, Tensor
-from optgen.runtime_settings import RuntimeSettings
 
 Tree = Mapping[Any, Any] | Iterable[Any]
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from optgen.backends.render import ascii_identifier
+from optgen.emit.render import ascii_identifier
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
 from optgen.language import syntax
 from optgen.language.diagnostics import SpecError
 from optgen.language.parse import parse
 from optgen.language.resolve import load_spec
-from optgen.language.settings import check_value, known_hypers, variant_of
+from optgen.language.settings import check_value, configuration_of, known_hypers
 from optgen.language.spec import Constant, Spec, format_constant
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.variants import select_variant
@@ -108,7 +108,7 @@ def _check(spec: Spec, settings: Mapping[str, Constant], decay_by_rate: Constant
     try:
         check_value(replace(spec.settings["lr"], name="weight_decay_factor"), decay_by_rate)  # it has the same range
         values = resolve_settings(spec, settings)
-        select_variant(spec, variant_of(spec, values), Known((1, 1), hypers=known_hypers(spec, values)))
+        select_variant(spec, configuration_of(spec, values), Known((1, 1), hypers=known_hypers(spec, values)))
     except SettingError as error:
         raise MessageError(str(error)) from None
     except SpecError as error:

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from optgen.backends.native.emit import emit_cuda
-from optgen.backends.python_module import emit_module
-from optgen.compiler import Storage, optimize, specialize
+from optgen.emit.native.module import emit_cuda
+from optgen.emit.python_module import emit_module
 from optgen.export import lower_variants, schedule_of
 from optgen.ir.link import link
 from optgen.ir.program import Access
 from optgen.language.resolve import load_spec
 from optgen.lowering.defaults import resolve_settings
+from optgen.plan.specialize import Storage, optimize, specialize
 
 
 class Case(NamedTuple):

@@ -16,7 +16,7 @@ from optgen.export import schedule_of
 from optgen.language.diagnostics import SpecError
 from optgen.language.resolve import load_spec
 from optgen.lowering.defaults import resolve_settings
-from optgen.runtime.binding import Binding
+from optgen.plan.binding import Binding
 
 Step = Callable[[], object]
 

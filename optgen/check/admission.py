@@ -6,21 +6,27 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from optgen.check.case import Case
-from optgen.compiler import working_dtype
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
 from optgen.ir.link import link
 from optgen.ir.node import Hyper, Level, find
 from optgen.ir.noise import SEED
 from optgen.ir.program import Access, Program, operand_shape
-from optgen.language.settings import all_settings, check_value, input_names, known_hypers, refuse_unknown, variant_of
+from optgen.language.settings import (
+    all_settings,
+    check_value,
+    configuration_of,
+    input_names,
+    known_hypers,
+    refuse_unknown,
+)
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings, with_runtime_defaults
 from optgen.lowering.variants import select_variant
-from optgen.runtime.binding import Binding, bind
-from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.libraries.base import HOST, Layout, dense_strides
-from optgen.runtime_settings import check_runtime_settings, seed_word
+from optgen.plan.binding import Binding, bind
+from optgen.plan.settings import check_runtime_settings, seed_word
+from optgen.plan.specialize import working_dtype
+from optgen.plan.tensors import HOST, Layout, RowsSignature, dense_strides
 
 
 class Admitted(NamedTuple):
@@ -46,7 +52,7 @@ def admit(spec: Spec, case: Case, keywords: Mapping[str, Any], on_gpu: bool = Fa
     for key, tensor in zip(case.keys, case.tensors, strict=True):
         settings = with_runtime_defaults(spec, groups[tensor.grouped])
         runtime, known = check_runtime_settings(settings), Known(tensor.shape, key, known_hypers(spec, settings))
-        variant = variant_of(spec, settings, given, working_dtype(tensor.dtype))
+        variant = configuration_of(spec, settings, given, working_dtype(tensor.dtype))
         program = select_variant(spec, variant, known).program
         read = {
             o.name: operand_shape(o, tensor.shape, known.viewed(program)) for o in program.operands if o.role == "input"

@@ -13,9 +13,9 @@ import numpy as np
 from optgen.check.intervals import Array
 from optgen.check.rounding import grid_of
 from optgen.errors import BackendError
+from optgen.plan.tensors import dense_strides
 from optgen.rows import PADDING_ID
 from optgen.runtime.libraries import library_of, to_numpy
-from optgen.runtime.libraries.base import dense_strides
 
 ORDINARY_VALUES = ("normal", "positive", "small", "large", "spread")
 VALUES = (*ORDINARY_VALUES, "constant", "some zeros", "zeros", "tiny", "huge", "extremes", "nonfinite")

@@ -11,8 +11,8 @@ import numpy as np
 
 from optgen.check.arrays import LAYOUTS, ORDINARY_VALUES, PARAM_LAYOUTS, VALUES, as_laid_out, draw_ids, draw_values
 from optgen.check.intervals import Array
-from optgen.compiler import FLOATS
 from optgen.errors import UsageError
+from optgen.plan.specialize import FLOATS
 
 IDS = "row ids"
 

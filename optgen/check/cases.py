@@ -22,7 +22,7 @@ from optgen.ir.program import Program
 from optgen.language.settings import all_settings, structure_of
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
-from optgen.runtime.binding import Binding
+from optgen.plan.binding import Binding
 
 CASES_PER_SETUP = 8
 RUN_LENGTH = 10  # steps, of a case with ordinary values

@@ -12,10 +12,10 @@ from optgen.check.arithmetic import Arithmetic
 from optgen.check.intervals import Interval, point
 from optgen.check.rounding import Grid, grid_of
 from optgen.check.sensitivity import Sensitivity
-from optgen.compiler import working_dtype
 from optgen.ir.node import ACROSS, BATCH_AXIS, COLUMN_AXIS, DOWN, ROW_AXIS, Level, Node, in_order, scalar
 from optgen.ir.ops import OPS, PRODUCT_OPS, REDUCTIONS, Type
 from optgen.ir.program import Program
+from optgen.plan.specialize import working_dtype
 
 Extents = tuple[int, int, int]
 

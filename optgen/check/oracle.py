@@ -14,17 +14,17 @@ from optgen.check.arithmetic import Arithmetic
 from optgen.check.interpreter import Extents, Interpreter, combine, shape_at
 from optgen.check.intervals import Array, Interval, point
 from optgen.check.rounding import grid_of
-from optgen.compiler import working_dtype
 from optgen.ir.codecs import Codec
 from optgen.ir.node import ROW_AXIS, Hyper, Level, Node, Operand
 from optgen.ir.program import Access
 from optgen.lowering.lazy import row_starts
+from optgen.plan.binding import Binding
+from optgen.plan.specialize import working_dtype
 from optgen.rows import PADDING_ID, Rows
-from optgen.runtime.binding import Binding
 
 
 @dataclass(frozen=True)
-class Subject:
+class JudgedTensor:
     """A tensor that has a gradient."""
 
     binding: Binding
@@ -40,7 +40,7 @@ def codec_of(binding: Binding, variable: Operand) -> Codec:
 
 
 class Oracle:
-    def __init__(self, subjects: Sequence[Subject], model: storage.Arrays, arithmetic: Arithmetic) -> None:
+    def __init__(self, subjects: Sequence[JudgedTensor], model: storage.Arrays, arithmetic: Arithmetic) -> None:
         self._gathered: dict[Node, Interval] = {}
         self.tensors = [TensorOracle(subject, model, arithmetic, self._gather) for subject in subjects]
 
@@ -68,7 +68,7 @@ class TensorOracle:
     """A sparse gradient that is not lazy is made dense. A lazy one runs the rule on a table of its own rows."""
 
     def __init__(
-        self, subject: Subject, model: storage.Arrays, arithmetic: Arithmetic, gather: Callable[[Node], Interval]
+        self, subject: JudgedTensor, model: storage.Arrays, arithmetic: Arithmetic, gather: Callable[[Node], Interval]
     ) -> None:
         self.subject, self._arithmetic, self._gather = subject, arithmetic, gather
         binding, grad = subject.binding, subject.grad

@@ -13,21 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optgen.backends.placeholders import flag_names
 from optgen.check import storage
 from optgen.check.admission import Admitted, admit
 from optgen.check.case import Case, decode, encode
 from optgen.check.compare import Mismatch, counted, index_text
 from optgen.check.drivers import CoreDriver, Driver, gradient
 from optgen.check.intervals import Array
-from optgen.check.oracle import Oracle, Subject, codec_of
+from optgen.check.oracle import JudgedTensor, Oracle, codec_of
 from optgen.check.perturbation import Perturbed
 from optgen.check.rounding import grid_of
-from optgen.compiler import working_dtype
 from optgen.ir.codecs import Codec
 from optgen.ir.node import Level
 from optgen.ir.program import STEP
 from optgen.language.spec import Spec
+from optgen.plan.placeholders import flag_names
+from optgen.plan.specialize import working_dtype
 from optgen.runtime.libraries import to_numpy
 
 MARGIN = 2
@@ -172,7 +172,7 @@ class Reference:
         reports: Mapping[str, Any] = {}
         for index, tensors in self._steps(admitted):
             subjects = [
-                Subject(each.binding, position, each.numbers, dict(variables[position]), gradient(given), given)
+                JudgedTensor(each.binding, position, each.numbers, dict(variables[position]), gradient(given), given)
                 for position, (each, given) in enumerate(zip(tensors, self._given[index], strict=True))
                 if given
             ]

@@ -17,7 +17,7 @@ from optgen.check.case import Case
 from optgen.check.compare import Mismatch, Tally, require_unbiased, require_unchanged, require_within
 from optgen.check.drivers import ADAPTERS, CoreDriver, Driver, gradient
 from optgen.check.intervals import ANYTHING, Array, Interval, where
-from optgen.check.oracle import Oracle, Subject, TensorOracle, codec_of
+from optgen.check.oracle import JudgedTensor, Oracle, TensorOracle, codec_of
 from optgen.check.reference import reference_for
 from optgen.check.rounding import grid_of
 from optgen.ir.codecs import SCALE_SUFFIX
@@ -173,7 +173,7 @@ def _has_started(variable: Operand, arrays: storage.Arrays) -> bool:
     return bool(arrays.get(variable.name + FLAG_SUFFIX, True))
 
 
-def _subject(position: int, admitted: Admitted, variables: storage.Arrays, given: Given) -> Subject:
+def _subject(position: int, admitted: Admitted, variables: storage.Arrays, given: Given) -> JudgedTensor:
     arrays = {name: placed.view(placed.snapshot()) for name, placed in given.items()}
     inputs = {name: arrays[name] for name in admitted.input_shapes}
-    return Subject(admitted.binding, position, admitted.numbers, variables, gradient(arrays), inputs)
+    return JudgedTensor(admitted.binding, position, admitted.numbers, variables, gradient(arrays), inputs)

@@ -73,7 +73,7 @@ def command(
     from optgen.language.resolve import catalogue, load_spec
     from optgen.language.spec import format_constant
     from optgen.lowering.defaults import resolve_settings
-    from optgen.runtime_settings import check_runtime_settings
+    from optgen.plan.settings import check_runtime_settings
 
     if not specs and not everything:
         raise UsageError("name a spec to time, or give --all")

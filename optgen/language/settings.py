@@ -20,7 +20,7 @@ Structure = bool | tuple["Structure", ...]  # True for a number, False for none
 
 
 @dataclass(frozen=True)
-class Variant:
+class Configuration:
     """What a program is compiled for, apart from its guards."""
 
     options: tuple[tuple[str, Constant], ...]
@@ -47,9 +47,11 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> No
             raise UsageError(f"{owner} has no setting `{name}`: {hint}")
 
 
-def variant_of(spec: Spec, values: Mapping[str, Any], inputs: Iterable[str] = (), dtype: str = "float32") -> Variant:
+def configuration_of(
+    spec: Spec, values: Mapping[str, Any], inputs: Iterable[str] = (), dtype: str = "float32"
+) -> Configuration:
     """`values` holds every hyper and option, checked."""
-    return Variant(
+    return Configuration(
         tuple((name, values[name]) for name in all_settings(spec, "option")),
         tuple((name, structure_of(values[name])) for name in all_settings(spec, "hyper")),
         frozenset(inputs),

@@ -17,7 +17,7 @@ from optgen.ir.program import FLAG_SUFFIX, MODEL_STEP, STEP, Program
 from optgen.language import syntax
 from optgen.language.diagnostics import SpecError
 from optgen.language.resolve import step_options
-from optgen.language.settings import Structure, Variant, all_settings, input_names, numbers_of
+from optgen.language.settings import Configuration, Structure, all_settings, input_names, numbers_of
 from optgen.language.spec import Constant, Spec
 from optgen.lowering.expressions import MAX_EXPRESSIONS, Expressions, level_named
 from optgen.lowering.scope import Decide, Frame, Requirement, Scope
@@ -45,19 +45,21 @@ class Lowered:
     every_row: Mapping[Operand, Node] = field(default_factory=dict)
 
 
-def lower(spec: Spec, variant: Variant, decide: Decide) -> Lowered:
+def lower(spec: Spec, configuration: Configuration, decide: Decide) -> Lowered:
     """`decide` answers conditions on shapes, names and hypers; the program's guards record its answers."""
-    lowered = _Lowering(spec, variant, decide).run()
+    lowered = _Lowering(spec, configuration, decide).run()
     own = input_names(spec)
     siblings = []
-    for inputs in (each for each in (variant.inputs - own, variant.inputs | own) if each != variant.inputs):
+    for inputs in (
+        each for each in (configuration.inputs - own, configuration.inputs | own) if each != configuration.inputs
+    ):
         with contextlib.suppress(SpecError):  # the rule may insist on an input
-            siblings.append(_Lowering(spec, replace(variant, inputs=inputs), decide).run())
+            siblings.append(_Lowering(spec, replace(configuration, inputs=inputs), decide).run())
     guards = {guard: holds for each in (lowered, *siblings) for guard, holds in each.program.guards.items()}
     return replace(lowered, program=replace(lowered.program, guards=guards), siblings=tuple(siblings))
 
 
-def lower_every_shape(spec: Spec, variant: Variant, hypers: Mapping[Hyper, float]) -> list[Lowered]:
+def lower_every_shape(spec: Spec, configuration: Configuration, hypers: Mapping[Hyper, float]) -> list[Lowered]:
     """One variant for each way that a tensor's shape and name can settle the rule's conditions."""
     known = Known((), hypers=hypers)
     results: list[Lowered] = []
@@ -79,7 +81,7 @@ def lower_every_shape(spec: Spec, variant: Variant, hypers: Mapping[Hyper, float
             message = f"the rule's variants for shapes and names have more than {MAX_EXPRESSIONS:,} operations in all"
             raise fault("too-large", message, spec.body[0].span)
         try:
-            results.append(lower(spec, variant, functools.partial(decide, pending.pop())))
+            results.append(lower(spec, configuration, functools.partial(decide, pending.pop())))
         except SpecError as error:
             refusals.append(error)
     # A shape that the rule refuses just has no variant; any other fault is the spec's.
@@ -116,10 +118,10 @@ def _has_model_level(spec: Spec) -> bool:
 
 
 class _Lowering:
-    def __init__(self, spec: Spec, variant: Variant, decide: Decide) -> None:
+    def __init__(self, spec: Spec, configuration: Configuration, decide: Decide) -> None:
         self.spec = spec
-        self.variant = variant
-        self.scope = Scope(self._frame(step_options(), site=0), decide, variant.dtype, spec.language)
+        self.configuration = configuration
+        self.scope = Scope(self._frame(step_options(), site=0), decide, configuration.dtype, spec.language)
         self.scope.recorders.append(self)
         self.expressions = Expressions(self.scope, self.block)
         self.states: dict[str, Operand] = {}
@@ -132,7 +134,7 @@ class _Lowering:
         self.labels: dict[Node, str] = {self.scope.step: "step"}
 
     def _frame(self, spec: Spec, site: int) -> Frame:
-        options, structures = dict(self.variant.options), dict(self.variant.hypers)
+        options, structures = dict(self.configuration.options), dict(self.configuration.hypers)
         settings: dict[str, Value] = {}
         for name, setting in spec.settings.items():
             level = Level[setting.level.upper()]
@@ -140,12 +142,12 @@ class _Lowering:
                 settings[name] = from_constant(options[name])
             elif setting.kind == "hyper":
                 settings[name] = _hyper(name, structures[name])
-            elif name not in self.variant.inputs:
+            elif name not in self.configuration.inputs:
                 settings[name] = None
             elif level == Level.MODEL:
                 settings[name] = make("hyper", (), Hyper(name), level)
             else:
-                settings[name] = load(Operand("input", name, level, self.variant.dtype))
+                settings[name] = load(Operand("input", name, level, self.configuration.dtype))
         return Frame(spec, spec.body, settings, site=(site,))
 
     def run(self) -> Lowered:

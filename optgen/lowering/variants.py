@@ -3,21 +3,21 @@
 import weakref
 
 from optgen.ir.evaluate import Known
-from optgen.language.settings import Variant
+from optgen.language.settings import Configuration
 from optgen.language.spec import Spec
 from optgen.lowering.lower import Lowered, lower
 from optgen.lowering.scope import Requirement
 from optgen.lowering.values import fault
 
-_lowered: weakref.WeakKeyDictionary[Spec, dict[Variant, list[Lowered]]] = weakref.WeakKeyDictionary()
+_lowered: weakref.WeakKeyDictionary[Spec, dict[Configuration, list[Lowered]]] = weakref.WeakKeyDictionary()
 
 
-def select_variant(spec: Spec, variant: Variant, known: Known) -> Lowered:
+def select_variant(spec: Spec, configuration: Configuration, known: Known) -> Lowered:
     """Raises if the tensor or the known settings break one of the rule's requirements."""
-    candidates = _lowered.setdefault(spec, {}).setdefault(variant, [])
+    candidates = _lowered.setdefault(spec, {}).setdefault(configuration, [])
     lowered = next((candidate for candidate in candidates if known.selects(candidate.program)), None)
     if lowered is None:
-        lowered = lower(spec, variant, known.decide)
+        lowered = lower(spec, configuration, known.decide)
         candidates.append(lowered)
     for requirement in lowered.requirements:
         enforce(requirement, known)

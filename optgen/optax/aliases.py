@@ -13,7 +13,6 @@ import numpy as np
 import optax
 
 from optgen.bundled import bundled
-from optgen.compiler import FLOATS
 from optgen.errors import SettingError
 from optgen.language.resolve import load_spec
 from optgen.language.spec import Spec
@@ -22,6 +21,7 @@ from optgen.optax.factory import Factory, decay_masks, make_factory, setting_nam
 from optgen.optax.rule import Mask, Rule
 from optgen.optax.transformation import Transformation, transformation_of
 from optgen.optax.wrappers import with_hessian_estimates, with_longest_axes_last
+from optgen.plan.specialize import FLOATS
 
 Arguments = dict[str, Any]
 Wrapper = Callable[[Transformation], Transformation] | None

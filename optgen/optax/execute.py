@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optgen.backends.python_module import load_rule
-from optgen.backends.support.core import Tensor
+from optgen.emit.python_module import load_rule
+from optgen.emit.support.core import Tensor
 from optgen.errors import ArrayError
 from optgen.ir.program import STEP
 from optgen.optax.derivatives import differentiated_as

@@ -12,7 +12,7 @@ from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Setting, Spec
 from optgen.optax.rule import Mask, Rule
 from optgen.optax.transformation import Transformation, transformation_of
-from optgen.runtime_settings import RuntimeSettings
+from optgen.plan.settings import RuntimeSettings
 
 Factory = Callable[..., Transformation]
 Parameter = inspect.Parameter

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optgen.backends.support.jax_standalone import is_box
+from optgen.emit.support.jax_standalone import is_box
 from optgen.errors import ArrayError, UsageError
 from optgen.optax.plan import Kind, Leaf
 from optgen.optax.shards import Split
+from optgen.plan.tensors import Layout, RowsSignature, dense_strides
 from optgen.rows import Rows
-from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.libraries.base import Layout, dense_strides
 from optgen.runtime.whole_array import check_ids
 
 _BOXED = jax.tree_util.GetAttrKey("value")

@@ -9,25 +9,24 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from optgen.backends.placeholders import flag_names, keeping_edits
-from optgen.compiler import Specialized, Storage, optimize, specialize, working_dtype
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
 from optgen.ir.link import Unit, link
 from optgen.ir.node import Hyper, Level, Node, Operand, find
 from optgen.ir.program import FLAG_SUFFIX, STEP, Program
 from optgen.language.diagnostics import SpecError
-from optgen.language.settings import Variant
+from optgen.language.settings import Configuration
 from optgen.language.spec import Spec
 from optgen.lowering.lower import lower_every_shape
 from optgen.optax.rewrites import DELTA, with_delta, with_known_zeros, with_state_dtypes, without_terms
 from optgen.optax.shards import Split, check_split
+from optgen.plan.binding import Binding, bind
+from optgen.plan.placeholders import flag_names, keeping_edits
+from optgen.plan.settings import RuntimeSettings
+from optgen.plan.specialize import Specialized, Storage, optimize, specialize, working_dtype
+from optgen.plan.tensors import Layout, RowsSignature, Shard
 from optgen.runtime import runner
-from optgen.runtime.binding import Binding, bind
-from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.libraries.base import Layout
-from optgen.runtime.tensor import Shard, Tensor
-from optgen.runtime_settings import RuntimeSettings
+from optgen.runtime.tensor import Tensor
 
 # A "conditional update" is one whose deltas must have the gradients' dtypes.
 Purpose = Literal["update", "conditional update", "step", "evaluate"]
@@ -36,7 +35,7 @@ Purpose = Literal["update", "conditional update", "step", "evaluate"]
 class Kind(NamedTuple):
     """The static settings of a leaf."""
 
-    variant: Variant
+    variant: Configuration
     runtime: RuntimeSettings
     known: tuple[tuple[Hyper, float], ...]
     absent: frozenset[Hyper]  # zeros that stand for a term that the rule does not have for this leaf

@@ -13,12 +13,12 @@ import numpy as np
 
 from optgen.errors import SettingError
 from optgen.ir.noise import SEED
-from optgen.language.settings import all_settings, check_value, known_hypers, variant_of
+from optgen.language.settings import all_settings, check_value, configuration_of, known_hypers
 from optgen.language.spec import Setting, Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.optax.plan import Kind
+from optgen.plan.settings import check_runtime_settings, seed_word
 from optgen.runtime.patterns import warn_of_unmatched_patterns
-from optgen.runtime_settings import check_runtime_settings, seed_word
 
 
 class Mask(NamedTuple):
@@ -95,7 +95,7 @@ class Rule:
         masked = {
             k: x for mask, keep in zip(self._masks, chosen, strict=True) if not keep for k, x in mask.otherwise.items()
         }
-        variant = variant_of(self.spec, {**self._values, **numbers, **masked}, inputs)
+        variant = configuration_of(self.spec, {**self._values, **numbers, **masked}, inputs)
         known = known_hypers(self.spec, self._values | masked)
         off = {*masked, *["weight_decay"] * self._lacks_decay}
         absent = frozenset(h for h, value in known.items() if value == 0 and (h.name in off or not has_params))

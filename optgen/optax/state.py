@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optgen.backends.placeholders import first_fill, flag_names
 from optgen.errors import ArrayError
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.node import Level, Operand
@@ -19,6 +18,7 @@ from optgen.optax.leaves import describe, flatten
 from optgen.optax.plan import Plan, is_shared, make_plan, possible_programs
 from optgen.optax.rule import Rule
 from optgen.optax.shards import Split, splits_of, varying_axes
+from optgen.plan.placeholders import first_fill, flag_names
 from optgen.runtime.libraries.jax import LIBRARY
 
 _ADVICE = (

@@ -19,8 +19,8 @@ from optgen.runtime.interrupts import Integrity, Uninterrupted
 from optgen.runtime.libraries import library_of, to_numpy
 from optgen.runtime.libraries.base import Array, refuse_freed
 from optgen.runtime.parameters import Parameters
-from optgen.runtime.plan import Plan, SharedHypers
-from optgen.runtime.planner import Planner
+from optgen.runtime.prepared import PreparedStep, SharedHypers
+from optgen.runtime.preparer import Preparer
 from optgen.runtime.runner import Call, Outcome
 from optgen.runtime.sampler import Sampler
 from optgen.runtime.tensor import TRAINING_WEIGHTS, Owner, Tensor
@@ -42,7 +42,7 @@ class Engine:
         self.model = Owner() if model is None else model
         self.parameters = Parameters(spec, tensors, self.model, backend)
         self.library = self.parameters.library
-        self._planner = Planner(self.parameters)
+        self._preparer = Preparer(self.parameters)
         self._inspect_grads = Inspector(self.library, tensors)
         self._inputs = all_settings(spec, "input")
         self._ranges = ranges or spec
@@ -87,7 +87,7 @@ class Engine:
         self.parameters.backend.check_earlier_steps()
         self._follow_device()
         if is_captured := self.parameters.backend.is_capturing(stream):
-            self._planner.check_capture()
+            self._preparer.check_capture()
         sample = self._sample(groups, calls, is_captured)
         arrays = self._inspect_grads(grads)
         if not arrays.is_complete and not any(arrays.signatures):
@@ -95,11 +95,11 @@ class Engine:
         if arrays.densified:
             self._refuse_lazy_elements(arrays.densified)
         numbers, per_tensor = self._read_inputs(inputs, sample) if inputs else ({}, {})
-        plan = self._planner.plan(self._groups, arrays, per_tensor, numbers, is_captured)
+        plan = self._preparer.plan(self._groups, arrays, per_tensor, numbers, is_captured)
         if any(plan.overwritten(name, given) for name, given in ((None, arrays), *per_tensor.items())):
             arrays = self._separated(plan, None, arrays)
             per_tensor = {name: self._separated(plan, name, given) for name, given in per_tensor.items()}
-            plan = self._planner.plan(self._groups, arrays, per_tensor, numbers, is_captured)
+            plan = self._preparer.plan(self._groups, arrays, per_tensor, numbers, is_captured)
         shared = plan.shared.numbers(self._groups, numbers)
         call = Call(arrays, per_tensor, self._groups, shared, plan.memory, stream, is_captured)
         if is_captured:
@@ -111,7 +111,7 @@ class Engine:
 
     def forget(self) -> None:
         """Call after giving a tensor state that may not have started."""
-        self._planner.forget()
+        self._preparer.forget()
 
     def allocate(self, groups: Settings, positions: Sequence[int] | None = None, calls: int = 0) -> None:
         """Checks the settings against these tensors (all by default) and completes their state, compiling nothing."""
@@ -210,7 +210,7 @@ class Engine:
                 tensor.backup = None
             self._has_swapped = False
 
-    def _apply(self, plan: Plan, call: Call) -> Outcome:
+    def _apply(self, plan: PreparedStep, call: Call) -> Outcome:
         if plan.first_values is not None:
             plan.first_values(call)
         outcome = plan.runner(call)
@@ -224,12 +224,12 @@ class Engine:
             plan.unstarted = [start for start in plan.unstarted if start.name in start.owner.unstarted]
         return outcome
 
-    def _reached(self, plan: Plan, grads: Arrays) -> list[unstarted.Start]:
+    def _reached(self, plan: PreparedStep, grads: Arrays) -> list[unstarted.Start]:
         return [
             start for start in plan.unstarted if start.owner is self.model or grads.signatures[start.member.position]
         ]
 
-    def _keep_for_replay(self, plan: Plan, call: Call, given: Sequence[Any]) -> None:
+    def _keep_for_replay(self, plan: PreparedStep, call: Call, given: Sequence[Any]) -> None:
         """The caller's own arrays are the caller's to keep, as for any other kernel in a graph."""
         kept = [plan.runner, plan.first_values]
         if not self.library.has_graph_memory:
@@ -253,7 +253,7 @@ class Engine:
     def _refresh(self, groups: Settings, calls: int) -> None:
         """Before work between steps, which may put back state that a plan would otherwise have found missing."""
         self._follow_device()
-        self._planner.follow()
+        self._preparer.follow()
         self._sample(groups, calls, is_captured=False)
 
     def _sample(self, groups: Settings, calls: int, is_captured: bool) -> Sampler:
@@ -278,7 +278,7 @@ class Engine:
             per_tensor[name] = inspect(self.library, self.tensors, items, f"`{name}`")
         return numbers, per_tensor
 
-    def _separated(self, plan: Plan, name: str | None, arrays: Arrays) -> Arrays:
+    def _separated(self, plan: PreparedStep, name: str | None, arrays: Arrays) -> Arrays:
         """With copies of those that share memory with a param, as the gradient of w * w / 2 may."""
         items, copy = list(arrays.items), self.library.copy
         for position in plan.overwritten(name, arrays):

@@ -10,22 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from optgen.errors import ArrayError, UsageError
+from optgen.plan.tensors import Layout, RowsSignature, dense_strides
 from optgen.rows import Rows
-from optgen.runtime.libraries.base import Layout, Library, Locator, dense_strides, refuse_freed
+from optgen.runtime.libraries.base import Library, Locator, refuse_freed
 from optgen.runtime.tensor import Tensor
 
 MAX_IDS = 2**31 - 1
 _LARGEST_OFFSET = 2**40  # a freed array's address is just its offset, so only a lower one needs a closer look
 
 
-class RowsSignature(NamedTuple):
-    capacity: int  # ids that a plan has room for, so that batches of similar size share one
-    index_dtype: str
-    dtype: str
-    device: str
-
-
-class Batch(NamedTuple):
+class SparseGradient(NamedTuple):
     ids: int  # their address
     count: int  # type: ignore[assignment]
     layout: Layout  # of the values
@@ -39,7 +33,7 @@ class Arrays:
     signatures: list[Hashable]  # None where the item is None
     addresses: list[int]  # 0 where the item is None
     is_complete: bool = True
-    sparse: dict[int, Batch] = field(default_factory=dict)  # by position
+    sparse: dict[int, SparseGradient] = field(default_factory=dict)  # by position
     densified: list[int] = field(default_factory=list)  # the positions of sparse arrays of single elements
 
 
@@ -122,7 +116,7 @@ def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], w
                 )
             converted[position], signature, count, layout = _check_rows(library, tensors[position], array)
             ids, arrays.addresses[position] = library.addresses(converted[position])
-            arrays.signatures[position], arrays.sparse[position] = signature, Batch(ids, count, layout)
+            arrays.signatures[position], arrays.sparse[position] = signature, SparseGradient(ids, count, layout)
         else:
             dense.append(position)
             if array is not item and library.is_sparse(item):

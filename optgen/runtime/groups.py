@@ -12,10 +12,17 @@ import numpy as np
 
 from optgen.ir.node import Hyper
 from optgen.ir.noise import SEED
-from optgen.language.settings import Variant, all_settings, check_value, numbers_of, structure_of, variant_of
+from optgen.language.settings import (
+    Configuration,
+    all_settings,
+    check_value,
+    configuration_of,
+    numbers_of,
+    structure_of,
+)
 from optgen.language.spec import Interval, Setting, Spec
 from optgen.lowering.defaults import read_by_runtime_defaults, with_runtime_defaults
-from optgen.runtime_settings import RuntimeSettings, check_runtime_settings, seed_word
+from optgen.plan.settings import RuntimeSettings, check_runtime_settings, seed_word
 
 Sample = Callable[[Setting, Any], Any]  # gives a hyper's value for this step: schedules called, host arrays read
 
@@ -28,7 +35,7 @@ class Group:
         self.numbers: dict[Hyper, Any] = {}  # floats and device arrays
         self.known: dict[Hyper, float] = {}  # those that were given as floats
         self.version = 0  # counts changes
-        self.kind: tuple[Variant, RuntimeSettings]  # all that picks a program, guards aside
+        self.kind: tuple[Configuration, RuntimeSettings]  # all that picks a program, guards aside
 
 
 class Groups(list[Group]):
@@ -48,7 +55,7 @@ class Groups(list[Group]):
         }
         self._given: list[Any] = []
         self._volatile: set[int] = set()  # the places of values that can change without being replaced
-        self.kinds: list[tuple[Variant, RuntimeSettings]] = []
+        self.kinds: list[tuple[Configuration, RuntimeSettings]] = []
 
     def update(self, groups: Sequence[Mapping[str, Any]], sample: Sample) -> None:
         given = list(itertools.chain.from_iterable(map(self._read, groups)))
@@ -71,7 +78,7 @@ class Groups(list[Group]):
         for number in renewed:
             runtime = check_runtime_settings(with_runtime_defaults(self._spec, groups[number]))
             self[number].numbers[SEED] = seed_word(runtime.seed)
-            self[number].kind = variant_of(self._spec, self[number].values), runtime._replace(seed=0)
+            self[number].kind = configuration_of(self._spec, self[number].values), runtime._replace(seed=0)
         if renewed:
             self.kinds = [group.kind for group in self]
         self._given = given

@@ -10,7 +10,8 @@ from typing import Any
 
 from optgen.errors import ArrayError
 from optgen.ir.program import FLAG_SUFFIX, companions
-from optgen.runtime.libraries.base import Array, Layout, Library
+from optgen.plan.tensors import Layout
+from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.overlap import Occupied, reaches_of
 from optgen.runtime.tensor import Owner, Tensor
 

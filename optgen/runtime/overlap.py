@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.dtypes import itemsize
-from optgen.runtime.libraries.base import Layout
+from optgen.plan.tensors import Layout
 
 _SEARCH_LIMIT = 100_000  # the exact question is NP-complete; past this, assume the worst
 

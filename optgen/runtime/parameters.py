@@ -14,10 +14,11 @@ from optgen.ir.node import Node, find
 from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.language.settings import input_names
 from optgen.language.spec import Spec
-from optgen.runtime.binding import Binding, bind
+from optgen.plan.binding import Binding, bind
+from optgen.plan.tensors import Layout
 from optgen.runtime.groups import Groups
 from optgen.runtime.libraries import library_of
-from optgen.runtime.libraries.base import Array, Layout, Library, refuse_freed
+from optgen.runtime.libraries.base import Array, Library, refuse_freed
 from optgen.runtime.memory import Memory, layouts_of, refuse_overlap, states_of
 from optgen.runtime.overlap import Occupied, overlaps_itself, reaches_of
 from optgen.runtime.runner import Member, create_backend

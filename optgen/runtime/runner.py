@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Protocol
 from optgen.errors import SettingError
 from optgen.ir.node import Hyper
 from optgen.ir.program import Program
-from optgen.runtime.binding import Binding
+from optgen.plan.binding import Binding
+from optgen.plan.tensors import HOST
 from optgen.runtime.gradients import Arrays
 from optgen.runtime.groups import Group
-from optgen.runtime.libraries.base import HOST, Array, Library
+from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import Memory
 from optgen.runtime.tensor import State, Tensor
 from optgen.runtime.toolchain import find_cxx

@@ -16,9 +16,10 @@ from optgen.ir.evaluate import evaluate_elements
 from optgen.ir.node import Level, Operand
 from optgen.ir.ops import BLOCK
 from optgen.ir.program import FLAG_SUFFIX
-from optgen.runtime.binding import Binding
+from optgen.plan.binding import Binding
+from optgen.plan.tensors import Layout, dense_strides
 from optgen.runtime.libraries import dtype_of, library_of, to_numpy
-from optgen.runtime.libraries.base import Array, Layout, Library, dense_strides, refuse_freed
+from optgen.runtime.libraries.base import Array, Library, refuse_freed
 from optgen.runtime.memory import layouts_of, states_of
 from optgen.runtime.tensor import Tensor
 from optgen.runtime.unstarted import BLANK, BLANK_SCALE, is_blank

@@ -2,37 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
+from optgen.plan.tensors import Shard
 from optgen.runtime.libraries.base import Array
 
 TRAINING_WEIGHTS = "param.training"  # the state that holds them while `eval` has swapped others in
 
 State = MutableMapping[str, Any]  # arrays by name; the user may edit it between any two steps
-
-
-class Ranks(Protocol):
-    """The processes that one axis of a tensor is split among. Equal groups must compare and hash equal."""
-
-    size: int
-    rank: int  # of this process; shards lie in the order of their ranks
-
-    def all_to_all(self, send: Sequence[Array], receive: Sequence[Array]) -> None:
-        """Fills `receive[r]` with rank r's `send[self.rank]`. The arrays have one dtype, and any shapes and strides."""
-
-    def all_reduce(self, array: Array, combine: str) -> None:
-        """In place, on a flat float64 array; `combine` is "add", "max" or "min"."""
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Where a local array lies in the whole tensor."""
-
-    shape: tuple[int, ...]
-    offset: tuple[int, ...]
-    splits: tuple[tuple[int, Ranks], ...]  # each split axis, and among whom
 
 
 @dataclass(eq=False, kw_only=True)

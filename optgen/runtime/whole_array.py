@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from optgen.backends.python_module import Flavor, load_rule
-from optgen.backends.support.core import Tensor
-from optgen.compiler import optimize
+from optgen.emit.python_module import Flavor, load_rule
+from optgen.emit.support.core import Tensor
 from optgen.errors import ArrayError, BackendError, SettingError
 from optgen.ir.link import link
 from optgen.ir.node import Hyper, Level, Node, find
+from optgen.plan.specialize import optimize
 from optgen.rows import PADDING_ID, Rows
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.runner import Backend, Call, Member, Outcome, Runner

@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optgen.backends.support.core import Tensor
-from optgen.backends.support.jax_dense import JaxRule
+from optgen.emit.support.core import Tensor
+from optgen.emit.support.jax_dense import JaxRule
 from optgen.ir.program import Access
+from optgen.plan.tensors import HOST, RowsSignature
 from optgen.rows import PADDING_ID, Rows
-from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.libraries.base import HOST
 from optgen.runtime.runner import Member, Outcome
 from optgen.runtime.whole_array import WholeArrayRunner
 

@@ -12,12 +12,12 @@ import torch
 
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
-from optgen.language.settings import all_settings, input_names, known_hypers, refuse_unknown, variant_of
+from optgen.language.settings import all_settings, configuration_of, input_names, known_hypers, refuse_unknown
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings, with_runtime_defaults
 from optgen.lowering.variants import select_variant
+from optgen.plan.settings import RuntimeSettings, check_runtime_settings
 from optgen.runtime.groups import has_schedule
-from optgen.runtime_settings import RuntimeSettings, check_runtime_settings
 from optgen.torch.distributed import is_flattened
 from optgen.torch.errors import UnsupportedError, translated
 
@@ -97,7 +97,7 @@ class Arguments:
         for group in groups:
             if checked := [(name, param) for name, param in named_params(group) if self._is_for_rule(param)]:
                 settings = self.resolve(group)
-                variant = variant_of(self.spec, settings, input_names(self.spec))
+                variant = configuration_of(self.spec, settings, input_names(self.spec))
                 hypers = known_hypers(self.spec, settings)
                 for name, param in checked:
                     select_variant(self.spec, variant, Known(tuple(param.shape), name, hypers))

@@ -27,7 +27,7 @@ from optgen.torch.arguments import MODEL_STATE, is_trainable, named_params
 from optgen.torch.distributed import is_flattened
 from optgen.torch.errors import UnsupportedError
 from optgen.torch.settings import Groups, logged_names, scheduled_ranges
-from optgen.torch.slots import Slot, slot_of
+from optgen.torch.slots import TorchTensor, slot_of
 from optgen.torch.views import ShardView, View, reads_geometry
 
 States = MutableMapping[torch.Tensor, Any]
@@ -43,7 +43,7 @@ _shard_of = operator.attrgetter("_local_tensor")
 class Device:
     """The parameters on one device."""
 
-    def __init__(self, spec: Spec, slots: list[Slot], backend: str | None, model: Owner, hidden: str) -> None:
+    def __init__(self, spec: Spec, slots: list[TorchTensor], backend: str | None, model: Owner, hidden: str) -> None:
         """`hidden` says why the engine does not see the whole model, if it does not."""
         self.slots = slots
         self.params = [slot.source for slot in slots]
@@ -201,12 +201,12 @@ def _identities(groups: Groups) -> dict[torch.Tensor, tuple[int, str | None]]:
     return {param: (index, name) for index, (name, param) in enumerate(named)}
 
 
-def _devices(spec: Spec, slots: Sequence[Slot], backend: str | None, model: Owner, zero: Any) -> list[Device]:
+def _devices(spec: Spec, slots: Sequence[TorchTensor], backend: str | None, model: Owner, zero: Any) -> list[Device]:
     if any(slot.source.is_complex() for slot in slots) and reads_geometry(spec):
         raise UnsupportedError(
             f"{spec.name.capitalize()} does not support complex parameters: its rule depends on the tensor's axes"
         )
-    by_device: dict[torch.device, list[Slot]] = {}
+    by_device: dict[torch.device, list[TorchTensor]] = {}
     for slot in slots:
         by_device.setdefault(slot.param.device, []).append(slot)
     hidden = ""
@@ -217,7 +217,7 @@ def _devices(spec: Spec, slots: Sequence[Slot], backend: str | None, model: Owne
     return [Device(spec, each, backend, model, hidden) for each in by_device.values()]
 
 
-def _admit(name: str, slots: Sequence[Slot], hidden: str, members: Sequence[Member]) -> None:
+def _admit(name: str, slots: Sequence[TorchTensor], hidden: str, members: Sequence[Member]) -> None:
     """Refuses a value that would be computed from a part of what it is meant to cover."""
     programs = tuple(dict.fromkeys(member.program for member in members))
     if hidden and programs and ((unit := link(programs)).gathers or unit.model_states):

@@ -17,8 +17,8 @@ from optgen.ir.program import FLAG_SUFFIX, STEP
 from optgen.language import syntax
 from optgen.language.settings import all_settings
 from optgen.language.spec import Spec
+from optgen.plan.binding import Binding
 from optgen.runtime import unstarted
-from optgen.runtime.binding import Binding
 from optgen.runtime.engine import check_training_weights
 from optgen.runtime.groups import has_schedule
 from optgen.runtime.libraries import to_numpy
@@ -30,7 +30,7 @@ from optgen.torch.attachment import Attachment, States
 from optgen.torch.distributed import is_set_by_distributed_checkpoint
 from optgen.torch.saved_state import as_saved, as_used
 from optgen.torch.settings import Groups, logged_names
-from optgen.torch.slots import Slot
+from optgen.torch.slots import TorchTensor
 
 _SCHEDULE = "schedule"  # saved in place of a schedule, which belongs to the program that makes the optimizer
 _NOT_LOADED = {"params", "param_names", *RUNTIME_DEFAULTS} - {"seed"}  # how to store and run is this optimizer's choice
@@ -57,7 +57,9 @@ def peer_states(arguments: Arguments) -> frozenset[str]:
     return frozenset(node.name.text for node in nodes if isinstance(node, syntax.State))
 
 
-def exported(saved: Mapping[str, Any], arguments: Arguments, slots: Sequence[Slot], calls: int) -> dict[str, Any]:
+def exported(
+    saved: Mapping[str, Any], arguments: Arguments, slots: Sequence[TorchTensor], calls: int
+) -> dict[str, Any]:
     """Our state dict, from the one that torch's base class has made."""
 
     def setting(value: Any) -> Any:
@@ -82,7 +84,7 @@ def exported(saved: Mapping[str, Any], arguments: Arguments, slots: Sequence[Slo
     return result  # type: ignore[no-any-return]
 
 
-def _exported_entry(entry: Mapping[str, Any], slot: Slot | None, arguments: Arguments) -> dict[str, Any]:
+def _exported_entry(entry: Mapping[str, Any], slot: TorchTensor | None, arguments: Arguments) -> dict[str, Any]:
     if slot is None:
         return as_saved(entry)
     saved = dict(entry)
@@ -214,7 +216,7 @@ def convert(attachment: Attachment, settings: Groups, calls: int) -> None:
     check_complete("the model", [name for name in attachment.model.state if name not in model], model)
 
 
-def _restart_zeros(loaded: Mapping[Slot, Mapping[str, Any]]) -> None:
+def _restart_zeros(loaded: Mapping[TorchTensor, Mapping[str, Any]]) -> None:
     """Finds the states that release 0.1.0 saved before they had started, as zeros and a flag.
 
     torch.distributed.checkpoint does not load a flag that torch's class lacks. So a count of 0 stands in for it, or,
@@ -228,7 +230,7 @@ def _restart_zeros(loaded: Mapping[Slot, Mapping[str, Any]]) -> None:
             unstarted.loaded(slot, {name + FLAG_SUFFIX: slot.get(name + FLAG_SUFFIX).zero_()})
 
 
-def _check_entry(slot: Slot, entry: Mapping[str, Any]) -> None:
+def _check_entry(slot: TorchTensor, entry: Mapping[str, Any]) -> None:
     added = [name for name in (*slot.state, *slot.flags) if name not in (*entry, STEP.name)]  # see `_UNCOUNTED`
     check_complete(slot.label, added, entry)
     # A state with a computed first value may be missing because it has not started. But if the entry has an unknown

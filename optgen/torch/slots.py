@@ -15,7 +15,7 @@ from optgen.runtime.tensor import TRAINING_WEIGHTS, State, Tensor
 from optgen.torch.views import View, view_of
 
 
-class Slot(Tensor):
+class TorchTensor(Tensor):
     """Flags are kept apart from the entry, since scripts slice, cast or zero every tensor that they find there."""
 
     HIDES_FLAGS = True
@@ -40,7 +40,7 @@ class Slot(Tensor):
         unstarted.loaded(self, flags)
         return bool(flags)
 
-    def take_over(self, earlier: Slot) -> None:
+    def take_over(self, earlier: TorchTensor) -> None:
         """Goes on from the slot that the parameter had before the groups changed."""
         self.hidden, self.unstarted, self.backup = earlier.hidden, earlier.unstarted, earlier.backup
         self.view.binding = earlier.view.binding
@@ -59,7 +59,7 @@ class Slot(Tensor):
                     array.detach()[(0,) * array.ndim] = -0.0
 
 
-class ViewedSlot(Slot):
+class ViewedSlot(TorchTensor):
     """Of a complex tensor or a DTensor. The engine's arrays are found anew from the user's whenever it asks."""
 
     PARAM_FIELD, STATE_FIELD = "source", "entry"
@@ -96,8 +96,8 @@ class _ViewedState(MutableMapping[str, Any]):
         return len(self._entry)
 
 
-def slot_of(param: torch.Tensor, index: int, name: str | None, group: int) -> Slot:
+def slot_of(param: torch.Tensor, index: int, name: str | None, group: int) -> TorchTensor:
     view = view_of(param, Tensor(param, index, name).label)
-    slot = (Slot if type(view) is View else ViewedSlot)(view, index, name, group)
+    slot = (TorchTensor if type(view) is View else ViewedSlot)(view, index, name, group)
     slot.take_entry({})
     return slot

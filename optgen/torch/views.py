@@ -11,9 +11,8 @@ from optgen.ir.node import Level
 from optgen.ir.program import operand_shape
 from optgen.language import syntax
 from optgen.language.spec import Spec
-from optgen.runtime.binding import Binding
-from optgen.runtime.libraries.base import dense_strides
-from optgen.runtime.tensor import Shard
+from optgen.plan.binding import Binding
+from optgen.plan.tensors import Shard, dense_strides
 from optgen.torch.distributed import ProcessRanks, is_dtensor, wrapped_shard
 
 _GEOMETRY = {"shape", "ndim", "rows", "columns", "row", "column"}

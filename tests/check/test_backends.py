@@ -13,11 +13,11 @@ from optgen.check.case import Tensor
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
 from optgen.check.harness import check_cases
 from optgen.check.strategies import Setup, sample
-from optgen.compiler import localize, optimize
 from optgen.ir.node import AXES
 from optgen.ir.program import Access
 from optgen.ir.verify import verify
 from optgen.language.resolve import load_spec, spec_from_text
+from optgen.plan.specialize import localize, optimize
 from tests.check.programs import programs
 
 BACKENDS = ["numpy", "cpu", "emulated", "xla", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -6,12 +6,12 @@ import re
 import numpy as np
 import pytest
 
-from optgen.backends import python_module
-from optgen.backends.bundle import bundle
 from optgen.check import check_spec, replay
 from optgen.check.arrays import draw_values
 from optgen.check.case import Case, Tensor, decode, encode
 from optgen.check.harness import check_cases
+from optgen.emit import python_module
+from optgen.emit.bundle import bundle
 from optgen.language.resolve import load_spec, spec_from_text
 from optgen.lowering import lazy as laziness
 from optgen.runtime.native import cpu, emulated

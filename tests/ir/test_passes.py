@@ -3,7 +3,6 @@ from dataclasses import replace
 import pytest
 
 import optgen
-from optgen.compiler import Storage, localize, optimize, specialize
 from optgen.ir.cut import Sweep
 from optgen.ir.link import link
 from optgen.ir.node import ROW_AXIS, Level, apply, const, find, in_order, load
@@ -12,6 +11,7 @@ from optgen.ir.printer import format_program
 from optgen.ir.program import STEP
 from optgen.ir.schedule import AllReduce, schedule
 from optgen.ir.verify import InvalidProgram, verify
+from optgen.plan.specialize import Storage, localize, optimize, specialize
 from tests.support.rules import lowered, native_unit, spec_of
 
 

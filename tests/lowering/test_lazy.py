@@ -9,7 +9,7 @@ import optgen
 from optgen import Rows
 from optgen.ir.evaluate import Known
 from optgen.language.resolve import load_spec, spec_from_text
-from optgen.language.settings import known_hypers, variant_of
+from optgen.language.settings import configuration_of, known_hypers
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.lazy import sparse_access
 from optgen.lowering.variants import select_variant
@@ -37,7 +37,7 @@ def spec_of(body):
 def is_lazy(spec, **settings):
     values = resolve_settings(spec, settings)
     known = Known((6, 32), "table", known_hypers(spec, values))
-    return sparse_access(select_variant(spec, variant_of(spec, values), known), known, None, True)[1].is_lazy
+    return sparse_access(select_variant(spec, configuration_of(spec, values), known), known, None, True)[1].is_lazy
 
 
 def assert_sparse_equals_dense(spec, dtype="f4", backend="numpy", overrides=({}, {}, {}), **settings):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.compiler import Storage
+from optgen.plan.specialize import Storage
 from tests.support.rules import BACKENDS, native_unit, normal, rule
 
 RULE = """

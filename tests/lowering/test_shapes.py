@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.backends.python import export_module
-from optgen.backends.python_module import execute
+from optgen.emit.python import export_module
+from optgen.emit.python_module import execute
 from optgen.ir.node import Level, find
 from optgen.ir.ops import REDUCTIONS
 from optgen.ir.verify import verify

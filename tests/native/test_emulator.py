@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.backends.native.emit import emit_cuda
+from optgen.emit.native.module import emit_cuda
 from optgen.runtime.native import cpu, emulated
 from tests.support.rules import NATIVE, normal, rule
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.backends.native.emit import emit_cuda, native_schedule
-from optgen.backends.native.expressions import SPELLED
-from optgen.compiler import Storage
+from optgen.emit.native.expressions import SPELLED
+from optgen.emit.native.module import emit_cuda, native_schedule
 from optgen.ir.ops import OPS
 from optgen.ir.program import Access
+from optgen.plan.specialize import Storage
 from optgen.runtime.native import waves
 from optgen.runtime.native.blueprint import WORD
 from optgen.runtime.native.launches import actions_of

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import pytest
 
-from optgen.backends.native.emit import emit_cuda, native_schedule
-from optgen.backends.native.occupancy import without_spills
-from optgen.compiler import Storage
+from optgen.emit.native.module import emit_cuda, native_schedule
+from optgen.emit.native.occupancy import without_spills
 from optgen.ir.link import link
 from optgen.ir.program import Access
+from optgen.plan.specialize import Storage
 from optgen.runtime.toolchain import build_cuda
 from tests.support.rules import native_unit
 from tests.support.sass import FLOAT64, LOCAL_MEMORY, count, hot_loop, kernels_of

@@ -9,8 +9,8 @@ import pytest
 
 import optgen
 import optgen.optax
-from optgen.backends.python import export_module
-from optgen.backends.python_module import execute
+from optgen.emit.python import export_module
+from optgen.emit.python_module import execute
 from optgen.language.resolve import load_spec
 from optgen.optax.factory import spec_factory
 from tests.optax.devices import on_four_devices

@@ -14,8 +14,8 @@ from flax import linen, nnx, serialization
 import optgen
 import optgen.optax
 from optgen import PADDING_ID, Rows
-from optgen.backends.python import export_module
-from optgen.backends.python_module import execute
+from optgen.emit.python import export_module
+from optgen.emit.python_module import execute
 from optgen.language.resolve import spec_from_text
 from optgen.optax.factory import spec_factory
 from tests.optax.released import runs

@@ -4,14 +4,14 @@ import textwrap
 
 import numpy as np
 
-from optgen.compiler import Storage, localize, specialize, working_dtype
 from optgen.ir.link import link
 from optgen.ir.program import Access
 from optgen.language.resolve import load_spec, spec_from_text
-from optgen.language.settings import known_hypers, variant_of
+from optgen.language.settings import configuration_of, known_hypers
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.lower import lower_every_shape
 from optgen.optimizer import optimizer_class
+from optgen.plan.specialize import Storage, localize, specialize, working_dtype
 from optgen.runtime.native.blueprint import Blueprint
 
 BACKENDS = ["numpy", "cpu", "emulated", "xla"]
@@ -31,7 +31,7 @@ def lowered(spec, dtype="float32", **settings):
     """Of a spec or a catalogue name: a variant for each kind of shape."""
     spec = load_spec(spec) if isinstance(spec, str) else spec
     values = resolve_settings(spec, settings)
-    return lower_every_shape(spec, variant_of(spec, values, dtype=dtype), known_hypers(spec, values))
+    return lower_every_shape(spec, configuration_of(spec, values, dtype=dtype), known_hypers(spec, values))
 
 
 def native_unit(spec, storage=None, access=Access.DENSE, **settings):

@@ -5,36 +5,16 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from optgen.errors import ArrayError
+from optgen.plan.tensors import Layout, dense_strides
 
 Array = Any
 Locator = Callable[[Sequence[Any]], list[int] | None]
-HOST = "cpu"
-
-
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
-    dtype: str
-    device: str  # HOST, "cuda:0", ...
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        """The axes as they lie in memory, from the slowest to the fastest."""
-        return tuple(sorted(range(len(self.strides)), key=lambda axis: -abs(self.strides[axis])))
-
-
-def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """`order` lists the axes from the slowest to the fastest; by default, row-major."""
-    strides, stride = [0] * len(shape), 1
-    for axis in reversed(order or range(len(shape))):
-        strides[axis], stride = stride, stride * max(shape[axis], 1)
-    return tuple(strides)
 
 
 @functools.lru_cache(maxsize=4096)

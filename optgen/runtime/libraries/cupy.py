@@ -9,7 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.dtypes import numpy_dtype
-from optgen.runtime.libraries.base import Array, Layout, Library, byte_layout
+from optgen.plan.tensors import Layout
+from optgen.runtime.libraries.base import Array, Library, byte_layout
 
 _signature = operator.attrgetter("shape", "strides", "dtype", "data.device_id")
 _address = operator.attrgetter("data.ptr")

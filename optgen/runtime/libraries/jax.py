@@ -9,7 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.errors import ArrayError
-from optgen.runtime.libraries.base import Array, Layout, Library, dense_strides
+from optgen.plan.tensors import Layout, dense_strides
+from optgen.runtime.libraries.base import Array, Library
 
 _TRACED = "is traced: under jit, use optgen.optax or a generated xla.py, which are pure functions"
 

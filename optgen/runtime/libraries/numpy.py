@@ -11,7 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.dtypes import numpy_dtype
-from optgen.runtime.libraries.base import HOST, Array, Layout, Library, byte_layout
+from optgen.plan.tensors import HOST, Layout
+from optgen.runtime.libraries.base import Array, Library, byte_layout
 
 _signature = operator.attrgetter("shape", "strides", "dtype")
 _read_word = ctypes.c_size_t.from_address

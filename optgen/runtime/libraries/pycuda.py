@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 from pycuda import driver, gpuarray, tools
 
 from optgen.dtypes import numpy_dtype
-from optgen.runtime.libraries.base import Array, Layout, Library, byte_layout, dense_strides
+from optgen.plan.tensors import Layout, dense_strides
+from optgen.runtime.libraries.base import Array, Library, byte_layout
 
 _signature = operator.attrgetter("shape", "strides", "dtype")
 CURRENT_DEVICE = "cuda"

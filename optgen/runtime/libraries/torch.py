@@ -12,8 +12,9 @@ import torch
 
 from optgen.dtypes import numpy_dtype
 from optgen.errors import ArrayError
+from optgen.plan.tensors import Layout, dense_strides
 from optgen.rows import Rows
-from optgen.runtime.libraries.base import Array, Layout, Library, Locator, dense_strides
+from optgen.runtime.libraries.base import Array, Library, Locator
 
 _kind = operator.attrgetter("shape", "dtype", "device")
 _shard_of = operator.attrgetter("_local_tensor")

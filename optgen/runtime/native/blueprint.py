@@ -16,8 +16,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from optgen.backends.native.emit import native_schedule
-from optgen.backends.native.geometry import (
+from optgen.dtypes import itemsize
+from optgen.emit.native.module import native_schedule
+from optgen.emit.native.tables import POSITION, dtype_of, laid_out, tables_of
+from optgen.ir.link import link
+from optgen.ir.node import Level, Node, Operand
+from optgen.ir.program import Access, Program
+from optgen.ir.schedule import AllReduce
+from optgen.plan.binding import Binding
+from optgen.plan.geometry import (
     CHUNKED,
     DIRECTORY_ROWS,
     FOLDED,
@@ -29,19 +36,10 @@ from optgen.backends.native.geometry import (
     scope_of,
     walk_of,
 )
-from optgen.backends.native.tables import POSITION, dtype_of, laid_out, tables_of
-from optgen.compiler import localize
-from optgen.dtypes import itemsize
-from optgen.ir.link import link
-from optgen.ir.node import Level, Node, Operand
-from optgen.ir.program import Access, Program
-from optgen.ir.schedule import AllReduce
-from optgen.runtime.binding import Binding
-from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.libraries.base import Layout, dense_strides
+from optgen.plan.specialize import localize
+from optgen.plan.tensors import Layout, Ranks, RowsSignature, dense_strides
 from optgen.runtime.native.waves import plan_waves
 from optgen.runtime.runner import Member
-from optgen.runtime.tensor import Ranks
 
 WORD = 8
 _POINTERS = (
@@ -55,7 +53,7 @@ _POINTERS = (
 )  # the fields that point into the block
 
 
-class Entry(NamedTuple):
+class TableRow(NamedTuple):
     """A row of the table of tensors."""
 
     member: Member
@@ -101,7 +99,7 @@ class Blueprint:
             for pair, kind in kinds.items()
         }
         entries = [
-            Entry(member, pair[1], *placed[pair], wave)
+            TableRow(member, pair[1], *placed[pair], wave)
             for member, pair, wave in zip(members, pairs, self.waves.of_members, strict=True)
         ]
         self.entries = sorted(entries, key=lambda entry: (entry.wave, entry.variant))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optgen.backends.native.emit import emit_cpp
+from optgen.emit.native.module import emit_cpp
 from optgen.ir.schedule import Schedule
 from optgen.process import is_forked
 from optgen.runtime.libraries.base import Array, Library

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optgen.backends.native.emit import UPLOAD_WORDS, emit_cuda
-from optgen.backends.native.geometry import THREADS, ceil_div
-from optgen.backends.native.occupancy import without_spills
-from optgen.backends.native.tables import SCALAR_TYPES
+from optgen.emit.native.module import UPLOAD_WORDS, emit_cuda
+from optgen.emit.native.occupancy import without_spills
+from optgen.emit.native.tables import SCALAR_TYPES
 from optgen.errors import BackendError
 from optgen.ir.schedule import Schedule
+from optgen.plan.geometry import THREADS, ceil_div
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.blueprint import WORD

@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optgen.backends.native import geometry
-from optgen.backends.native.emit import emit_cuda
-from optgen.backends.native.headers import header
-from optgen.backends.render import render
+from optgen.emit.native.headers import header
+from optgen.emit.native.module import emit_cuda
+from optgen.emit.render import render
 from optgen.errors import BackendError
 from optgen.ir.schedule import Schedule
+from optgen.plan import geometry
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.cuda import CudaKernels, is_device_scalar
 from optgen.runtime.native.runner import Kernels, NativeBackend

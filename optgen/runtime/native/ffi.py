@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optgen.ir.node import Hyper
-from optgen.runtime.gradients import RowsSignature
+from optgen.plan.tensors import RowsSignature
 from optgen.runtime.native.ffi_handler import register, target_name
 from optgen.runtime.native.ffi_layout import IDS, CallLayout, Use
 from optgen.runtime.runner import Member

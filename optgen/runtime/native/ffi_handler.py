@@ -13,11 +13,11 @@ import jaxlib.version
 import numpy as np
 import numpy.typing as npt
 
-from optgen.backends.native.emit import UPLOAD_WORDS, emit_cpp
-from optgen.backends.native.geometry import THREADS
-from optgen.backends.native.tables import Field
-from optgen.backends.render import render
+from optgen.emit.native.module import UPLOAD_WORDS, emit_cpp
+from optgen.emit.native.tables import Field
+from optgen.emit.render import render
 from optgen.errors import BackendError
+from optgen.plan.geometry import THREADS
 from optgen.runtime.native import cpu, cuda
 from optgen.runtime.native.cuda_driver import driver
 from optgen.runtime.native.ffi_layout import CallLayout

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from optgen.backends.native.geometry import ceil_div
-from optgen.backends.native.tables import ROWS_VALID, dtype_of
+from optgen.emit.native.tables import ROWS_VALID, dtype_of
 from optgen.ir.node import Hyper, Level, Operand
-from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.native.blueprint import WORD, Blueprint, Entry
+from optgen.plan.geometry import ceil_div
+from optgen.plan.tensors import RowsSignature
+from optgen.runtime.native.blueprint import WORD, Blueprint, TableRow
 from optgen.runtime.native.launches import actions_of, index_launch
 from optgen.runtime.runner import Member
 
@@ -90,7 +90,7 @@ class CallLayout:
                     self.written.append(use)
         return addresses
 
-    def _argument(self, entry: Entry, operand: Operand) -> int:
+    def _argument(self, entry: TableRow, operand: Operand) -> int:
         self.read.append(Use(entry.member.position, operand))
         return _address(_WRITTEN + len(self.written) + len(self.read) - 1)
 

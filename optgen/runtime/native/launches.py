@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optgen.backends.native.geometry import CHUNKED, DIRECTORY_ROWS, MERGE_COLUMNS, SORT_TILE, THREADS, WARP, ceil_div
 from optgen.ir.node import Level
 from optgen.ir.program import Access
 from optgen.ir.schedule import AllReduce, Pass
-from optgen.runtime.gradients import RowsSignature
+from optgen.plan.geometry import CHUNKED, DIRECTORY_ROWS, MERGE_COLUMNS, SORT_TILE, THREADS, WARP, ceil_div
+from optgen.plan.tensors import RowsSignature
 from optgen.runtime.native.blueprint import Blueprint, Exchange
 
 _MOST_JOINED_TILES = 32  # Each id searches every tile, so past this a radix sort is worth its launches.

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optgen.backends.native.geometry import ceil_div
 from optgen.errors import ArrayError
 from optgen.ir.node import BATCH_AXIS, Level, Operand, find
 from optgen.ir.ops import REDUCTIONS
+from optgen.plan.geometry import ceil_div
+from optgen.plan.tensors import Ranks
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.algebra import Algebra
 from optgen.runtime.native.waves import Batch
-from optgen.runtime.tensor import Ranks
 
 
 class Owners:

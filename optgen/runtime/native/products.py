@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from optgen.backends.native.geometry import ceil_div
 from optgen.ir.evaluate import Known
 from optgen.ir.node import ACROSS, DOWN, Level, Node, Operand, in_order, load
 from optgen.ir.ops import OPS, REDUCTIONS, Type
 from optgen.ir.products import first_stages, is_rounded, read_unrounded
 from optgen.ir.program import Products, level_shape
+from optgen.plan.geometry import ceil_div
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.algebra import Algebra, Terms, algebra_for

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optgen.backends.native.tables import ROWS_VALID, SCALAR_TYPES, dtype_of
+from optgen.emit.native.tables import ROWS_VALID, SCALAR_TYPES, dtype_of
 from optgen.errors import ArrayError, UsageError
 from optgen.ir.node import Hyper
 from optgen.ir.schedule import Schedule
-from optgen.runtime.libraries.base import HOST, Array, Library
+from optgen.plan.tensors import HOST
+from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import PARAM, Memory
 from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
 from optgen.runtime.native.launches import Launch, Multiply, actions_of, index_launch

@@ -6,14 +6,13 @@ import functools
 import re
 from dataclasses import dataclass, replace
 
-from optgen.backends.native import geometry
-from optgen.backends.native.expressions import C_TYPES
-from optgen.backends.native.folds import FoldCode, fold_code
-from optgen.backends.native.headers import constants_for, header, headers_for
-from optgen.backends.native.occupancy import MOST_RESIDENT_BLOCKS
-from optgen.backends.native.sweeps import SweepCode, sweep_code
-from optgen.backends.native.tables import LAUNCH, ROWS_VALID, Tables, tables_of
-from optgen.backends.render import ascii_identifier, render
+from optgen.emit.native.expressions import C_TYPES
+from optgen.emit.native.folds import FoldCode, fold_code
+from optgen.emit.native.headers import constants_for, header, headers_for
+from optgen.emit.native.occupancy import MOST_RESIDENT_BLOCKS
+from optgen.emit.native.sweeps import SweepCode, sweep_code
+from optgen.emit.native.tables import LAUNCH, ROWS_VALID, Tables, tables_of
+from optgen.emit.render import ascii_identifier, render
 from optgen.ir.cut import Sweep
 from optgen.ir.fuse import fuse
 from optgen.ir.link import Unit
@@ -22,6 +21,7 @@ from optgen.ir.ops import BLOCK
 from optgen.ir.printer import describe_leaf, format_condition
 from optgen.ir.program import Access
 from optgen.ir.schedule import AllReduce, Chain, Fold, Pass, Schedule, schedule
+from optgen.plan import geometry
 
 UPLOAD_WORDS = (496, 4088)  # what fits in a kernel's arguments: small, and as large as CUDA 12.1 allows
 

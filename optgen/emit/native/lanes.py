@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from optgen.backends.native.expressions import Statements, identifier
-from optgen.backends.render import Names
+from optgen.emit.native.expressions import Statements, identifier
+from optgen.emit.render import Names
 from optgen.ir.node import Level, Node, in_order
 from optgen.ir.ops import Type
 

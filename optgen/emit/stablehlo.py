@@ -13,12 +13,10 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from optgen.backends.placeholders import keeping_edits
-from optgen.backends.python import export_storage
-from optgen.backends.python_module import load_rule
-from optgen.backends.render import ascii_identifier
-from optgen.backends.support.core import Tensor
-from optgen.compiler import optimize, specialize, working_dtype
+from optgen.emit.python import export_storage
+from optgen.emit.python_module import load_rule
+from optgen.emit.render import ascii_identifier
+from optgen.emit.support.core import Tensor
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
 from optgen.ir.link import link
@@ -26,12 +24,14 @@ from optgen.ir.node import Node, Operand, const, find, rewrite
 from optgen.ir.noise import SEED
 from optgen.ir.ops import Type
 from optgen.ir.program import Program, operand_shape
-from optgen.language.settings import all_settings, input_names, known_hypers, variant_of
+from optgen.language.settings import all_settings, configuration_of, input_names, known_hypers
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.lower import lower
 from optgen.lowering.variants import enforce
-from optgen.runtime_settings import check_runtime_settings, seed_word
+from optgen.plan.placeholders import keeping_edits
+from optgen.plan.settings import check_runtime_settings, seed_word
+from optgen.plan.specialize import optimize, specialize, working_dtype
 
 Shape = tuple[Any, ...]  # of integers and symbolic lengths
 _MATRIX = ("rows, columns",)
@@ -144,7 +144,7 @@ def _program(spec: Spec, values: Mapping[str, Any], shape: Shape, dtype: str) ->
         condition = _settled(condition, shape)
         return None if find([condition], ["fact"]) else Known(()).decide(condition)
 
-    lowered = lower(spec, variant_of(spec, values, input_names(spec), working_dtype(dtype)), decide)
+    lowered = lower(spec, configuration_of(spec, values, input_names(spec), working_dtype(dtype)), decide)
     for requirement in lowered.requirements:
         condition = _settled(requirement.condition, shape)
         if find([condition], ["fact"]) and lowered.program.has_products:

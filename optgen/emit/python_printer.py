@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
-from optgen.backends.render import Names
+from optgen.emit.render import Names
 from optgen.ir.node import (
     ACROSS,
     BATCH_AXIS,

@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from optgen.compiler import Specialized
 from optgen.ir.codecs import SCALE_SUFFIX, Blocks
 from optgen.ir.node import Node, Operand, apply, load
 from optgen.ir.ops import Type
 from optgen.ir.program import FLAG_SUFFIX, Program, companions
+from optgen.plan.specialize import Specialized
 
 PLACEHOLDER = 2.0**-100  # nobody fills a state with it, and every format but float16 holds it exactly
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.backends.python import export_module
-from optgen.backends.python_module import execute
-from optgen.backends.python_printer import SPELLINGS
+from optgen.emit.python import export_module
+from optgen.emit.python_module import execute
+from optgen.emit.python_printer import SPELLINGS
 from optgen.ir.ops import OPS
 from optgen.language.resolve import load_spec
 from tests.support.whole_array import EVERYTHING, draw, optimizer, spec_of
@@ -141,7 +141,7 @@ def test_the_reference_needs_numpy_alone_and_is_reproducible(tmp_path):
         params = [numpy.ones((2, 2), "f4")]
         reference.step(params, params, reference.init(params))
         assert not {"optgen", "ml_dtypes", "jax"} & set(sys.modules)
-        from optgen.backends.python import export_module
+        from optgen.emit.python import export_module
         from optgen.language.resolve import load_spec
         print(export_module(load_spec("adafactor"), "numpy", {"max_grad_norm": 1.0}), end="")
     """

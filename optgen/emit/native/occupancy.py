@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from optgen.backends.native.geometry import THREADS, Walk, has_blocks
 from optgen.dtypes import itemsize
 from optgen.ir.cut import Sweep, bytes_per_element
 from optgen.ir.node import Level
 from optgen.ir.program import Access, Program
+from optgen.plan.geometry import THREADS, Walk, has_blocks
 
 MOST_RESIDENT_BLOCKS = 4  # which leaves each thread 64 registers
 _REGISTERS = 65536  # of a multiprocessor

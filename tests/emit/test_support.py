@@ -1,4 +1,4 @@
-"""The fixed code in optgen/backends/support, and what the exports copy of it."""
+"""The fixed code in optgen/emit/support, and what the exports copy of it."""
 
 import builtins
 import dis
@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from optgen.backends import support
-from optgen.backends.bundle import statements
-from optgen.backends.python import export_module
-from optgen.backends.python_module import Emitter, execute
-from optgen.backends.python_printer import RESERVED
+from optgen.emit import support
+from optgen.emit.bundle import statements
+from optgen.emit.python import export_module
+from optgen.emit.python_module import Emitter, execute
+from optgen.emit.python_printer import RESERVED
 from optgen.language.resolve import load_spec
 from tests.support.whole_array import EVERYTHING, draw, optimizer, spec_of
 
@@ -67,6 +67,6 @@ def test_text_that_looks_like_a_call_picks_no_helper(flavor):
 def test_no_variable_can_hide_a_helper(flavor):
     opt = optimizer(EVERYTHING, draw([(2, 64)], 0), "numpy", state_dtype="int8")
     opt.step(draw([(2, 64)], 1))
-    emitter = Emitter(opt._engine._planner._plans[0].runner.unit, flavor, has_shards=flavor == "jax")
+    emitter = Emitter(opt._engine._preparer._plans[0].runner.unit, flavor, has_shards=flavor == "jax")
     assert {"positions", "block_max"} <= emitter.emit().used
     assert emitter.printer.used - {"Dense"} <= RESERVED

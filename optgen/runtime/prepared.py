@@ -15,10 +15,10 @@ from optgen.ir.node import TRUE, Hyper, Level, Node, find
 from optgen.ir.program import Program
 from optgen.lowering.scope import Requirement
 from optgen.lowering.variants import enforce
+from optgen.plan.tensors import Layout
 from optgen.runtime.first_values import FirstValues
 from optgen.runtime.gradients import Arrays, covers
 from optgen.runtime.groups import Group
-from optgen.runtime.libraries.base import Layout
 from optgen.runtime.memory import Memory
 from optgen.runtime.overlap import Region, reach, reaches_of
 from optgen.runtime.runner import Member, Runner
@@ -103,7 +103,7 @@ class Conditions:
         return True
 
 
-class Plan:
+class PreparedStep:
     def __init__(
         self,
         key: object,

@@ -10,9 +10,10 @@ import torch
 
 import optgen
 from optgen import Rows
-from optgen.backends.support import core
+from optgen.emit.support import core
+from optgen.plan.tensors import Shard
 from optgen.runtime.engine import Engine
-from optgen.runtime.tensor import Shard, Tensor
+from optgen.runtime.tensor import Tensor
 from tests.support.whole_array import EVERYTHING, assert_same_run, draw, optimizer, spec_of
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from optgen.backends.native.expressions import C_TYPES, VALUE_TYPES, Statements, literal
-from optgen.backends.native.tables import Slots, Tables
-from optgen.backends.render import Names
+from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, Statements, literal
+from optgen.emit.native.tables import Slots, Tables
+from optgen.emit.render import Names
 from optgen.ir.node import TRUE, Level, Node, Operand, const
 from optgen.ir.ops import IDENTITIES, REDUCTIONS, Type
 from optgen.ir.printer import describe_leaf

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from optgen.backends.native.geometry import CHUNKED, FOLDED, LOCAL_BUFFERS
-from optgen.backends.render import Names
+from optgen.emit.render import Names
 from optgen.ir.node import Hyper, Level, Node, Operand, find
 from optgen.ir.program import Access, Program
 from optgen.ir.schedule import MODEL, AllReduce, Chain, Fold, Schedule
+from optgen.plan.geometry import CHUNKED, FOLDED, LOCAL_BUFFERS
 
 # What a hyper in device memory can be; its index here is the top byte of its address.
 SCALAR_TYPES = ("float64", "float32", "bfloat16", "float16", "bool", "int32", "int64")

@@ -7,24 +7,24 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from optgen.backends.bundle import bundle
-from optgen.backends.placeholders import first_fill, keeping_edits
-from optgen.backends.python_module import Emitter, Flavor, dict_text, function_text, suffixes
-from optgen.backends.python_printer import Printer, literal, quoted
-from optgen.backends.render import ascii_identifier, render
-from optgen.compiler import Storage, optimize, specialize, working_dtype
+from optgen.emit.bundle import bundle
+from optgen.emit.python_module import Emitter, Flavor, dict_text, function_text, suffixes
+from optgen.emit.python_printer import Printer, literal, quoted
+from optgen.emit.render import ascii_identifier, render
 from optgen.errors import SettingError
 from optgen.ir.link import Unit, link
 from optgen.ir.node import Hyper, Level, Node, Operand, apply, find
 from optgen.ir.program import Program
 from optgen.language.diagnostics import SpecError
-from optgen.language.settings import Variant, all_settings, input_names, known_hypers, variant_of
+from optgen.language.settings import Configuration, all_settings, configuration_of, input_names, known_hypers
 from optgen.language.spec import Interval, Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.locality import reads_whole_tensor
 from optgen.lowering.lower import Lowered, lower_every_shape
 from optgen.lowering.scope import Requirement
-from optgen.runtime_settings import check_runtime_settings, seed_word
+from optgen.plan.placeholders import first_fill, keeping_edits
+from optgen.plan.settings import check_runtime_settings, seed_word
+from optgen.plan.specialize import Storage, optimize, specialize, working_dtype
 
 
 class Context(NamedTuple):
@@ -47,7 +47,7 @@ def export_module(spec: Spec, flavor: Flavor, settings: Mapping[str, Any], dtype
     storage = export_storage(values, dtype)
 
     def emit(*choices: frozenset[str]) -> str:
-        variants = [variant_of(spec, values, inputs, working_dtype(dtype)) for inputs in choices]
+        variants = [configuration_of(spec, values, inputs, working_dtype(dtype)) for inputs in choices]
         pairs = [(v, each) for v in variants for each in lower_once(spec, v, *known_hypers(spec, values).items())]
         specialized = [specialize(each, storage) for _, each in pairs]
         programs = [keeping_edits(each.program, each) for each in specialized]
@@ -64,7 +64,7 @@ def export_module(spec: Spec, flavor: Flavor, settings: Mapping[str, Any], dtype
 
 
 @functools.lru_cache(maxsize=2)
-def lower_once(spec: Spec, variant: Variant, *hypers: tuple[Hyper, float]) -> list[Lowered]:
+def lower_once(spec: Spec, variant: Configuration, *hypers: tuple[Hyper, float]) -> list[Lowered]:
     """Lowering is most of an export's work, and all the files of a package need the same."""
     return lower_every_shape(spec, variant, dict(hypers))
 
@@ -77,7 +77,7 @@ def export_storage(values: Mapping[str, Any], dtype: str) -> Storage:
 
 
 def _context(
-    unit: Unit, flavor: Flavor, spec: Spec, values: Mapping[str, Any], origins: Sequence[tuple[Variant, Lowered]]
+    unit: Unit, flavor: Flavor, spec: Spec, values: Mapping[str, Any], origins: Sequence[tuple[Configuration, Lowered]]
 ) -> Context:
     """`origins` has, for each of the unit's variants, what was asked of lowering and what that gave."""
     functions, table, modules, used = Emitter(unit, flavor).emit()

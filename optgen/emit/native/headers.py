@@ -2,9 +2,9 @@
 
 import functools
 
-from optgen.backends.native import geometry
 from optgen.bundled import bundled
 from optgen.ir.ops import BLOCK
+from optgen.plan import geometry
 from optgen.rows import PADDING_ID
 
 

@@ -11,10 +11,10 @@ import pytest
 from jax.interpreters import mlir
 
 import optgen
-from optgen.backends.python import export_module
-from optgen.backends.python_module import execute
-from optgen.backends.stablehlo import emit_stablehlo, export_step
 from optgen.check import replay
+from optgen.emit.python import export_module
+from optgen.emit.python_module import execute
+from optgen.emit.stablehlo import emit_stablehlo, export_step
 from optgen.language.resolve import load_spec
 from optgen.runtime.whole_array_xla import jitted
 from tests.support.whole_array import EVERYTHING, assert_same_run, draw, optimizer, spec_of
@@ -34,7 +34,7 @@ def test_jax_arrays_are_replaced_and_hypers_never_retrace():
     for seed, lr in enumerate([0.1, 0.2, 0.3]):
         assert ours.step(draw([(3, 2), ()], seed), lr=lr) is True
         reference.step(draw([(3, 2), ()], seed), lr=lr)
-        traces.append(jitted(ours._engine._planner._plans[0].runner.rule)._cache_size())
+        traces.append(jitted(ours._engine._preparer._plans[0].runner.rule)._cache_size())
     assert len(set(traces)) == 1
     assert ours.params[0].dtype == jnp.float32
     assert_same_run(ours, reference)
@@ -47,7 +47,7 @@ def test_batches_of_similar_size_share_a_trace():
     for count in (3, 0, 200, 256):
         for opt in (ours, reference):
             opt.step([optgen.Rows(np.arange(count) % 9, *draw([(count, 2)], count))])
-        traces.add(jitted(ours._engine._planner._plans[0].runner.rule)._cache_size())
+        traces.add(jitted(ours._engine._preparer._plans[0].runner.rule)._cache_size())
     assert len(traces) == 1
     assert_same_run(ours, reference)
 

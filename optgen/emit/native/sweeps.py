@@ -6,19 +6,19 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from optgen.backends.native.expressions import C_TYPES, VALUE_TYPES, identifier
-from optgen.backends.native.folds import exported, name_of, reduction_entry
-from optgen.backends.native.geometry import Walk, has_blocks
-from optgen.backends.native.lanes import Body, BodyWriter, Effect, Source
-from optgen.backends.native.occupancy import occupancy
-from optgen.backends.native.tables import POSITION, Tables
-from optgen.backends.render import Names
+from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, identifier
+from optgen.emit.native.folds import exported, name_of, reduction_entry
+from optgen.emit.native.lanes import Body, BodyWriter, Effect, Source
+from optgen.emit.native.occupancy import occupancy
+from optgen.emit.native.tables import POSITION, Tables
+from optgen.emit.render import Names
 from optgen.ir.contract import contract
 from optgen.ir.cut import Sweep
 from optgen.ir.guess import guess
 from optgen.ir.node import Level, Node, Operand
 from optgen.ir.ops import Type
 from optgen.ir.program import Access
+from optgen.plan.geometry import Walk, has_blocks
 
 
 @dataclass

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from optgen.backends.python_printer import Printer, literal, quoted
+from optgen.emit.python_printer import Printer, literal, quoted
 from optgen.ir.link import Unit
 from optgen.ir.node import ROW_AXIS, Node, Operand, find
 from optgen.ir.ops import IDENTITIES, REDUCTIONS
@@ -32,7 +32,7 @@ class Emitted(NamedTuple):
 def emit_module(unit: Unit, flavor: Flavor, has_shards: bool = False) -> str:
     """With `has_shards` the module runs inside `shard_map`, and each tensor says along which mesh axes it is split."""
     functions, table, modules, used = Emitter(unit, flavor, has_shards).emit()
-    imports = [f"from optgen.backends.support.{module} import *" for module in modules]
+    imports = [f"from optgen.emit.support.{module} import *" for module in modules]
     return "\n\n".join([*imports, "import ml_dtypes" if "ml_dtypes" in used else "", *functions, table])
 
 

@@ -6,20 +6,18 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from optgen.compiler import FLOATS, Specialized, Storage, has_blocks, specialize, working_dtype
 from optgen.errors import ArrayError
 from optgen.ir.evaluate import Known
 from optgen.ir.node import BATCH_AXIS, Operand
 from optgen.ir.program import Access, axis_bit, operand_shape
-from optgen.language.settings import Variant
+from optgen.language.settings import Configuration
 from optgen.language.spec import Spec
 from optgen.lowering.lazy import EXCEPT_EMA, averaging_every_row, sparse_access
 from optgen.lowering.lower import Lowered
 from optgen.lowering.variants import select_variant
-from optgen.runtime.gradients import RowsSignature
-from optgen.runtime.libraries.base import HOST, Layout
-from optgen.runtime.tensor import Shard
-from optgen.runtime_settings import RuntimeSettings
+from optgen.plan.settings import RuntimeSettings
+from optgen.plan.specialize import FLOATS, Specialized, Storage, has_blocks, specialize, working_dtype
+from optgen.plan.tensors import HOST, Layout, RowsSignature, Shard
 
 MAX_TABLE_ROWS = 2**32 - 1
 
@@ -58,7 +56,7 @@ class Binding:
 
 def bind(
     spec: Spec,
-    variant: Variant,
+    variant: Configuration,
     runtime: RuntimeSettings,
     known: Known,
     param: Layout,
@@ -70,7 +68,7 @@ def bind(
     """`variant` has the group's settings, and the inputs that have no layout. Raises if an array does not fit."""
     if param.dtype not in FLOATS:
         raise ArrayError(f"{label} is {param.dtype}; parameters must be {', '.join(FLOATS[:-1])} or {FLOATS[-1]}")
-    variant = Variant(variant.options, variant.hypers, variant.inputs | set(inputs), working_dtype(param.dtype))
+    variant = Configuration(variant.options, variant.hypers, variant.inputs | set(inputs), working_dtype(param.dtype))
     lowered = select_variant(spec, variant, known)
     program = lowered.program
     whole = known.viewed(program)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optgen.backends.render import Names
+from optgen.emit.render import Names
 from optgen.ir.node import Node
 from optgen.ir.ops import Type
 

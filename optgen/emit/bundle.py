@@ -39,7 +39,7 @@ def bundle(modules: Sequence[str], used: Collection[str]) -> tuple[str, str]:
 @functools.cache
 def statements(module: str) -> list[Statement]:
     """The module's top level, without its docstring and its imports from `support/`."""
-    source = (resources.files("optgen.backends.support") / f"{module}.py").read_text(encoding="utf-8")
+    source = (resources.files("optgen.emit.support") / f"{module}.py").read_text(encoding="utf-8")
     lines, found = source.splitlines(keepends=True), []
     for before, node in itertools.pairwise(ast.parse(source).body):
         text = "".join(lines[before.end_lineno : node.end_lineno])

@@ -10,13 +10,13 @@ from typing import Any
 
 from optgen.errors import UsageError
 from optgen.ir.node import Hyper
+from optgen.plan.tensors import Layout, RowsSignature
 from optgen.runtime import unstarted
 from optgen.runtime.first_values import FirstValues, Start, starts_of
-from optgen.runtime.gradients import Arrays, RowsSignature, covers, joint_signatures
+from optgen.runtime.gradients import Arrays, covers, joint_signatures
 from optgen.runtime.groups import Groups
-from optgen.runtime.libraries.base import Layout
 from optgen.runtime.parameters import Parameters
-from optgen.runtime.plan import Plan, needed_positions
+from optgen.runtime.prepared import PreparedStep, needed_positions
 
 _KEPT_PLANS = 4
 _NEEDS_STEP = "take one step with the same gradients and settings before capturing a CUDA graph"
@@ -34,10 +34,10 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class Planner:
+class Preparer:
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
-        self._plans: list[Plan] = []
+        self._plans: list[PreparedStep] = []
         self._started: set[Start] = set()  # known to have been applied
 
     def forget(self) -> None:
@@ -60,7 +60,7 @@ class Planner:
         inputs: Mapping[str, Arrays],
         numbers: Mapping[Hyper, Any],
         is_captured: bool,
-    ) -> Plan:
+    ) -> PreparedStep:
         key = (tuple(numbers), tuple(inputs), groups.kinds)
         signatures = joint_signatures(grads, inputs)
         plan = next((plan for plan in self._plans if plan.fits(key, signatures, groups)), None)
@@ -73,7 +73,7 @@ class Planner:
         self.follow()
         return self._build(groups, key, signatures)
 
-    def _retire_first_values(self, plan: Plan, first_values: FirstValues) -> Plan | None:
+    def _retire_first_values(self, plan: PreparedStep, first_values: FirstValues) -> PreparedStep | None:
         """After a step has applied. If a tensor may have missed that one, only a new plan can tell of the next."""
         self._started |= first_values.always_present
         plan.first_values = None
@@ -83,7 +83,7 @@ class Planner:
         return None
 
     @_collector_paused()
-    def _build(self, groups: Groups, key: Any, signatures: list[Hashable]) -> Plan:
+    def _build(self, groups: Groups, key: Any, signatures: list[Hashable]) -> PreparedStep:
         parameters = self._parameters
         parameters.check_training_mode()
         numbers, names, _ = key
@@ -102,7 +102,7 @@ class Planner:
         waiting = starts_of(members) - self._started
         runner = parameters.backend.prepare(members, parameters.model.state)
         first_values = FirstValues(parameters.backend, members, waiting, parameters.model.state) if waiting else None
-        plan = Plan(
+        plan = PreparedStep(
             key, signatures, members, runner, first_values, memory, unstarted.starts_of(members, parameters.model)
         )
         plan.conditions.hold(groups)  # a requirement on a schedule's value is checked only here

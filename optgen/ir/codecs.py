@@ -48,7 +48,7 @@ class MasterWeights(Codec):
     @property
     def operands(self) -> tuple[Operand, ...]:
         name, dtype = ("param.remainder", "int16") if self.dtype == "bfloat16" else ("param.master", "float32")
-        return (*super().operands, Operand("state", name, Level.ELEMENT, dtype))
+        return (*super().operands, Operand("master", name, Level.ELEMENT, dtype))
 
     @property
     def needs_noise(self) -> bool:
@@ -84,7 +84,8 @@ class Blocks(Codec):
         fill = self.variable.fill
         code = (int(np.float32(abs(fill)).view(np.uint32)) + (1 << _DROPPED_BITS - 1)) >> _DROPPED_BITS
         byte = 0 if fill == 0 else self._top_byte - 128 * (fill < 0)
-        scale = Operand("state", self.variable.name + SCALE_SUFFIX, Level.ELEMENT, "int16", code, BLOCK)
+        name = self.variable.name
+        scale = Operand("scale", name + SCALE_SUFFIX, Level.ELEMENT, "int16", code, BLOCK, of=name)
         return replace(self.variable, dtype=self.dtype, fill=byte), scale
 
     @property

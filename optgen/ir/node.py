@@ -70,15 +70,25 @@ def join(levels: Iterable[Level]) -> Level:
 
 @dataclass(frozen=True)
 class Operand:
-    """An array that a step reads or writes."""
+    """An array that a step reads or writes.
 
-    role: Literal["param", "grad", "state", "input", "scratch"]
+    A flag says whether a state with a computed first value has got it. A scale belongs to a block of 8-bit state. A
+    master makes a 16-bit weight an exact float32.
+    """
+
+    kind: Literal["param", "grad", "input", "state", "flag", "scale", "master", "scratch"]
     name: str
     level: Level
     dtype: str
     fill: float = 0.0  # what newly allocated state holds
     block: int = 1  # elements to each stored value
     stage: int = 0  # for scratch, which run of the host library reads or writes it
+    of: str = ""  # for a flag or a scale, the name of its state
+
+    @property
+    def role(self) -> str:
+        """Its kind, with "state" for every kind that is kept and saved as state is."""
+        return "state" if self.kind in ("flag", "scale", "master") else self.kind
 
     @property
     def type(self) -> Type:

@@ -77,10 +77,14 @@ class Program:
     access: Access = Access.DENSE
     matmul_dtype: str = "float32"  # that products round their factors to
     products: Products | None = None  # once they are split off for the host library
+    # For lazy access: a dense program over the whole table. It runs once the step is known to apply, before any store.
+    prelude: Program | None = None
+    when: Node = TRUE  # a prelude is run only for the tensors where this holds
 
     @property
     def roots(self) -> list[Node]:
-        return [self.applied, *self.contributions.values(), *self.reports.values(), *self.stores.values()]
+        own = [self.applied, self.when, *self.contributions.values(), *self.reports.values(), *self.stores.values()]
+        return own + self.prelude.roots if self.prelude else own
 
     @property
     def states(self) -> list[Operand]:
@@ -119,6 +123,8 @@ class Program:
             self,
             stores={operand: new[value] for operand, value in self.stores.items()},
             applied=new[self.applied],
+            when=new[self.when],
+            prelude=self.prelude and self.prelude.substituted(new),
             reports={name: new[value] for name, value in self.reports.items()},
             contributions={gather: new[share] for gather, share in self.contributions.items()},
             labels={new[node]: label for node, label in reversed(list(self.labels.items())) if node in new},

@@ -301,7 +301,7 @@ class _Lowering:
         if initial.op == "const" and initial.attribute == initial.attribute:
             operand = replace(operand, fill=initial.attribute)
         else:
-            flag = Operand("state", name + FLAG_SUFFIX, Level(level & Level.TENSOR), "float64")
+            flag = Operand("flag", name + FLAG_SUFFIX, Level(level & Level.TENSOR), "float64", of=name)
             start = apply("select", truth(load(flag)), load(operand), initial)
             scope.current[operand] = self.starts[operand] = start
             scope.origins[start] = statement.span

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from optgen.cli.listing import summary_of
+from optgen.cli.listing import families, summary_of
 from optgen.explain import explain_shape
 from optgen.export import package_files, write_package
-from optgen.language.resolve import catalogue, load_spec
+from optgen.language.resolve import load_spec
+from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
 from scripts.pinned import CASES, pinned_files
 
@@ -32,19 +33,23 @@ GENERATED = (
 )
 
 
+def table_row(spec: Spec) -> str:
+    costs = explain_shape(spec, resolve_settings(spec, {}), "float32", (4096, 4096), "weight")
+    passes = sum(each.level == "element" for each in costs.passes)
+    summary = summary_of(spec).replace("|", "\\|")
+    state = round(costs.state_bytes_per_parameter, 1)
+    return (
+        f"| [{spec.name}](../specs/{spec.name}.opt) | {summary} | {passes} | {costs.bytes_per_element:g} | {state:g} |"
+    )
+
+
 def catalogue_page() -> str:
-    lines = ["| Spec | Rule | Passes | Moved | State |", "| --- | --- | ---: | ---: | ---: |"]
-    for name in catalogue():
-        spec = load_spec(name)
-        costs = explain_shape(spec, resolve_settings(spec, {}), "float32", (4096, 4096), "weight")
-        passes = sum(each.level == "element" for each in costs.passes)
-        summary = summary_of(spec).replace("|", "\\|")
-        state = round(costs.state_bytes_per_parameter, 1)
-        lines.append(
-            f"| [{name}](../specs/{name}.opt) | {summary} | {passes} | {costs.bytes_per_element:g} | {state:g} |"
-        )
+    lines = []
+    for family, specs in families().items():
+        lines += ["", f"### {family}", "", "| Spec | Rule | Passes | Moved | State |"]
+        lines += ["| --- | --- | ---: | ---: | ---: |", *map(table_row, specs)]
     introduction = CATALOGUE_PAGE.read_text(encoding="utf-8").partition(TABLE_MARK)[0]
-    return f"{introduction}{TABLE_MARK}\n" + "".join(f"{line}\n" for line in lines)
+    return introduction + TABLE_MARK + "".join(f"{line}\n" for line in lines)
 
 
 def main() -> None:

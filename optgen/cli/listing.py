@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -16,11 +17,13 @@ if TYPE_CHECKING:
 @click.command("list")
 @click.argument("source", metavar="[SPEC]", required=False)
 def command(source: str | None) -> None:
-    """List the catalogue, or one spec's settings."""
-    from optgen.language.resolve import catalogue, load_spec, step_options
+    """List the catalogue by family, or one spec's settings."""
+    from optgen.language.resolve import load_spec, step_options
 
     if source is None:
-        print_table(("name", "rule"), [(name, summary_of(load_spec(name))) for name in catalogue()])
+        for family, specs in families().items():
+            print_table((family, ""), [(spec.name, summary_of(spec)) for spec in specs])
+            click.echo()
         return
     spec = load_spec(source)
     click.secho(spec.name, bold=True)
@@ -29,6 +32,17 @@ def command(source: str | None) -> None:
         _print_settings("setting", spec.settings.values())
         click.echo()
     _print_settings("step option", step_options().settings.values())
+
+
+def families() -> dict[str, list[Spec]]:
+    """The catalogue, grouped by the `# family:` comment on each spec's `optimizer` line."""
+    from optgen.language.resolve import catalogue, load_spec
+
+    members: dict[str, list[Spec]] = {}
+    for spec in map(load_spec, catalogue()):
+        comment = re.search(r"^optimizer .*# family: (.+)", spec.source.text, re.MULTILINE)
+        members.setdefault(comment[1] if comment else "Other", []).append(spec)
+    return dict(sorted(members.items(), key=lambda item: item[0].lower()))
 
 
 def summary_of(spec: Spec) -> str:

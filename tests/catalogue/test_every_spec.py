@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import optgen
+from optgen.cli.listing import families
 from optgen.language.resolve import load_spec
 
 every_spec = pytest.mark.parametrize("name", optgen.catalogue())
@@ -50,3 +51,8 @@ def test_is_documented(name):
     assert "\n" not in summary
     assert re.search(r"[Ff]ollow|after the paper", spec.docstring), "the docstring names the upstream"
     assert spec.settings["lr"].interval is not None
+
+
+def test_every_spec_names_a_family():
+    lone = {family: specs[0].name for family, specs in families().items() if len(specs) == 1 or family == "Other"}
+    assert not lone, "the `# family:` comment is missing or misspelt"

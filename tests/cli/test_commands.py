@@ -41,7 +41,8 @@ def test_help_loads_neither_the_compiler_nor_a_framework():
 
 
 def test_list(cli):
-    assert set(optgen.catalogue()) <= {line.split()[0] for line in cli("list").splitlines()}
+    assert set(optgen.catalogue()) <= {line.partition(" ")[0] for line in cli("list").splitlines()}
+    assert re.search(r"^Layer-wise\n.*\n(\w+ .*\n)*lamb ", cli("list"), re.MULTILINE)
     output = cli("list", "adamw")
     assert re.search(r"betas +hyper +\(0.9, 0.999\) +\[0, 1\) +decay rates", output)
     assert "max_grad_norm" in output

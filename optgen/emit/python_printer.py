@@ -16,6 +16,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from optgen.emit.render import Names
+from optgen.ir.labels import Labels
 from optgen.ir.node import (
     ACROSS,
     BATCH_AXIS,
@@ -123,7 +124,7 @@ class Body(NamedTuple):
 @dataclass(frozen=True)
 class Printer:
     xp: str  # "np" or "jnp"
-    labels: Mapping[Node, str] = field(default_factory=dict)
+    labels: Labels = field(default_factory=dict)
     given: Mapping[Node, str] = field(default_factory=dict)  # values computed elsewhere, and how to read each
     dtype: str = "float64"
     matmul_dtype: str = "float64"
@@ -198,7 +199,7 @@ class Printer:
 
     def _wanted_name(self, node: Node) -> str:
         if node in self.labels:
-            return self.labels[node]
+            return self.labels[node].name
         if node.op == "load":
             return str(node.attribute.name)
         if node.op == "hyper":

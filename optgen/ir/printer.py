@@ -48,7 +48,7 @@ def format_program(program: Program) -> str:
         operands = ", ".join(names[argument] for argument in node.arguments) or describe_leaf(node)
         source = f" over {node.attribute}" if node.op in REDUCTIONS else ""
         line = f"  {names[node]:>4} {node.level!s:<7} = {node.op} {operands}{source}"
-        lines.append(f"{line:<56} # {program.labels[node]}" if node in program.labels else line)
+        lines.append(f"{line:<56} # {program.labels[node].name}" if node in program.labels else line)
     lines += [f"  guard {names[guard]} is {outcome}" for guard, outcome in program.guards.items()]
     if program.view is not None:
         lines.append(f"  view ({', '.join(names[length] for length in program.view)})")

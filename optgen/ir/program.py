@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from optgen.dtypes import itemsize
+from optgen.ir.labels import Labels, relabelled
 from optgen.ir.node import (
     AXES,
     BATCH_AXIS,
@@ -73,7 +74,7 @@ class Program:
     contributions: Mapping[Node, Node] = field(default_factory=dict)  # each `gather`, and this tensor's share of it
     view: tuple[Node, ...] | None = None
     guards: Mapping[Node, bool | None] = field(default_factory=dict)  # the conditions that select this variant
-    labels: Mapping[Node, str] = field(default_factory=dict)  # the spec's names, for readable output
+    labels: Labels = field(default_factory=dict)
     access: Access = Access.DENSE
     matmul_dtype: str = "float32"  # that products round their factors to
     products: Products | None = None  # once they are split off for the host library
@@ -127,7 +128,7 @@ class Program:
             prelude=self.prelude and self.prelude.substituted(new),
             reports={name: new[value] for name, value in self.reports.items()},
             contributions={gather: new[share] for gather, share in self.contributions.items()},
-            labels={new[node]: label for node, label in reversed(list(self.labels.items())) if node in new},
+            labels=relabelled(self.labels, new),
         )
 
 

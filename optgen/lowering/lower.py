@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.evaluate import Known
+from optgen.ir.labels import Label
 from optgen.ir.node import FALSE, TRUE, Hyper, Level, Node, Operand, apply, const, fact, find, in_order, load, make
 from optgen.ir.program import FLAG_SUFFIX, MODEL_STEP, STEP, Program
 from optgen.language import syntax
@@ -131,7 +132,7 @@ class _Lowering:
         self.evaluation_gathers: list[Node] = []
         self.skipped = FALSE
         self.reports: dict[str, Node] = {}
-        self.labels: dict[Node, str] = {self.scope.step: "step"}
+        self.labels = {self.scope.step: Label(0, "step")}
 
     def _frame(self, spec: Spec, site: int) -> Frame:
         options, structures = dict(self.configuration.options), dict(self.configuration.hypers)
@@ -264,7 +265,17 @@ class _Lowering:
             scope.frame.names[target.text] = value
             value = bare(value) if isinstance(value, Node) else value
         if isinstance(value, Node) and (value.arguments or (value.op == "hyper" and value.attribute.path)):
-            self.labels.setdefault(value, target.text)
+            self._label(value, target, span)
+
+    def _label(self, value: Node, name: syntax.Name, rest: syntax.Span) -> None:
+        """`rest` reaches into the last line of the statement that gives the name."""
+        if value not in self.labels:
+            source = name.span.source
+            start = source.text.rfind("\n", 0, name.span.start) + 1
+            end = source.text.find("\n", max(rest.end - 1, start))
+            text = " ".join(map(str.strip, source.text[start : end if end >= 0 else None].split("\n")))
+            line = 1 + source.text.count("\n", 0, start)
+            self.labels[value] = Label(len(self.labels), name.text, source.path, line, text)
 
     def _unpack(self, value: Value, count: int, span: syntax.Span) -> Iterator[Value]:
         if isinstance(value, Shape):
@@ -312,7 +323,7 @@ class _Lowering:
             raise fault("duplicate-state", message, statement.span, "give each its own name")
         scope.frame.names[statement.name.text] = operand
         scope.origins[load(operand)] = statement.span
-        self.labels.setdefault(bare(scope.read(operand)), statement.name.text)
+        self._label(bare(scope.read(operand)), statement.name, statement.initial.span)
 
     def _claim(self, name: str, span: syntax.Span) -> None:
         """Keeps two states from sharing an array. One file may declare the same state in several branches."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from optgen.emit.render import Names
+from optgen.ir.labels import Labels
 from optgen.ir.node import Node
 from optgen.ir.ops import Type
 
@@ -110,7 +111,7 @@ def identifier(names: Names, wanted: str) -> str:
 class Statements:
     """Writes nodes out in order. One gets a variable if the spec named it, or it is used twice, or it is long."""
 
-    def __init__(self, dtype: str, names: Names, labels: Mapping[Node, str], is_quick: bool = False) -> None:
+    def __init__(self, dtype: str, names: Names, labels: Labels, is_quick: bool = False) -> None:
         """`is_quick` allows a GPU's approximate division and root, and its fused multiply-add."""
         self.lines: list[str] = []
         self._quick_calls = _QUICK_CALLS if is_quick else {}
@@ -134,7 +135,7 @@ class Statements:
                 continue
             code = self._codes[node] = self._operation(node)
             if node in self._labels or uses[node] > 1 or len(code.text) > _LONGEST_INLINED:
-                self.declare(node, code.text, self._labels.get(node, "t"))
+                self.declare(node, code.text, self._labels[node].name if node in self._labels else "t")
 
     def text(self, node: Node) -> str:
         return self._code(node).text

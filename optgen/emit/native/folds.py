@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, Statements, literal
 from optgen.emit.native.tables import Slots, Tables
 from optgen.emit.render import Names
+from optgen.ir.labels import Labels
 from optgen.ir.node import TRUE, Level, Node, Operand, const
 from optgen.ir.ops import IDENTITIES, REDUCTIONS, Type
 from optgen.ir.printer import describe_leaf
@@ -27,8 +27,10 @@ class FoldCode:
     stores: list[str]
 
 
-def name_of(node: Node, labels: Mapping[Node, str]) -> str:
-    return labels.get(node, describe_leaf(node) if node.op in ("load", "hyper", "fact") else f"{node.level} value")
+def name_of(node: Node, labels: Labels) -> str:
+    if node in labels:
+        return labels[node].name
+    return describe_leaf(node) if node.op in ("load", "hyper", "fact") else f"{node.level} value"
 
 
 def reduction_entry(node: Node, slots: Slots) -> str:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from optgen.emit.native.expressions import Statements, identifier
 from optgen.emit.render import Names
+from optgen.ir.labels import Labels
 from optgen.ir.node import Level, Node, in_order
 from optgen.ir.ops import Type
 
@@ -55,7 +56,7 @@ class BodyWriter:
         dtype: str,
         is_quick: bool,
         names: Names,
-        labels: Mapping[Node, str],
+        labels: Labels,
         scalars: Mapping[Node, str],
         sources: Mapping[Node, Source],
     ) -> None:
@@ -138,7 +139,7 @@ class BodyWriter:
                 function = f"[](real x, real y) {{ return {node.op}({arguments}); }}"
                 after.append(f"map_lanes({name}, {second}, at.count, {function});")
             text = f"{name}[{'block' if is_per_block else 'lane'}]"
-            self._sources[node] = Source(text, self._labels.get(node, "t"), is_per_block)
+            self._sources[node] = Source(text, self._labels[node].name if node in self._labels else "t", is_per_block)
         self._body.loops.append(Loop(statements.lines[:shared], statements.lines[shared:], after))
 
     def _array(self, node: Node, length: str) -> str:

@@ -15,6 +15,7 @@ from optgen.emit.render import Names
 from optgen.ir.contract import contract
 from optgen.ir.cut import Sweep
 from optgen.ir.guess import guess
+from optgen.ir.labels import Labels, relabelled
 from optgen.ir.node import Level, Node, Operand
 from optgen.ir.ops import Type
 from optgen.ir.program import Access
@@ -156,7 +157,7 @@ class _Writer:
         # With 8-bit state, arithmetic would set a GPU's pace rather than memory.
         is_quick = walk.is_cuda and program.dtype == "float32" and has_blocks(program)
 
-        def write(effects: list[Effect], labels: Mapping[Node, str], *checks: Effect) -> Body:
+        def write(effects: list[Effect], labels: Labels, *checks: Effect) -> Body:
             writer = BodyWriter(program.dtype, is_quick, self._names, labels, self._scalars, self._sources)
             return writer.write(effects, checks)
 
@@ -169,8 +170,5 @@ class _Writer:
         self.code.bodies["compute"] = write(effects, labels)
 
 
-def _replaced(
-    effects: list[Effect], labels: Mapping[Node, str], new: Mapping[Node, Node]
-) -> tuple[list[Effect], dict[Node, str]]:
-    renamed = {new[node]: label for node, label in labels.items() if node in new}
-    return [effect._replace(value=new[effect.value]) for effect in effects], renamed
+def _replaced(effects: list[Effect], labels: Labels, new: Mapping[Node, Node]) -> tuple[list[Effect], Labels]:
+    return [effect._replace(value=new[effect.value]) for effect in effects], relabelled(labels, new)

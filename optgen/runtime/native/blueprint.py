@@ -42,15 +42,6 @@ from optgen.runtime.native.waves import plan_waves
 from optgen.runtime.runner import Member
 
 WORD = 8
-_POINTERS = (
-    "layouts",
-    "buffers",
-    "keys",
-    "order",
-    "counts",
-    "directory",
-    "sums",
-)  # the fields that point into the block
 
 
 class TableRow(NamedTuple):
@@ -83,7 +74,7 @@ class _Shape:
 
 class Blueprint:
     def __init__(self, members: Sequence[Member], group_count: int, is_cuda: bool) -> None:
-        self.is_cuda = is_cuda
+        self.is_cuda, self.group_count = is_cuda, group_count
         localized = [localize(m.program, m.binding.sharded_axes, m.binding.has_unit_matrices) for m in members]
         pairs = list(zip((member.binding for member in members), localized, strict=True))
         alike = dict.fromkeys(pairs)
@@ -103,12 +94,15 @@ class Blueprint:
             for member, pair, wave in zip(members, pairs, self.waves.of_members, strict=True)
         ]
         self.entries = sorted(entries, key=lambda entry: (entry.wave, entry.variant))
+        self.rows_of_variants = [
+            [row for row, entry in enumerate(self.entries) if entry.variant == each] for each in variants.values()
+        ]
 
         hypers = (group_count + 1) * len(self.tables.hypers)
-        self.sources_at, self.arrays_at = hypers, 2 * hypers
+        self.hypers_at, self.hyper_sources_at, self.arrays_at = 0, hypers, 2 * hypers
         self.tensors_at = self.arrays_at + len(entries) * self.tables.arrays_per_tensor
         self.tensors: npt.NDArray[Any] = np.zeros(len(entries), dtype_of(self.tables.tensor))
-        self._layouts: list[int] = []
+        self.layouts: list[int] = []
         shape = functools.cache(self._shape)
         shapes = [shape(entry.member.binding, entry.variant, entry.geometry) for entry in self.entries]
         self.tensors.view(np.int64)[:] = np.concatenate([each.row.view(np.int64) for each in shapes])
@@ -118,7 +112,7 @@ class Blueprint:
         self.first_chunks = np.cumsum([(0,) * len(CHUNKED), *(each.chunks for each in shapes)], axis=0)
         self.tensors["first_chunk"] = self.first_chunks[:-1]
 
-        self.size = self._layouts_at + len(self._layouts)
+        self.size = self._layouts_at + len(self.layouts)
         self.model_values_at = self._reserve(WORD * len(self.tables.model_values))
         self.owners_at = self._reserve(4 * int(self.first_chunks[-1, 0]) * is_cuda)
         self.exchanges = self._reserve_exchanges()
@@ -126,14 +120,6 @@ class Blueprint:
             for name, slot, size in each.sizes:
                 place = index if slot is None else (index, slot)
                 self.tensors[name][place] = self.tensors[name][place] or WORD * self._reserve(size)
-
-    def table_words(self, base: int, operands: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
-        """What goes at `tensors_at`, for a block at this address."""
-        tensors = self.tensors.copy()
-        tensors["operands"] = operands
-        for name in set(_POINTERS).intersection(tensors.dtype.names or ()):
-            tensors[name] += base * (tensors[name] != 0)
-        return np.concatenate([tensors.view(np.int64), np.array(self._layouts, np.int64)])
 
     @property
     def _layouts_at(self) -> int:
@@ -199,16 +185,15 @@ class Blueprint:
         axes = _strided_axes(binding, operand)
         if not axes:
             return 0
-        start = self._layouts_at + len(self._layouts)
-        self._layouts += [len(axes), *itertools.chain(*axes)]
+        start = self._layouts_at + len(self.layouts)
+        self.layouts += [len(axes), *itertools.chain(*axes)]
         return WORD * start
 
     def _fill_indices(self) -> None:
         """The one fact that tensors of the same shape do not share."""
-        for variant, slots in enumerate(self.tables.variants):
+        for slots, rows in zip(self.tables.variants, self.rows_of_variants, strict=True):
             for node, slot in slots.facts.items():
                 if node.attribute.kind == "index":
-                    rows = [row for row, entry in enumerate(self.entries) if entry.variant == variant]
                     self.tensors["facts"][rows, slot] = [self.entries[row].member.tensor.index for row in rows]
 
     def _reserve_exchanges(self) -> dict[tuple[int, int], list[Exchange]]:

@@ -14,8 +14,9 @@ from optgen.emit.native.module import emit_cpp
 from optgen.ir.schedule import Schedule
 from optgen.process import is_forked
 from optgen.runtime.libraries.base import Array, Library
+from optgen.runtime.native.filler import Words
 from optgen.runtime.native.launches import Launch
-from optgen.runtime.native.runner import Kernels, NativeBackend, Words
+from optgen.runtime.native.runner import Kernels, NativeBackend
 from optgen.runtime.toolchain import build_library, require_cxx
 
 _ELEMENTS_PER_THREAD = 2**17  # less is done sooner than a thread wakes, above all beside a spinning BLAS pool

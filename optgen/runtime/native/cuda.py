@@ -20,8 +20,9 @@ from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.blueprint import WORD
 from optgen.runtime.native.cuda_driver import LEGACY_STREAM, driver
+from optgen.runtime.native.filler import Words
 from optgen.runtime.native.launches import Launch
-from optgen.runtime.native.runner import Kernels, NativeBackend, Words
+from optgen.runtime.native.runner import Kernels, NativeBackend
 from optgen.runtime.toolchain import build_cuda
 
 # From a kernel's name, its number of blocks and the address of its arguments' addresses, to a function of the stream.

@@ -11,21 +11,19 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optgen.emit.native.tables import ROWS_VALID, SCALAR_TYPES, dtype_of
+from optgen.emit.native.tables import ROWS_VALID, SCALAR_TYPES
 from optgen.errors import ArrayError, UsageError
-from optgen.ir.node import Hyper
+from optgen.ir.node import Hyper, Operand
 from optgen.ir.schedule import Schedule
 from optgen.plan.tensors import HOST
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import PARAM, Memory
 from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
+from optgen.runtime.native.filler import PRESENT, Filler, Words
 from optgen.runtime.native.launches import Launch, Multiply, actions_of, index_launch
 from optgen.runtime.native.products import MatrixProducts
 from optgen.runtime.runner import Call, Member, Outcome
-from optgen.runtime.tensor import State, Tensor
-
-Words = npt.NDArray[np.int64]
-_PRESENT = 16  # stands for the address of an empty gradient, which may be null but still counts as a step
+from optgen.runtime.tensor import State
 
 
 class Kernels(ABC):
@@ -107,38 +105,26 @@ class NativeRunner:
         self._block = backend.scratch(blueprint.size)
         (self._base,) = self._library.addresses([self._block])
 
-        self._live = np.zeros(blueprint.tensors_at, np.int64)
+        self._filler = Filler(blueprint, self._base)
+        self._step, self._live = self._filler.step, self._filler.live
+        if tables.is_sparse:
+            self._status, self._step["status"] = backend.watch([entry.member.tensor.label for entry in entries])
         self._sent: Words | None = None  # what the block is known to hold
         self._was_captured = False
         self._pinned: object = None  # the params and states, once a graph may write them at any time
         self._streams: set[int] = set()
         shape = (self._group_count + 1, len(tables.hypers))
-        self._hypers = self._live[: blueprint.sources_at].view(np.float64).reshape(shape)
-        self._sources = self._live[blueprint.sources_at : blueprint.arrays_at].reshape(shape)
-        self._arrays = self._live[blueprint.arrays_at :].reshape(len(entries), -1)
+        self._hypers = self._live[: blueprint.hyper_sources_at].view(np.float64).reshape(shape)
+        self._sources = self._live[blueprint.hyper_sources_at : blueprint.arrays_at].reshape(shape)
         self._versions = [-1] * self._group_count
-        self._addresses: list[int] | None = None
-        self._positions = np.array([entry.member.position for entry in entries])
-        self._empty = [(row, e.member.position) for row, e in enumerate(entries) if 0 in e.member.binding.param.shape]
-        self._rows = {entry.member.position: row for row, entry in enumerate(entries)}
-        self._inputs = [
-            (row, slot, operand.name, entry.member.position)
-            for row, entry in enumerate(entries)
-            for operand, slot in tables.variants[entry.variant].arrays.items()
-            if operand.role == "input"
-        ]
+        self._empty = [member.position for member in members if 0 in member.binding.param.shape]
 
-        self._step = self._describe_step()
         elements = sum(entry.geometry.batch * entry.geometry.rows * entry.geometry.columns for entry in entries)
         self._actions = [
             self._kernels.bind(self._step, action, elements) if isinstance(action, list) else action
             for action in actions_of(blueprint)
         ]
-        self._operands = np.zeros_like(blueprint.tensors["operands"])
         self._scratch = [self._block]
-        # Rows and a column of `_operands`, the tensors of those rows, and the name of their array that goes there.
-        self._places: list[tuple[list[int], int, list[Tensor], str]] = []
-        self._place_operands()
         self._sent_addresses: list[int] | None = None
 
     def __call__(self, call: Call) -> Outcome:
@@ -149,13 +135,13 @@ class NativeRunner:
         self._fill_hypers(call)
         self._fill_arrays(call)
         outcome = self._new_outcome()
-        if stream not in self._streams and not call.is_captured:
-            # Or once this runner is dropped, the allocator could hand its scratch out while launches are pending.
-            self._library.record_stream(self._scratch)
-            self._streams.add(stream)
         with backend.current():
             if call.memory.addresses is not self._sent_addresses:
                 self._send_addresses(call.memory, stream, call.is_captured)
+            if stream not in self._streams and not call.is_captured:
+                # Or once this runner is dropped, the allocator could hand its scratch out while launches are pending.
+                self._library.record_stream(self._scratch)
+                self._streams.add(stream)
             if call.is_captured or (self._was_captured and self._pinned is None):
                 self._pinned = self._library.pin(call.memory.arrays())
             self._send(stream, call.is_captured)
@@ -176,48 +162,21 @@ class NativeRunner:
     def has_applied(self) -> bool:
         return bool(self._status[1])
 
-    def _describe_step(self) -> npt.NDArray[Any]:
-        blueprint, tables = self._blueprint, self._blueprint.tables
-        step = np.zeros((), dtype_of(tables.step))
-        step["tensor_count"], step["group_count"] = len(blueprint.entries), self._group_count
-        places = {"hypers": 0, "hyper_sources": blueprint.sources_at, "arrays": blueprint.arrays_at}
-        places |= {
-            "tensors": blueprint.tensors_at,
-            "owners": blueprint.owners_at,
-            "model_values": blueprint.model_values_at,
-        }
-        for name, word in places.items():
-            step[name] = self._base + WORD * word
-        if tables.is_sparse:
-            self._status, step["status"] = self._backend.watch([e.member.tensor.label for e in blueprint.entries])
-        return step
-
-    def _place_operands(self) -> None:
-        """Scratch stays where it is. Params and states are looked up in each step's memory."""
-        entries = self._blueprint.entries
-        for variant, slots in enumerate(self._blueprint.tables.variants):
-            rows = [row for row, entry in enumerate(entries) if entry.variant == variant]
-            members = [entries[row].member for row in rows]
-            for operand, slot in slots.operands.items():
-                if operand.role == "scratch":
-                    assert self._products is not None
-                    arrays = [self._products.array(member.position, operand) for member in members]
-                    self._operands[rows, slot] = self._library.addresses(arrays)
-                    self._scratch += arrays
-                else:
-                    name = PARAM if operand.role == "param" else operand.name
-                    self._places.append((rows, slot, [member.tensor for member in members], name))
-
     def _send_addresses(self, memory: Memory, stream: int, is_captured: bool) -> None:
         if is_captured:
             raise UsageError("the parameters or their state have moved: take one step before capturing a CUDA graph")
-        blueprint = self._blueprint
-        for rows, slot, tensors, name in self._places:
-            self._operands[rows, slot] = memory.addresses_of(tensors, name)
-        for operand, slot in blueprint.tables.model_states.items():
-            (self._step["model_states"][slot],) = memory.addresses_of([memory.model], operand.name)
-        table = blueprint.table_words(self._base, self._operands)
-        self._kernels.write(self._base + WORD * blueprint.tensors_at, table, stream)
+        blueprint, self._scratch = self._blueprint, [self._block]
+
+        def locate(operand: Operand, members: Sequence[Member]) -> Sequence[int]:
+            if operand.role != "scratch":
+                owners = [member.tensor for member in members] or [memory.model]
+                return memory.addresses_of(owners, PARAM if operand.role == "param" else operand.name)
+            assert self._products is not None
+            arrays = [self._products.array(member.position, operand) for member in members]
+            self._scratch += arrays
+            return self._library.addresses(arrays)
+
+        self._kernels.write(self._base + WORD * blueprint.tensors_at, self._filler.table(locate), stream)
         if self._sent_addresses is None and blueprint.is_cuda and (index := index_launch(blueprint)).count:
             self._kernels.bind(self._step, [index], 0)(stream)
         self._sent_addresses, self._pinned = memory.addresses, None
@@ -244,20 +203,13 @@ class NativeRunner:
         self._sources[rows] = sources.reshape(len(rows), -1)
 
     def _fill_arrays(self, call: Call) -> None:
-        grads, arrays = call.grads, self._arrays
-        if grads.addresses != self._addresses:
-            arrays[:, 0] = np.array(grads.addresses, np.int64)[self._positions]
-            self._addresses = grads.addresses
-        for row, position in self._empty:
-            arrays[row, 0] = 0 if grads.items[position] is None else _PRESENT
-        for row, slot, name, position in self._inputs:
-            arrays[row, slot] = call.inputs[name].addresses[position]
-        for position, batch in grads.sparse.items():
-            if position in self._rows:
-                row = self._rows[position]
-                arrays[row, 0], self._addresses = grads.addresses[position] or _PRESENT, None
-                if self._blueprint.tables.is_sparse:
-                    arrays[row, -2:] = batch.ids, batch.count
+        grads, addresses = call.grads, call.grads.addresses
+        if self._empty or grads.sparse:
+            addresses = list(addresses)
+            for position in (*self._empty, *grads.sparse):
+                addresses[position] = 0 if grads.items[position] is None else addresses[position] or PRESENT
+        inputs = {name: arrays.addresses for name, arrays in call.inputs.items()}
+        self._filler.put_arrays(addresses, inputs, {at: (rows.ids, rows.count) for at, rows in grads.sparse.items()})
 
     def _new_outcome(self) -> Outcome:
         """New arrays each time, so that one which the caller keeps stays that step's."""

@@ -1,0 +1,72 @@
+"""Puts addresses into a blueprint's tables, for the engine and for XLA's custom call alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from optgen.emit.native.tables import dtype_of
+from optgen.ir.node import Operand
+from optgen.ir.program import Access
+from optgen.runtime.native.blueprint import WORD, Blueprint
+from optgen.runtime.runner import Member
+
+Words = npt.NDArray[np.int64]
+# The operand's address for each of the members; or, given none, the one address of a state of the model.
+Locate = Callable[[Operand, Sequence[Member]], Sequence[int]]
+PRESENT = 16  # stands for the address of an empty gradient, which may be null but still counts as a step
+_POINTERS = (
+    "layouts",
+    "buffers",
+    "keys",
+    "order",
+    "counts",
+    "directory",
+    "sums",
+)  # fields that lead into the block
+
+
+class Filler:
+    """The host's copy of the kernels' `Step`, and of the start of a block at the address `base`."""
+
+    def __init__(self, blueprint: Blueprint, base: int) -> None:
+        self._blueprint, self._base = blueprint, base
+        self.step: npt.NDArray[Any] = np.zeros((), dtype_of(blueprint.tables.step))
+        self.step["tensor_count"], self.step["group_count"] = len(blueprint.entries), blueprint.group_count
+        for name in ("hypers", "hyper_sources", "arrays", "tensors", "owners", "model_values"):
+            self.step[name] = base + WORD * getattr(blueprint, f"{name}_at")
+        self.live = np.zeros(blueprint.tensors_at, np.int64)  # the words that can change with every step
+        self._arrays = self.live[blueprint.arrays_at :].reshape(len(blueprint.entries), -1)
+        self._positions = np.array([entry.member.position for entry in blueprint.entries])
+        self._sparse = [row for row, entry in enumerate(blueprint.entries) if entry.program.access is not Access.DENSE]
+        self._gradients: Sequence[int] | None = None
+
+    def table(self, locate: Locate) -> Words:
+        """What goes at `tensors_at`."""
+        blueprint, tensors = self._blueprint, self._blueprint.tensors.copy()
+        for name in set(_POINTERS).intersection(tensors.dtype.names or ()):
+            tensors[name] += self._base * (tensors[name] != 0)
+        for slots, rows in zip(blueprint.tables.variants, blueprint.rows_of_variants, strict=True):
+            members = [blueprint.entries[row].member for row in rows]
+            for operand, slot in slots.operands.items():
+                tensors["operands"][rows, slot] = locate(operand, members)
+        for operand, slot in blueprint.tables.model_states.items():
+            (self.step["model_states"][slot],) = locate(operand, ())
+        return np.concatenate([tensors.view(np.int64), np.array(blueprint.layouts, np.int64)])
+
+    def put_arrays(
+        self, gradients: Sequence[int], inputs: Mapping[str, Sequence[int]], ids: Mapping[int, tuple[int, int]]
+    ) -> None:
+        """Addresses by the members' positions. `ids` has the address and the count of each sparse gradient's."""
+        tables, arrays = self._blueprint.tables, self._arrays
+        if gradients != self._gradients:
+            arrays[:, 0], self._gradients = np.array(gradients, np.int64)[self._positions], gradients
+        for slots, rows in zip(tables.variants, self._blueprint.rows_of_variants, strict=True):
+            for operand, slot in slots.arrays.items():
+                if operand.role == "input":
+                    arrays[rows, slot] = np.array(inputs[operand.name], np.int64)[self._positions[rows]]
+        for row in self._sparse:
+            arrays[row, -2:] = ids.get(self._positions[row], 0)

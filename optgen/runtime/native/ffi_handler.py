@@ -13,9 +13,8 @@ import jaxlib.version
 import numpy as np
 import numpy.typing as npt
 
+from optgen.bundled import bundled
 from optgen.emit.native.module import UPLOAD_WORDS, emit_cpp
-from optgen.emit.native.tables import Field
-from optgen.emit.render import render
 from optgen.errors import BackendError
 from optgen.plan.geometry import THREADS
 from optgen.runtime.native import cpu, cuda
@@ -25,20 +24,6 @@ from optgen.runtime.toolchain import build_library
 
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}  # as JAX's lowering names them, and as its registry of targets does
 _DLOPEN = ("-Wl,--no-as-needed", "-ldl") if sys.platform == "linux" else ()  # apart from libc before glibc 2.34
-_PLAN = (
-    Field("const i64*", "words", "the kernels' Step, and then the start of the block"),
-    Field("i64", "word_count"),
-    Field("i64", "step_words"),
-    Field("i64", "block_words"),
-    Field("const Relocation*", "relocations", "the words that are offsets into a buffer"),
-    Field("i64", "relocation_count"),
-    Field("const Launch*", "launches"),
-    Field("i64", "launch_count"),
-    Field("i64", "setup_count", "the first launches, which a block needs only once"),
-    Field("const char* const*", "kernels", "CUDA: the name for each launch"),
-    Field("void*", "code", "optgen_run, or the image of a CUDA module"),
-    Field("i64", "threads", "of the CPU"),
-)
 # Each plan and what it points to, kept for good, since an executable may run at any time.
 _registered: dict[int, tuple[npt.NDArray[np.int64], object]] = {}
 
@@ -49,10 +34,11 @@ def target_name(platform: str) -> str:
 
 @functools.cache
 def handler() -> ctypes.CDLL:
-    source = render(
-        "ffi.cpp.j2", jaxlib=jaxlib.version.__version__, plan=_PLAN, threads=THREADS, upload_words=UPLOAD_WORDS
-    )
-    module = build_library(source, ("-O1", "-w", "-isystem", jax.ffi.include_dir(), *_DLOPEN))
+    macros = {"THREADS": THREADS, "SMALL_UPLOAD": UPLOAD_WORDS[0], "LARGE_UPLOAD": UPLOAD_WORDS[1]}
+    # Naming jaxlib's version keeps each one's build apart in the cache.
+    flags = (*(f"-D{name}={value}" for name, value in macros.items()), f"-DJAXLIB={jaxlib.version.__version__}")
+    source = (bundled("templates") / "ffi.cpp").read_text(encoding="utf-8")
+    module = build_library(source, ("-O1", "-w", *flags, "-isystem", jax.ffi.include_dir(), *_DLOPEN))
     module.optgen_register.argtypes = (ctypes.c_int64, ctypes.c_void_p)
     module.optgen_register.restype = None
     return module
@@ -92,7 +78,7 @@ def register(layout: CallLayout, platform: str, elements: int) -> int:
     arrays = (layout.words, layout.relocations, launches)
     digest = hashlib.sha256(b"".join([identity, *names, *(array.tobytes() for array in arrays)])).digest()
     key = int.from_bytes(digest[:8], signed=True)
-    fields = {
+    fields = {  # those of `Plan` in templates/ffi.cpp, in its order
         "words": layout.words.ctypes.data,
         "word_count": len(layout.words),
         "step_words": layout.step_words,
@@ -106,8 +92,6 @@ def register(layout: CallLayout, platform: str, elements: int) -> int:
         "code": ctypes.cast(code, ctypes.c_void_p).value,
         "threads": threads,
     }
-    plan, _ = _registered.setdefault(
-        key, (np.array([fields[field.name] for field in _PLAN], np.int64), (arrays, kernels, code))
-    )
+    plan, _ = _registered.setdefault(key, (np.array([*fields.values()], np.int64), (arrays, kernels, code)))
     handler().optgen_register(key, plan.ctypes.data)
     return key

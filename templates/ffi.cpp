@@ -1,5 +1,5 @@
 // Lets XLA call optgen's kernels, through its foreign function interface. It knows no rule: Python lays each step out,
-// and this file puts the buffers' addresses in and launches.
+// and this file puts the buffers' addresses in and launches. The build defines THREADS, SMALL_UPLOAD and LARGE_UPLOAD.
 
 #include <dlfcn.h>
 
@@ -10,15 +10,13 @@
 #include <string>
 #include <vector>
 
-#include "xla/ffi/api/ffi.h"  // of jaxlib {{ jaxlib }}; naming it here keeps each version's build apart in the cache
+#include "xla/ffi/api/ffi.h"
 
 namespace {
 
 namespace ffi = xla::ffi;
 using i64 = int64_t;
 using Words = std::vector<i64>;
-
-constexpr i64 THREADS = {{ threads }}, SMALL_UPLOAD = {{ upload_words[0] }}, LARGE_UPLOAD = {{ upload_words[1] }};
 
 struct Launch {
     i64 kernel, first, count, arguments[3];
@@ -29,10 +27,17 @@ struct Relocation {
     i64 word, buffer;
 };
 
+// In the order in which ffi_handler.py lists the values.
 struct Plan {
-{% for field in plan %}
-    {{ field.type }} {{ field.name }};{{ "  // " + field.comment if field.comment else "" }}
-{% endfor %}
+    const i64* words;  // the kernels' Step, and then the start of the block
+    i64 word_count, step_words, block_words;
+    const Relocation* relocations;  // the words that are offsets into a buffer
+    i64 relocation_count;
+    const Launch* launches;
+    i64 launch_count, setup_count;  // a block needs the first `setup_count` launches only once
+    const char* const* kernels;     // CUDA: the name for each launch
+    void* code;                     // optgen_run, or the image of a CUDA module
+    i64 threads;                    // of the CPU
 };
 
 struct Failure {
@@ -102,9 +107,9 @@ template <const char* NAME, class... Arguments> void driver(Arguments... argumen
     }
 }
 
-{% for name in "cuCtxPopCurrent cuCtxPushCurrent cuLaunchKernel cuMemAlloc cuModuleGetFunction cuModuleLoadData cuStreamGetCtx".split() %}
-constexpr char {{ name }}[] = "{{ name }}";
-{% endfor %}
+#define NAMED(name) constexpr char name[] = #name;
+NAMED(cuCtxPopCurrent) NAMED(cuCtxPushCurrent) NAMED(cuLaunchKernel) NAMED(cuMemAlloc)
+NAMED(cuModuleGetFunction) NAMED(cuModuleLoadData) NAMED(cuStreamGetCtx)
 
 void launch(void* function, i64 blocks, void* stream, const void* first, const void* second = nullptr) {
     const void* arguments[] = {first, second};
@@ -125,8 +130,8 @@ struct Resident {
         if (!module) driver<cuModuleLoadData>(&module, plan.code);
         functions.resize(plan.launch_count);
         for (i64 i = 0; i < plan.launch_count; ++i) driver<cuModuleGetFunction>(&functions[i], module, plan.kernels[i]);
-        driver<cuModuleGetFunction>(&small_upload, module, "optgen_upload_{{ upload_words[0] }}");
-        driver<cuModuleGetFunction>(&large_upload, module, "optgen_upload_{{ upload_words[1] }}");
+        driver<cuModuleGetFunction>(&small_upload, module, ("optgen_upload_" + std::to_string(SMALL_UPLOAD)).c_str());
+        driver<cuModuleGetFunction>(&large_upload, module, ("optgen_upload_" + std::to_string(LARGE_UPLOAD)).c_str());
         driver<cuMemAlloc>(&block, size_t(plan.block_words) * sizeof(i64));
     }
 

@@ -1,19 +1,19 @@
 """The launch plan: how a tensor's elements are divided among CUDA blocks or CPU tasks, here both called chunks.
 
-It depends on shapes alone, so a reduction adds in the same order on every run, with any number of threads.
+It depends on shapes alone, so a reduction adds in the same order on every run, with any number of threads. A
+package for C holds these sizes as C++ that `emit/sizes.py` prints from this source, so they use only what it knows.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from optgen.dtypes import itemsize
 from optgen.ir.node import Level, find
 from optgen.ir.ops import REDUCTIONS
-from optgen.ir.program import Access, Program, level_shape
+from optgen.ir.program import Access, Program
 
 THREADS = 256  # of a CUDA block
 WARP = 32
@@ -36,11 +36,17 @@ LOCAL_BUFFERS, LOCAL_VALUES = 3, 768
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
-def _power_of_two(at_least: int) -> int:
+def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
+
+
+def matrices_of(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """The shape as (batch, rows, columns)."""
+    *outer, rows, columns = (1, 1, *shape)
+    return math.prod(outer), rows, columns
 
 
 class Walk(NamedTuple):
@@ -60,12 +66,16 @@ def scope_of(program: Program, shape: tuple[int, ...] | None = None) -> Level:
     levels = {node.level for node in find(program.roots, REDUCTIONS) if node.attribute == Level.ELEMENT}
     if levels <= {Level.TENSOR}:
         return Level.ELEMENT
-    *outer, rows, columns = (1, 1, *(shape or ()))
-    if 0 in (rows, columns):  # It has no chunks, but may have values at the other levels.
+    return scope_for(program.access, Level.COLUMN in levels, *matrices_of(shape or ()))
+
+
+def scope_for(access: Access, folds_columns: bool, batch: int, rows: int, columns: int) -> Level:
+    """Of a program that reduces rows, columns or matrices."""
+    if rows == 0 or columns == 0:  # It has no chunks, but may have values at the other levels.
         return Level.ELEMENT
-    if math.prod(outer) > 1 and max(rows, columns) <= _LARGEST_WHOLE_MATRIX and program.access is Access.DENSE:
+    if batch > 1 and max(rows, columns) <= _LARGEST_WHOLE_MATRIX and access == Access.DENSE:
         return Level.MATRIX
-    return Level.ROW if Level.COLUMN not in levels and columns <= _LONGEST_WHOLE_ROW else Level.ELEMENT
+    return Level.ROW if not folds_columns and columns <= _LONGEST_WHOLE_ROW else Level.ELEMENT
 
 
 def walk_of(program: Program, scope: Level, is_cuda: bool) -> Walk:
@@ -84,8 +94,7 @@ def has_blocks(program: Program) -> bool:
     return any(operand.block > 1 for operand in program.operands)
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     """A tensor as (batch, rows, columns). Without tiles it is one row; a sparse one has a row for each id or slice."""
 
     walk: Walk
@@ -94,32 +103,30 @@ class Geometry:
     columns: int
     tile_rows: int
     tile_columns: int
+    row_tiles: int
+    column_tiles: int
     tiles_per_chunk: int
 
-    @property
-    def row_tiles(self) -> int:
-        return ceil_div(self.rows, self.tile_rows)
-
-    @property
-    def column_tiles(self) -> int:
-        return ceil_div(self.columns, self.tile_columns)
-
     def items(self, level: Level) -> int:
-        """How many values the level has."""
-        return math.prod(level_shape(level, (self.batch, self.rows, self.columns)))
+        """How many values a level has that is coarser than the element."""
+        if level == Level.TENSOR:
+            return 1
+        return self.batch * (self.rows if level == Level.ROW else self.columns if level == Level.COLUMN else 1)
 
     def parts(self, source: Level, target: Level) -> int:
         """How many partial results a pass of the source level leaves for each value of the target level."""
         if source != Level.ELEMENT:
             return self.items(source) // max(self.items(target), 1)
-        return {Level.TENSOR: self.chunks(source), Level.ROW: self.column_tiles, Level.COLUMN: self.row_tiles}[target]
+        if target == Level.TENSOR:
+            return self.chunks(source)
+        return self.column_tiles if target == Level.ROW else self.row_tiles
 
     def team(self, level: Level) -> int:
         """How many CUDA threads fold one value's partial results."""
         if level == Level.TENSOR:
             return THREADS
         parts = max(self.rows, self.columns) if level == Level.MATRIX else self.parts(Level.ELEMENT, level)
-        return min(_power_of_two(parts // 8), THREADS)
+        return min(power_of_two(parts // 8), THREADS)
 
     def chunks(self, level: Level) -> int:
         if level == Level.ELEMENT:
@@ -129,24 +136,27 @@ class Geometry:
         return ceil_div(self.items(level), THREADS // self.team(level) if self.walk.is_cuda else CPU_FOLD_ITEMS)
 
 
-def geometry_of(walk: Walk, shape: tuple[int, ...]) -> Geometry:
+def geometry_of(walk: Walk, batch: int, rows: int, columns: int) -> Geometry:
     if not walk.is_tiled:
-        return Geometry(walk, 1, 1, math.prod(shape), 1, walk.chunk, 1)
-    *outer, rows, columns = (1, 1, *shape)
+        size = batch * rows * columns
+        return Geometry(walk, 1, 1, size, 1, walk.chunk, 1, ceil_div(size, walk.chunk), 1)
     # A tile belongs to a team of up to a warp's threads, or to one CPU thread. Only columns gain from tall tiles.
-    if walk.is_cuda:
-        team = min(_power_of_two(ceil_div(columns, walk.width)), WARP)
-        tile_columns, teams = team * walk.width, THREADS // team
-    else:
-        tile_columns, teams = min(max(columns, 1), CPU_TILE_COLUMNS), 1
+    team = min(power_of_two(ceil_div(columns, walk.width)), WARP)
+    teams = THREADS // team if walk.is_cuda else 1
+    tile_columns = team * walk.width if walk.is_cuda else min(max(columns, 1), CPU_TILE_COLUMNS)
     tile_rows = max(32, ceil_div(rows, _MOST_ROW_TILES)) if walk.folds_columns or walk.scope == Level.MATRIX else 4
     if walk.scope == Level.ROW:  # its rows must stay in the cache
         tile_rows = min(tile_rows, ceil_div(walk.chunk, max(columns, 1)))
     tile_rows = min(tile_rows, max(rows, 1))
     tiles = teams * max(walk.chunk // (teams * tile_rows * tile_columns), 1)
+    across = ceil_div(columns, tile_columns)
     if walk.scope == Level.ROW:
-        across = max(ceil_div(columns, tile_columns), 1)
-        tiles = max(tiles // across, 1) * across
+        tiles = max(tiles // max(across, 1), 1) * max(across, 1)
     elif walk.scope == Level.MATRIX:  # a power of two, so that a mask gives a matrix's place in its chunk
-        tiles = _power_of_two(min(tiles, LOCAL_VALUES // max(rows, columns)) + 1) // 2
-    return Geometry(walk, math.prod(outer), rows, columns, tile_rows, tile_columns, tiles)
+        tiles = power_of_two(min(tiles, LOCAL_VALUES // max(rows, columns)) + 1) // 2
+    return Geometry(walk, batch, rows, columns, tile_rows, tile_columns, ceil_div(rows, tile_rows), across, tiles)
+
+
+def most_threads(elements: int) -> int:
+    """Less work for each is done sooner than a thread wakes, above all beside a spinning BLAS pool."""
+    return max(elements // 2**17, 1)

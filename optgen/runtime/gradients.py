@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from optgen.errors import ArrayError, UsageError
+from optgen.plan.sorting import capacity_for
 from optgen.plan.tensors import Layout, RowsSignature, dense_strides
 from optgen.rows import Rows
 from optgen.runtime.libraries.base import Library, Locator, refuse_freed
@@ -156,7 +157,7 @@ def _check_rows(library: Library, tensor: Tensor, rows: Rows) -> tuple[Rows, Row
     ]
     return (
         Rows(*parts),
-        RowsSignature(1 << max(count - 1, 255).bit_length(), ids.dtype, values.dtype, values.device),
+        RowsSignature(capacity_for(count), ids.dtype, values.dtype, values.device),
         count,
         Layout((math.prod(values.shape),), (1,), values.dtype, values.device),
     )

@@ -24,18 +24,8 @@ from optgen.ir.node import Level, Node, Operand
 from optgen.ir.program import Access, Program
 from optgen.ir.schedule import AllReduce
 from optgen.plan.binding import Binding
-from optgen.plan.geometry import (
-    CHUNKED,
-    DIRECTORY_ROWS,
-    FOLDED,
-    SORT_TILE,
-    THREADS,
-    Geometry,
-    ceil_div,
-    geometry_of,
-    scope_of,
-    walk_of,
-)
+from optgen.plan.geometry import CHUNKED, FOLDED, Geometry, ceil_div, geometry_of, matrices_of, scope_of, walk_of
+from optgen.plan.sorting import sort_bytes
 from optgen.plan.specialize import localize
 from optgen.plan.tensors import Layout, Ranks, RowsSignature, dense_strides
 from optgen.runtime.native.waves import plan_waves
@@ -86,7 +76,7 @@ class Blueprint:
         self.tables = tables_of(self.schedule)
         self.waves = plan_waves(self.schedule, members, localized, is_cuda)
         placed = {
-            pair: (variants[kind], geometry_of(walk_of(*kind, is_cuda), walked_shape(*pair)))
+            pair: (variants[kind], geometry_of(walk_of(*kind, is_cuda), *matrices_of(walked_shape(*pair))))
             for pair, kind in kinds.items()
         }
         entries = [
@@ -135,16 +125,7 @@ class Blueprint:
         slots = self.tables.variants[variant]
         row: npt.NDArray[Any] = np.zeros(1, self.tensors.dtype)
         row["variant"] = variant
-        for name in (
-            "batch",
-            "rows",
-            "columns",
-            "tile_rows",
-            "tile_columns",
-            "row_tiles",
-            "column_tiles",
-            "tiles_per_chunk",
-        ):
+        for name in Geometry._fields[1:]:
             row[name] = getattr(geometry, name)
         row["teams"] = [geometry.team(level) for level in FOLDED]
         for node, slot in slots.facts.items():
@@ -163,22 +144,14 @@ class Blueprint:
         if program.access is not Access.DENSE:
             assert isinstance(binding.grad, RowsSignature)
             row["id_bytes"], row["table_rows"] = itemsize(binding.grad.index_dtype), binding.param.shape[0]
-            sizes += self._sparse_sizes(program, binding.grad.capacity, binding.param.shape[0], geometry.columns)
+            row_bytes = geometry.columns * itemsize(program.dtype)
+            scratch = sort_bytes(self.is_cuda, program.access, binding.grad.capacity, binding.param.shape[0], row_bytes)
+            for name, size in scratch._asdict().items():
+                if name in ("keys", "order"):
+                    sizes += [(name, 0, size), (name, 1, size)]
+                elif size:
+                    sizes.append((name, None, size))
         return _Shape(row, tuple(geometry.chunks(level) for level in CHUNKED), sizes)
-
-    def _sparse_sizes(
-        self, program: Program, capacity: int, rows: int, width: int
-    ) -> list[tuple[str, int | None, int]]:
-        sizes: list[tuple[str, int | None, int]] = [
-            (name, k, 4 * capacity) for name in ("keys", "order") for k in (0, 1)
-        ]
-        if self.is_cuda:
-            sizes.append(("counts", None, 4 * THREADS * (1 + ceil_div(capacity, SORT_TILE))))
-        if program.access is Access.SCATTERED:
-            sizes.append(("directory", None, 4 * (ceil_div(rows, DIRECTORY_ROWS) + 1)))
-        if program.access is not Access.REPEATED:
-            sizes.append(("sums", None, capacity * width * itemsize(program.dtype)))
-        return sizes
 
     def _layout(self, binding: Binding, operand: Operand) -> int:
         """The offset in bytes of the array's layout, or 0 if its elements are visited as they lie."""

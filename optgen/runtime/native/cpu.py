@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from optgen.emit.native.module import emit_cpp
 from optgen.ir.schedule import Schedule
+from optgen.plan.geometry import most_threads
 from optgen.process import is_forked
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.filler import Words
@@ -19,7 +20,6 @@ from optgen.runtime.native.launches import Launch
 from optgen.runtime.native.runner import Kernels, NativeBackend
 from optgen.runtime.toolchain import build_library, require_cxx
 
-_ELEMENTS_PER_THREAD = 2**17  # less is done sooner than a thread wakes, above all beside a spinning BLAS pool
 _SPARSE_KERNELS = ("sort", "merge")
 
 
@@ -38,9 +38,9 @@ def launch_table(schedule: Schedule, launches: Sequence[Launch]) -> Words:
 
 def thread_count(module: ctypes.CDLL, wanted: int, elements: int) -> int:
     """With `wanted` 0, OpenMP decides. A module that was built without OpenMP has one thread."""
-    most = elements // _ELEMENTS_PER_THREAD
+    most = most_threads(elements)
     # OpenMP's threads do not survive a fork, and it would wait for them.
-    is_serial = most <= 1 or is_forked() or not hasattr(module, "optgen_threads")
+    is_serial = most == 1 or is_forked() or not hasattr(module, "optgen_threads")
     return 1 if is_serial else min(wanted or module.optgen_threads(), most)
 
 

@@ -9,12 +9,10 @@ from typing import NamedTuple
 from optgen.ir.node import Level
 from optgen.ir.program import Access
 from optgen.ir.schedule import AllReduce, Pass
-from optgen.plan.geometry import CHUNKED, DIRECTORY_ROWS, MERGE_COLUMNS, SORT_TILE, THREADS, WARP, ceil_div
+from optgen.plan.geometry import CHUNKED, THREADS, ceil_div
+from optgen.plan.sorting import merge_launches, sort_bytes, sort_launches
 from optgen.plan.tensors import RowsSignature
 from optgen.runtime.native.blueprint import Blueprint, Exchange
-
-_MOST_JOINED_TILES = 32  # Each id searches every tile, so past this a radix sort is worth its launches.
-_MOST_MERGE_BLOCKS = 2**16  # for each table; that fills any GPU, and a block can take several strips of columns
 
 
 class Launch(NamedTuple):
@@ -87,30 +85,10 @@ def _sparse_launches(blueprint: Blueprint) -> Iterator[Launch]:
     capacity = max(grad.capacity for grad in grads if isinstance(grad, RowsSignature))
     table_rows = max(entry.member.binding.param.shape[0] for entry in sparse.values())
     accesses = {entry.program.access for entry in sparse.values()}
-
-    def for_each_table(kernel: str, blocks: int, second: int = 0, third: int = 0) -> Launch:
-        return Launch(kernel, min(sparse), (max(sparse) + 1 - min(sparse)) * blocks, (blocks, second, third))
-
-    tiles = ceil_div(capacity, SORT_TILE)
-    if not blueprint.is_cuda:
-        yield for_each_table("sort", 1)
-    elif tiles <= _MOST_JOINED_TILES:
-        yield for_each_table("sort_tiles", tiles, 0, int(tiles > 1))
-        yield for_each_table("join_tiles", ceil_div(capacity, THREADS) * (tiles > 1))
-    else:
-        rounds = ceil_div(max(table_rows, 1).bit_length(), 8)  # the key of padding is the number of rows
-        for done in range(rounds):
-            for kernel, blocks in (("count", tiles), ("scan", WARP), ("scatter", tiles)):
-                yield for_each_table(kernel, blocks, 8 * done, (rounds - 1 - done) % 2)
-    if accesses == {Access.REPEATED}:
-        return
-    columns = max(entry.geometry.columns for entry in sparse.values()) * blueprint.is_cuda
-    directory = (ceil_div(table_rows, DIRECTORY_ROWS) + 1) * (Access.SCATTERED in accesses)
-    stride = 1
-    while stride == 1 or stride < capacity:
-        spans = ceil_div(capacity, stride * THREADS)
-        strips = max(min(ceil_div(columns, MERGE_COLUMNS), _MOST_MERGE_BLOCKS // max(spans, 1)), 1)
-        # The first launch also fills the directory, with a thread for each entry.
-        blocks = max(spans * strips, ceil_div(directory, THREADS) * (stride == 1))
-        yield for_each_table("merge", blocks, stride, strips)
-        stride *= THREADS
+    launches = list(sort_launches(blueprint.is_cuda, capacity, table_rows))
+    if accesses != {Access.REPEATED}:
+        columns = max(entry.geometry.columns for entry in sparse.values())
+        directory = max(sort_bytes(blueprint.is_cuda, each, capacity, table_rows, 0).directory for each in accesses)
+        launches += merge_launches(blueprint.is_cuda, capacity, columns, directory)
+    for kernel, blocks, second, third in launches:
+        yield Launch(kernel, min(sparse), (max(sparse) + 1 - min(sparse)) * blocks, (blocks, second, third))

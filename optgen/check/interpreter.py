@@ -12,21 +12,19 @@ from optgen.check.arithmetic import Arithmetic
 from optgen.check.intervals import Interval, point
 from optgen.check.rounding import Grid, grid_of
 from optgen.check.sensitivity import Sensitivity
-from optgen.ir.node import ACROSS, BATCH_AXIS, COLUMN_AXIS, DOWN, ROW_AXIS, Level, Node, in_order, scalar
+from optgen.ir.node import (
+    BATCH_AXIS,
+    Level,
+    Node,
+    argument_levels,
+    in_order,
+    scalar,
+)
 from optgen.ir.ops import OPS, PRODUCT_OPS, REDUCTIONS, Type
-from optgen.ir.program import Program
+from optgen.ir.program import Program, level_shape
 from optgen.plan.specialize import working_dtype
 
 Extents = tuple[int, int, int]
-
-
-def shape_at(level: Level, extents: Extents) -> Extents:
-    batch, rows, columns = extents
-    return (
-        batch if level & BATCH_AXIS else 1,
-        (rows if level & ROW_AXIS else columns) if level & DOWN else 1,
-        (columns if level & COLUMN_AXIS else rows) if level & ACROSS else 1,
-    )
 
 
 def combine(how: str, a: Interval, axes: tuple[int, ...]) -> Interval:
@@ -96,13 +94,16 @@ class Interpreter:
     def _reduce(self, node: Node, value: Interval, grid: Grid) -> Interval:
         if node.op == "sum_squares":
             value = self._arithmetic.apply("mul", [value, value], grid_of("float64"))
-        axes = tuple(axis for axis, bits in ((-3, BATCH_AXIS), (-2, DOWN), (-1, ACROSS)) if not node.level & bits)
-        terms, how = value.broadcast(shape_at(node.attribute, self._extents)), REDUCTIONS[node.op]
+        kept = {-3: node.level & BATCH_AXIS, -2: node.level.down, -1: node.level.across}
+        axes = tuple(axis for axis in kept if not kept[axis])
+        terms, how = value.broadcast(level_shape(node.attribute, self._extents)), REDUCTIONS[node.op]
         return self._arithmetic.total(terms, axes, grid) if how == "add" else combine(how, terms, axes)
 
     def _rearrange(self, node: Node, arguments: list[Interval]) -> Interval:
-        levels = node.attribute if node.op == "matmul" else (node.attribute,)
-        first, *rest = (x.broadcast(shape_at(level, self._extents)) for x, level in zip(arguments, levels, strict=True))
+        levels = argument_levels(node)
+        first, *rest = (
+            x.broadcast(level_shape(level, self._extents)) for x, level in zip(arguments, levels, strict=True)
+        )
         if node.op == "matmul":
             return self._arithmetic.product(first, rest[0], self._product_sums)
         return first.map(lambda part: np.swapaxes(part, -1, -2)) if node.op == "transpose" else first

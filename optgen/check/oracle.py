@@ -11,12 +11,12 @@ import numpy as np
 
 from optgen.check import intervals, storage
 from optgen.check.arithmetic import Arithmetic
-from optgen.check.interpreter import Extents, Interpreter, combine, shape_at
+from optgen.check.interpreter import Extents, Interpreter, combine
 from optgen.check.intervals import Array, Interval, point
 from optgen.check.rounding import grid_of
 from optgen.ir.codecs import Codec
 from optgen.ir.node import ROW_AXIS, Hyper, Level, Node, Operand
-from optgen.ir.program import Access
+from optgen.ir.program import Access, level_shape
 from optgen.lowering.lazy import row_starts
 from optgen.plan.binding import Binding
 from optgen.plan.specialize import working_dtype
@@ -81,7 +81,7 @@ class TensorOracle:
                 own = subject.inputs if operand.role == "input" else subject.arrays
                 arrays = model if operand.level == Level.MODEL else own
                 value = arithmetic.read(codec_of(binding, operand), arrays, binding.shape_of(operand))
-                self._loads[operand] = _reshaped(value, shape_at(operand.level, self._extents))
+                self._loads[operand] = _reshaped(value, level_shape(operand.level, self._extents))
 
         self.rows: Array | None = None  # the ids that a lazy step runs on, in order
         grad_grid = grid_of(working_dtype(binding.grad.dtype))
@@ -130,7 +130,8 @@ class TensorOracle:
         extents = self._extents_for(self.rows)
         stores = self.program.stores.items()
         return {
-            o: self._converted(o, interpreter.value(node)).broadcast(shape_at(o.level, extents)) for o, node in stores
+            o: self._converted(o, interpreter.value(node)).broadcast(level_shape(o.level, extents))
+            for o, node in stores
         }
 
     def _initialize(self) -> dict[Node, Operand]:
@@ -139,7 +140,7 @@ class TensorOracle:
         values, preset = row_starts(binding.lowered, binding.specialized.program.access)
         whole = self._interpret(None, dict(self._loads), {})
         for operand, start in values.items():
-            value = self._converted(operand, whole.value(start)).broadcast(shape_at(operand.level, self._extents))
+            value = self._converted(operand, whole.value(start)).broadcast(level_shape(operand.level, self._extents))
             self._loads[operand] = self._stored(operand, value)
         return dict(preset)
 

@@ -18,18 +18,16 @@ from typing import NamedTuple
 from optgen.emit.render import Names
 from optgen.ir.labels import Labels
 from optgen.ir.node import (
-    ACROSS,
     BATCH_AXIS,
     COLUMN_AXIS,
-    COLUMNS_DOWN,
-    DOWN,
     ROW_AXIS,
-    ROWS_ACROSS,
     Level,
     Node,
     Operand,
+    argument_levels,
     find,
     in_order,
+    length_text,
 )
 from optgen.ir.ops import BLOCK, IDENTITIES, OPS, REDUCTIONS, Type
 
@@ -94,11 +92,6 @@ def literal(value: object) -> str:
     if isinstance(value, float) and not math.isfinite(value):
         return f"{'-' * (value < 0)}np.{abs(value)}"
     return quoted(value) if isinstance(value, str) else repr(value) if isinstance(value, int | float | None) else "..."
-
-
-def is_fine(level: Level) -> bool:
-    """Whether values of this level are as many as a matrix has, and so computed in the working dtype."""
-    return bool(level & DOWN and level & ACROSS)
 
 
 def _split_values(roots: Sequence[Node]) -> set[Node]:
@@ -234,7 +227,7 @@ class Printer:
         return Code(text, Binds.UNARY if text.startswith("-") else Binds.ATOM)
 
     def _dtype(self, level: Level) -> str:
-        return self.dtype if is_fine(level) else "float64"
+        return self.dtype if level.is_fine else "float64"
 
     def _cast(self, level: Level) -> str:
         return "np.float64" if self.on_host else _CASTS[self._dtype(level)]
@@ -279,9 +272,7 @@ class Printer:
     def _shape(self, level: Level) -> str:
         if not self.has_matrices:
             return "tensor.param.shape"
-        down = "rows" if level & ROW_AXIS else "columns" if level & DOWN else "1"
-        across = "columns" if level & COLUMN_AXIS else "rows" if level & ACROSS else "1"
-        return f"(*{self.use('batch')}, {down}, {across})"
+        return f"(*{self.use('batch')}, {length_text(level.down)}, {length_text(level.across)})"
 
     def _shaped(self, text: str, level: Level) -> str:
         return f"{text}.reshape{self._shape(level)}" if self.has_matrices and not level.within(Level.TENSOR) else text
@@ -310,21 +301,21 @@ class Printer:
         return Code(f"{real}({text})") if is_untyped or is_narrower else Code(text, binds)
 
     def _structural(self, node: Node, texts: list[str]) -> str:
-        levels = node.attribute if node.op == "matmul" else (node.attribute or node.level,)
         x, *others = (
             self._spread(text, argument.level, level)
-            for text, argument, level in zip(texts, node.arguments, levels, strict=True)
+            for text, argument, level in zip(texts, node.arguments, argument_levels(node), strict=True)
         )
         if node.op in REDUCTIONS:
             reduced = node.attribute & ~node.level
             if self.has_padding and reduced & ROW_AXIS:
                 x = f"{self.use('touched')}({x}, tensor, {literal(IDENTITIES[REDUCTIONS[node.op]])})"
-            axes = tuple(axis for axis, bits in ((-2, DOWN), (-1, ACROSS)) if reduced & bits)
+            source, target = node.attribute, node.level
+            axes = (-2,) * (source.down is not target.down) + (-1,) * (source.across is not target.across)
             axis = "" if node.level == Level.TENSOR else f", axis={axes[0] if len(axes) == 1 else axes}"
             text = f"{self.use(f'{node.op}_of')}({x}{axis})"
             if not self.has_shards:
                 return text
-            crossed = {"batch": BATCH_AXIS, "rows": ROW_AXIS | ROWS_ACROSS, "columns": COLUMN_AXIS | COLUMNS_DOWN}
+            crossed = {"batch": BATCH_AXIS, "rows": ROW_AXIS, "columns": COLUMN_AXIS}
             kinds = tuple(kind for kind, bits in crossed.items() if reduced & bits)
             return f"{self.use('across_shards')}({text}, tensor, {quoted(REDUCTIONS[node.op])}, {literal(kinds)})"
         if node.op == "matmul":

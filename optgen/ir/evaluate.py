@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -14,7 +14,9 @@ import numpy.typing as npt
 from optgen.errors import SettingError
 from optgen.ir.node import Hyper, Node, Operand, in_order, scalar
 from optgen.ir.ops import BLOCK, OPS, Type
-from optgen.ir.program import Program
+
+if TYPE_CHECKING:
+    from optgen.ir.program import Program
 
 
 def evaluate(roots: Sequence[Node], leaf: Callable[[Node], Any]) -> list[Any]:

@@ -17,7 +17,8 @@ Beside the operations of `ops.py` there are:
 | `matmul` | both arguments' `Level`s | the product of the arguments, each broadcast to its level |
 | `transpose` | the argument's `Level` | the argument, broadcast to that level, with its last two axes swapped |
 | `rounded` | the argument's `Level` | the argument, broadcast to that level and rounded as a product's factors are |
-| `square` | the argument's `Level` | the argument as it is, at the level that it has since rows equal columns |
+| `recast` | the argument's `Level` | the argument as it is, at a level whose lengths are the same for this tensor |
+| `length` | "rows" or "columns" | that of the tensor as the rule views it; in levels only |
 """
 
 from __future__ import annotations
@@ -27,45 +28,92 @@ import operator
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from optgen.ir.ops import OPS, Type
 
-# A tensor is seen as (batch, rows, columns); a level's bits say which of those a value varies along.
-BATCH_AXIS, ROW_AXIS, COLUMN_AXIS = 4, 8, 16
-# After a transpose, the axis before the last can be as long as the columns, and the last as long as the rows.
-COLUMNS_DOWN, ROWS_ACROSS = 32, 64
-AXES = (BATCH_AXIS, ROW_AXIS, COLUMN_AXIS, COLUMNS_DOWN, ROWS_ACROSS)
-DOWN, ACROSS = ROW_AXIS | COLUMNS_DOWN, COLUMN_AXIS | ROWS_ACROSS
+BATCH_AXIS, ROW_AXIS, COLUMN_AXIS = 1, 2, 4  # A tensor is seen as (batch, rows, columns).
 
 
-class Level(IntEnum):
-    CONSTANT = 0
-    MODEL = 1
-    TENSOR = 3
-    MATRIX = TENSOR | BATCH_AXIS
-    ROW = MATRIX | ROW_AXIS
-    COLUMN = MATRIX | COLUMN_AXIS
-    ELEMENT = ROW | COLUMN
-    ROW_TRANSPOSED = MATRIX | ROWS_ACROSS
-    COLUMN_TRANSPOSED = MATRIX | COLUMNS_DOWN
-    TRANSPOSED = ROW_TRANSPOSED | COLUMN_TRANSPOSED
-    ROW_GRAM = ROW | ROWS_ACROSS
-    COLUMN_GRAM = COLUMN | COLUMNS_DOWN
+@dataclass(frozen=True, eq=False, repr=False)
+class Level:
+    """A value's symbolic shape, whose lengths are nodes over `ROWS` and `COLUMNS`. Levels are interned."""
+
+    depth: int  # 0 for a constant, then one value for the model, for each tensor, and for each matrix of its stack
+    down: Node | None = None  # the length of the axis before the last, or None if the value is the same along it
+    across: Node | None = None  # and that of the last axis
+
+    CONSTANT: ClassVar[Level]
+    MODEL: ClassVar[Level]
+    TENSOR: ClassVar[Level]
+    MATRIX: ClassVar[Level]
+    ROW: ClassVar[Level]
+    COLUMN: ClassVar[Level]
+    ELEMENT: ClassVar[Level]
+
+    @staticmethod
+    @functools.cache
+    def matrix(down: Node | None, across: Node | None, /) -> Level:
+        return Level(3, down, across)
 
     def within(self, other: Level) -> bool:
         """Whether a value of this level broadcasts to the other."""
-        return self | other == other
+        return self.depth <= other.depth and self.down in (None, other.down) and self.across in (None, other.across)
 
-    def __str__(self) -> str:
-        return self.name.lower().replace("_", " ")
+    def __or__(self, other: Level) -> Level:
+        """The broadcast of two levels whose lengths agree."""
+        if self.depth != other.depth or self is other:
+            return self if self.depth > other.depth else other
+        return Level.matrix(self.down or other.down, self.across or other.across)
+
+    def reduced(self, per: Level) -> Level:
+        """What is left of it by a reduction that keeps the axes which `per` has."""
+        if min(self.depth, per.depth) < 3:
+            return self if self.depth < per.depth else per
+        return Level.matrix(per.down and self.down, per.across and self.across)
+
+    def __and__(self, axes: int) -> int:
+        """Those of the tensor's axes that the value lies along, so that a shard of the tensor has a part of it."""
+        inner = 0 if self.has_own_shape else ROW_AXIS * bool(self.down) | COLUMN_AXIS * bool(self.across)
+        return axes & (BATCH_AXIS * (self.depth == 3) | inner)
+
+    def __invert__(self) -> int:
+        return ~(self & -1)
+
+    @property
+    def has_own_shape(self) -> bool:
+        return not self.within(Level.ELEMENT)
+
+    @property
+    def is_fine(self) -> bool:
+        """Whether its values are as many as a matrix has, and so are held in the working dtype instead of float64."""
+        return not {None, const(1)} & {self.down, self.across}
+
+    @property
+    def name(self) -> str:
+        return str(self).upper()
+
+    @property
+    def lengths(self) -> str:
+        return f"({length_text(self.down)}, {length_text(self.across)})"
+
+    def __repr__(self) -> str:
+        return _NAMES.get(self) or self.lengths
+
+
+Level.CONSTANT, Level.MODEL, Level.TENSOR, Level.MATRIX = Level(0), Level(1), Level(2), Level.matrix(None, None)
+
+
+def length_text(length: Node | None) -> str:
+    if length is None or not length.arguments:
+        return "1" if length is None else str(length.attribute).removesuffix(".0")
+    return f"{length.op}({', '.join(map(length_text, length.arguments))})"
 
 
 def join(levels: Iterable[Level]) -> Level:
-    return Level(functools.reduce(operator.or_, levels, 0))
+    return functools.reduce(operator.or_, levels, Level.CONSTANT)
 
 
 @dataclass(frozen=True)
@@ -128,10 +176,15 @@ _interned: weakref.WeakValueDictionary[tuple[object, ...], Node] = weakref.WeakV
 
 def make(op: str, arguments: tuple[Node, ...], attribute: object, level: Level, type: Type = Type.REAL) -> Node:
     # repr tells -0.0 from 0.0, and makes one NaN equal another.
-    key = (op, arguments, repr(attribute), level, type)
+    key = (op, arguments, repr(attribute) if op in ("const", "load") else attribute, level, type)
     return _interned.setdefault(key, Node(op, arguments, attribute, level, type))
 
 
+ROWS, COLUMNS = (make("length", (), name, Level.TENSOR) for name in ("rows", "columns"))
+Level.ROW, Level.COLUMN = Level.matrix(ROWS, None), Level.matrix(None, COLUMNS)
+Level.ELEMENT = Level.matrix(ROWS, COLUMNS)
+LEVELS = {name.lower(): level for name, level in vars(Level).items() if isinstance(level, Level)}
+_NAMES = {level: name for name, level in LEVELS.items()}
 _PYTHON_TYPES = {Type.REAL: float, Type.BOOL: bool, Type.BITS: int}
 
 
@@ -172,6 +225,11 @@ def apply(op: str, *operands: Node | float) -> Node:
     if op == "not" and arguments[0].op == "not":
         return arguments[0].arguments[0]
     return make(op, arguments, None, join(x.level for x in arguments), OPS[op].result)
+
+
+def argument_levels(node: Node) -> tuple[Level, ...]:
+    """What a reduction or a matrix operation broadcasts each of its arguments to."""
+    return node.attribute if isinstance(node.attribute, tuple) else (node.attribute or node.level,)
 
 
 def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:

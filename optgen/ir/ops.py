@@ -51,7 +51,7 @@ OPS: dict[str, Op] = {
     "seldom": Op((BITS,), BITS, np.uint32),
 }
 
-PRODUCT_OPS = ("matmul", "transpose", "square", "rounded")
+PRODUCT_OPS = ("matmul", "transpose", "recast", "rounded")
 BLOCK = 32  # consecutive elements that share one scale in 8-bit state
 
 # A reduction's name, and how its partial results combine. All of them accumulate in float64.

@@ -15,7 +15,7 @@ from optgen.ir.node import Level, Node, Operand, apply, in_order, load, rewrite
 from optgen.ir.ops import PRODUCT_OPS, REDUCTIONS, Type
 from optgen.ir.program import Products, Program
 
-_REARRANGEMENTS = ("transpose", "square")
+_REARRANGEMENTS = ("transpose", "recast")
 _OPERATIONS_PER_STAGE = 3  # A stage moves as much memory as this many of the library's elementwise calls.
 _MOST_FUSED_STAGES = 8  # Each stage has its own scratch and its own kernel to compile.
 
@@ -130,7 +130,7 @@ def _scratch(
         node: Operand(
             "scratch",
             f"{prefix}.{index}",
-            Level(node.level | Level.TENSOR),
+            node.level | Level.TENSOR,
             narrowest if node.level == Level.ELEMENT and may_round(node) else program.dtype,
             stage=stage,
         )

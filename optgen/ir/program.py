@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from optgen.dtypes import itemsize
+from optgen.ir.evaluate import evaluate
 from optgen.ir.labels import Labels, relabelled
 from optgen.ir.node import (
-    AXES,
     BATCH_AXIS,
     COLUMN_AXIS,
-    COLUMNS_DOWN,
+    COLUMNS,
     ROW_AXIS,
-    ROWS_ACROSS,
+    ROWS,
     TRUE,
     Level,
     Node,
@@ -132,12 +132,11 @@ class Program:
         )
 
 
-def axis_length(view: tuple[Node, ...] | None, axis: int) -> Node:
-    """The whole tensor's length along one of `AXES`."""
-    if axis == BATCH_AXIS:
-        area = apply("mul", *(_from_end(view, index) for index in (-2, -1)))
-        return apply("div", fact("numel"), apply("max", area, 1))
-    return _from_end(view, -1 if axis in (COLUMN_AXIS, COLUMNS_DOWN) else -2)
+def whole_length(view: tuple[Node, ...] | None, length: Node | None) -> Node:
+    """One of a level's lengths as a value of the program, for the whole tensor."""
+    if length is None:
+        return const(1)
+    return rewrite([length], lambda node: node, {ROWS: _from_end(view, -2), COLUMNS: _from_end(view, -1)})[length]
 
 
 def _from_end(view: tuple[Node, ...] | None, index: int) -> Node:
@@ -150,20 +149,22 @@ def elements_per_value(view: tuple[Node, ...] | None, source: Level, target: Lev
     """How many values of the source level lie behind each value of the target level."""
     if (source, target) == (Level.ELEMENT, Level.TENSOR):
         return fact("numel")
-    count = const(1)
-    for axis in AXES:
-        if source & axis and not target & axis:
-            length = axis_length(view, axis)
-            count = length if count is const(1) else apply("mul", count, length)
-    return count
+    area = apply("mul", _from_end(view, -2), _from_end(view, -1))
+    lengths = [apply("div", fact("numel"), apply("max", area, 1))] if source & ~target & BATCH_AXIS else []
+    pairs = ((source.down, target.down), (source.across, target.across))
+    lengths += [whole_length(view, length) for length, kept in pairs if length and not kept]
+    return functools.reduce(lambda a, b: b if a is const(1) else apply("mul", a, b), lengths, const(1))
 
 
 def level_shape(level: Level, viewed: tuple[int, ...]) -> tuple[int, ...]:
     """The shape of one tensor's values at a level. It has two axes or more, and reduced ones have length 1."""
     *batch, rows, columns = (1,) * (2 - len(viewed)) + viewed
-    down = rows if level & ROW_AXIS else columns if level & COLUMNS_DOWN else 1
-    across = columns if level & COLUMN_AXIS else rows if level & ROWS_ACROSS else 1
-    return (*(length if level & BATCH_AXIS else 1 for length in batch), down, across)
+    known = {None: 1, ROWS: rows, COLUMNS: columns}
+
+    def evaluated(length: Node | None) -> int:
+        return known[length] if length is None or length in known else int(evaluate([length], known.get)[0])
+
+    return (*(length if level & BATCH_AXIS else 1 for length in batch), evaluated(level.down), evaluated(level.across))
 
 
 def operand_shape(operand: Operand, shape: tuple[int, ...], viewed: tuple[int, ...]) -> tuple[int, ...]:
@@ -175,7 +176,7 @@ def operand_shape(operand: Operand, shape: tuple[int, ...], viewed: tuple[int, .
         return shape
     if level.within(Level.TENSOR):
         return ()
-    return level_shape(level, viewed)[max(2 - len(viewed), 0) :]
+    return level_shape(level, viewed)[0 if level.has_own_shape else max(2 - len(viewed), 0) :]
 
 
 def axis_bit(axis: int, ndim: int) -> int:

@@ -6,7 +6,7 @@ from optgen.ir.program import Program
 
 
 def shard(program: Program, axes: int) -> Program:
-    """`axes` holds the bits of the `AXES` along which the tensor is split."""
+    """`axes` holds the bits of the axes along which the tensor is split."""
 
     def rule(node: Node) -> Node:
         if node.op in REDUCTIONS and node.attribute & ~node.level & axes:

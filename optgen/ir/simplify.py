@@ -42,15 +42,15 @@ def _arithmetic(node: Node) -> Node:
 def _narrow_reduction(node: Node, program: Program) -> Node:
     """Reduces a value along only the axes that it varies on: each other axis just repeats it."""
     (value,) = node.arguments
-    source = Level(value.level | Level.TENSOR)
+    source = value.level | Level.TENSOR
     if source == node.attribute:
         return _reduction(node.op, value, source, node.level)
-    target = Level(node.level & source)
+    target = source.reduced(node.level)
     if source != target:
         reduced = _reduction(node.op, value, source, target)
     else:
         reduced = apply("mul", value, value) if node.op == "sum_squares" else value
-    repeats = elements_per_value(program.view, node.attribute, Level(node.level | source))
+    repeats = elements_per_value(program.view, node.attribute, node.level | source)
     if REDUCTIONS[node.op] == "add":
         reduced = _arithmetic(apply("mul", reduced, repeats))
     return apply("select", apply("lt", 0, repeats), reduced, IDENTITIES[REDUCTIONS[node.op]])

@@ -1,6 +1,6 @@
 """The invariants that every pass keeps. A failure is a bug in the compiler, never in a spec."""
 
-from optgen.ir.node import Level, Node, in_order, join
+from optgen.ir.node import Level, Node, argument_levels, in_order, join
 from optgen.ir.ops import OPS, PRODUCT_OPS, REDUCTIONS, Type
 from optgen.ir.program import Program
 
@@ -28,11 +28,12 @@ def verify(program: Program) -> None:
 def _is_well_formed(node: Node) -> bool:
     types = tuple(argument.type for argument in node.arguments)
     if node.op in PRODUCT_OPS:
-        sources = node.attribute if node.op == "matmul" else (node.attribute,)
-        return all(x.type is Type.REAL and x.level.within(to) for x, to in zip(node.arguments, sources, strict=True))
+        pairs = zip(node.arguments, argument_levels(node), strict=True)
+        return all(x.type is Type.REAL and x.level.within(level) for x, level in pairs)
     level = join(argument.level for argument in node.arguments)
     if node.op in OPS:
-        return (types, node.type, node.level) == (OPS[node.op].arguments, OPS[node.op].result, level)
+        fits = all(argument.level.within(level) for argument in node.arguments)
+        return fits and (types, node.type, node.level) == (OPS[node.op].arguments, OPS[node.op].result, level)
     if node.op in REDUCTIONS:
         source = node.attribute
         return types == (Type.REAL,) and level.within(source) and node.level.within(source) and node.level != source

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from optgen.ir.node import COLUMN_AXIS, FALSE, ROW_AXIS, TRUE, Level, Node, Operand, const, fact
-from optgen.ir.program import axis_length
+from optgen.ir.node import COLUMNS, FALSE, LEVELS, ROWS, TRUE, Level, Node, Operand, const, fact
+from optgen.ir.program import whole_length
 from optgen.language import builtins, syntax
 from optgen.language.spec import Spec
 from optgen.lowering.functions import call_builtin
@@ -24,7 +24,7 @@ _ORDERING = {"<": "lt", "<=": "le", ">": "lt", ">=": "le"}
 
 
 def level_named(name: syntax.Name | None, default: Level) -> Level:
-    return default if name is None else Level[name.text.upper()]
+    return default if name is None else LEVELS[name.text]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -135,8 +135,8 @@ class Expressions:
             "shape": lambda: Shape() if scope.view is None else scope.view,
             "ndim": lambda: fact("ndim") if scope.view is None else const(len(scope.view)),
             "numel": lambda: fact("numel"),
-            "rows": lambda: axis_length(scope.view, ROW_AXIS),
-            "columns": lambda: axis_length(scope.view, COLUMN_AXIS),
+            "rows": lambda: whole_length(scope.view, ROWS),
+            "columns": lambda: whole_length(scope.view, COLUMNS),
             "machine_eps": lambda: const(float(np.finfo(scope.dtype).eps)),
         }
         return values[name]()

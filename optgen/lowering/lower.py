@@ -13,7 +13,22 @@ from dataclasses import dataclass, field, replace
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.evaluate import Known
 from optgen.ir.labels import Label
-from optgen.ir.node import FALSE, TRUE, Hyper, Level, Node, Operand, apply, const, fact, find, in_order, load, make
+from optgen.ir.node import (
+    FALSE,
+    LEVELS,
+    TRUE,
+    Hyper,
+    Level,
+    Node,
+    Operand,
+    apply,
+    const,
+    fact,
+    find,
+    in_order,
+    load,
+    make,
+)
 from optgen.ir.program import FLAG_SUFFIX, MODEL_STEP, STEP, Program
 from optgen.language import syntax
 from optgen.language.diagnostics import SpecError
@@ -138,7 +153,7 @@ class _Lowering:
         options, structures = dict(self.configuration.options), dict(self.configuration.hypers)
         settings: dict[str, Value] = {}
         for name, setting in spec.settings.items():
-            level = Level[setting.level.upper()]
+            level = LEVELS[setting.level]
             if setting.kind == "option":
                 settings[name] = from_constant(options[name])
             elif setting.kind == "hyper":
@@ -289,12 +304,13 @@ class _Lowering:
     def _fit(self, value: Node, level: Level, what: str, span: syntax.Span) -> Node:
         """The value, once sure that neither it nor a condition above it is finer than the level."""
         self.scope.span = span
-        value = self.scope.promote(value) if level == Level.MODEL else self.scope.squared(value)
-        for found, subject in ((self.scope.condition_level(), "a condition above it"), (value.level, "this value")):
-            if not found.within(level):
-                message = f"{what} is one value per {level}, but {subject} is per {found}"
+        for subject, x in (*(("a condition above it", x) for x in self.scope.conditions), ("this value", value)):
+            clash = f"{what} is a {level.lengths} matrix, so it cannot take a {x.level.lengths} one"
+            x = self.scope.promote(x) if level == Level.MODEL else self.scope.fitted(x, level, clash)
+            if not x.level.within(level):
+                message = f"{what} is one value per {level}, but {subject} is per {x.level}"
                 raise fault("level-mismatch", message, span, f"reduce it first, as in `mean(x, per={level})`")
-        return bare(value)
+        return bare(x)
 
     def _need_static_path(self, what: str, span: syntax.Span) -> None:
         if self.scope.conditions:
@@ -312,7 +328,7 @@ class _Lowering:
         if initial.op == "const" and initial.attribute == initial.attribute:
             operand = replace(operand, fill=initial.attribute)
         else:
-            flag = Operand("flag", name + FLAG_SUFFIX, Level(level & Level.TENSOR), "float64", of=name)
+            flag = Operand("flag", name + FLAG_SUFFIX, level.reduced(Level.TENSOR), "float64", of=name)
             start = apply("select", truth(load(flag)), load(operand), initial)
             scope.current[operand] = self.starts[operand] = start
             scope.origins[start] = statement.span
@@ -390,7 +406,8 @@ class _Lowering:
         frame = replace(scope.frame, names=names | dict.fromkeys(inputs, gone))
         current, step, states = scope.current, scope.step, len(self.states)
         scope.current, scope.step, gathers = {}, load(STEP), len(scope.contributions)
-        value = scope.within(frame, lambda: bare(scope.squared(self.expressions.number(statement.value))))
+        value = scope.within(frame, lambda: self.expressions.number(statement.value))
+        value = self._fit(value, Level.ELEMENT, "`evaluate`", statement.value.span)
         shares = list(scope.contributions.values())[gathers:]
         if load(scope.grad) in find([value, *shares], ["load"]) or len(self.states) > states:
             raise fault("unusable-value", gone.reason, statement.value.span)

@@ -2,7 +2,7 @@
 
 import functools
 
-from optgen.ir.node import ACROSS, DOWN, TRUE, Gather, Level, Node, const, in_order, make
+from optgen.ir.node import TRUE, Gather, Level, Node, const, in_order, make
 from optgen.ir.ops import IDENTITIES, PRODUCT_OPS, REDUCTIONS
 from optgen.ir.program import elements_per_value
 from optgen.language.syntax import Span
@@ -10,22 +10,15 @@ from optgen.lowering.scope import Scope
 from optgen.lowering.shapes import apply, bare, broadcast
 from optgen.lowering.values import fault
 
-# The axes that each level's reduction leaves, of a matrix of any shape.
-_KEPT = {
-    Level.ELEMENT: Level.MATRIX | DOWN | ACROSS,
-    Level.ROW: Level.MATRIX | DOWN,
-    Level.COLUMN: Level.MATRIX | ACROSS,
-}
-
 
 def reduce(scope: Scope, name: str, x: Node, span: Span, per: Level, site: tuple[int, ...]) -> Node:
-    if not scope.condition_level().within(Level(per & Level.MATRIX | Level.TENSOR)):
+    if not scope.condition_level().within(per.reduced(Level.MATRIX) | Level.TENSOR):
         whole = "tensor" if per.within(Level.TENSOR) else "matrix"
         message = f"`{name}` reads the whole {whole}, but stands under a condition per {scope.condition_level()}"
         raise fault("reduction-under-condition", message, span, "compute it before the condition")
     scope.tensor_used |= per != Level.ELEMENT
     source = _source(scope, x)
-    shape = Level(source & _KEPT.get(per, per))
+    shape = source.reduced(per)
     if shape == source:
         return apply("abs", x) if name in ("norm", "rms") else x
     # A lone matrix is reduced as a tensor is, which spares the kernels from telling its rows apart.
@@ -52,7 +45,7 @@ def _source(scope: Scope, x: Node) -> Level:
     """The shape to reduce. A constant is one number for each tensor, as a hyper is."""
     if scope.language == 1 and not _is_matrix_local(x):
         return Level.ELEMENT
-    return x.level or Level.TENSOR
+    return Level.TENSOR if x.level == Level.CONSTANT else x.level
 
 
 def _is_matrix_local(x: Node) -> bool:
@@ -60,7 +53,7 @@ def _is_matrix_local(x: Node) -> bool:
     if x.level in (Level.ELEMENT, Level.TENSOR, Level.MODEL, Level.CONSTANT):
         return False
     alike = in_order([x], stop=lambda node: node.level != x.level or node.op in REDUCTIONS)
-    return not x.level.within(Level.ELEMENT) or any(node.op in PRODUCT_OPS and node.level == x.level for node in alike)
+    return x.level.has_own_shape or any(node.op in PRODUCT_OPS and node.level == x.level for node in alike)
 
 
 def _gather(scope: Scope, combine: str, share: Node, site: tuple[int, ...]) -> Node:

@@ -4,35 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from optgen.ir.node import (
-    ACROSS,
-    COLUMN_AXIS,
-    DOWN,
+    COLUMNS,
     FALSE,
-    ROW_AXIS,
+    ROWS,
     TRUE,
     Level,
     Node,
     Operand,
+    const,
     fact,
     find,
     join,
+    length_text,
     load,
-    make,
 )
-from optgen.ir.ops import Type
-from optgen.ir.program import STEP, axis_length
+from optgen.ir.program import STEP, whole_length
 from optgen.language import syntax
 from optgen.language.diagnostics import SpecError
 from optgen.language.spec import LANGUAGE, Spec
-from optgen.lowering.shapes import apply, bare, broadcast
-from optgen.lowering.values import Builder, Unusable, Value, fault, number, truth
+from optgen.lowering.shapes import apply, bare, broadcast, recast
+from optgen.lowering.values import Builder, Unusable, Value, fault
 
 Decide = Callable[[Node], bool | None]
 Side = Callable[[], Value]
@@ -62,6 +58,11 @@ class Frame:
     site: tuple[int, ...] = ()  # the calls and loop rounds that lead here
 
 
+def _longest(lengths: list[Node | None], preferred: Node) -> Node | None:
+    """The length that the others broadcast to. The tensor's own comes first, since the fused passes can hold it."""
+    return max(lengths, key=lambda length: (length is preferred, length is not None, length is not const(1)))
+
+
 class Scope(Builder):
     def __init__(self, frame: Frame, decide: Decide, dtype: str, language: int = LANGUAGE) -> None:
         super().__init__()
@@ -85,24 +86,35 @@ class Scope(Builder):
         self._is_rehearsal = False
 
     def apply(self, op: str, *operands: Node | float) -> Node:
-        axes = functools.reduce(operator.or_, (x.level for x in operands if isinstance(x, Node)), 0)
-        if axes & DOWN == DOWN or axes & ACROSS == ACROSS:
-            operands = tuple(self.squared(x) if isinstance(x, Node) else x for x in operands)
+        """Operands whose lengths are written differently are required to have the same."""
+        levels = [x.level for x in operands if isinstance(x, Node)]
+        if any(level.has_own_shape for level in levels):
+            down, across = _longest([x.down for x in levels], ROWS), _longest([x.across for x in levels], COLUMNS)
+            shapes = " and ".join(dict.fromkeys(level.lengths for level in levels if level.down or level.across))
+            target, clash = Level.matrix(down, across), f"cannot broadcast the shapes {shapes}"
+            operands = tuple(self.fitted(x, target, clash) if isinstance(x, Node) else x for x in operands)
         return super().apply(op, *operands)
 
-    def squared(self, value: Node) -> Node:
-        """A matrix local in the tensor's own shape, which requires as many rows as columns."""
-        if value.level.within(Level.ELEMENT):
+    def fitted(self, value: Node, target: Level, clash: str) -> Node:
+        """The value with the target's lengths on the axes that both have. An axis of length 1 broadcasts instead."""
+        if value.level.within(target) or target.within(Level.TENSOR):
             return value
-        self.require_square()
-        axes = (ROW_AXIS if value.level & DOWN else 0) | (COLUMN_AXIS if value.level & ACROSS else 0)
-        square = make("square", (bare(number(value, self.span)),), value.level, Level(Level.MATRIX | axes))
-        return truth(square) if value.type is Type.BOOL else square
 
-    def require_square(self) -> None:
-        square = apply("eq", axis_length(self.view, ROW_AXIS), axis_length(self.view, COLUMN_AXIS))
-        message = "the shapes here fit only a tensor with as many rows as columns"
-        self.requirements.append(Requirement(square, message, self.span))
+        def length(own: Node | None, wanted: Node | None) -> Node | None:
+            if own is not wanted and own in (None, const(1)):
+                return None
+            if wanted is not None:
+                self.require_equal(own, wanted, clash)
+            return wanted or own
+
+        level = Level.matrix(length(value.level.down, target.down), length(value.level.across, target.across))
+        return recast(value, level)
+
+    def require_equal(self, length: Node | None, other: Node | None, clash: str) -> None:
+        left, right = (whole_length(self.view, x) for x in (length, other))
+        if left is not right:
+            message = f"{clash} unless {length_text(length)} equals {length_text(other)}"
+            self.requirements.append(Requirement(apply("eq", left, right), message, self.span))
 
     def read(self, operand: Operand) -> Node:
         self.tensor_used |= not operand.level.within(Level.TENSOR)
@@ -140,8 +152,7 @@ class Scope(Builder):
         return self.settle(apply("lt", axis if axis >= 0 else -axis - 1, fact("ndim"))) is TRUE
 
     def condition_level(self) -> Level:
-        levels = (self.promote(condition).level for condition in self.conditions)
-        return join(level if level.within(Level.ELEMENT) else Level.ELEMENT for level in levels)
+        return join(self.promote(condition).level for condition in self.conditions)
 
     def branch(
         self, condition: Node, then: Side, otherwise: Side, assigned: Iterable[str] = (), ask_host: bool = False
@@ -208,7 +219,9 @@ class Scope(Builder):
             values = (side.get(operand, load(operand)) for side in (current, other_current))
             merged = self.select(self.promote(condition) if operand.level == Level.MODEL else condition, *values)
             assert isinstance(merged, Node)
-            self.current[operand] = bare(merged)
+            self.current[operand] = bare(
+                self.fitted(merged, operand.level, f"the condition does not fit `{operand.name}`")
+            )
         return self.select(condition, result, other_result)
 
     def _merge_name(self, condition: Node, then: Value | Operand, otherwise: Value | Operand) -> Value | Operand:

@@ -6,6 +6,7 @@ outermost one. Whatever puts a value into the program takes it off with `bare`, 
 
 from optgen.ir import node
 from optgen.ir.node import Level, Node, join, make
+from optgen.ir.ops import Type
 
 
 def bare(value: Node) -> Node:
@@ -15,6 +16,15 @@ def bare(value: Node) -> Node:
 def broadcast(value: Node, level: Level) -> Node:
     inner, level = bare(value), join([value.level, level])
     return inner if level == inner.level else make("broadcast", (inner,), None, level, inner.type)
+
+
+def recast(value: Node, level: Level) -> Node:
+    """The value at a level that has its lengths, however they are written."""
+    if value.type is Type.BOOL:
+        return apply("ne", recast(apply("number", value), level), 0)
+    inner = bare(value)
+    target = level.reduced(inner.level)
+    return broadcast(inner if target == inner.level else make("recast", (inner,), inner.level, target), level)
 
 
 def apply(op: str, *operands: Node | float) -> Node:

@@ -13,7 +13,7 @@ from optgen.check.case import Tensor
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
 from optgen.check.harness import check_cases
 from optgen.check.strategies import Setup, sample
-from optgen.ir.node import AXES
+from optgen.ir.node import BATCH_AXIS, COLUMN_AXIS, ROW_AXIS
 from optgen.ir.program import Access
 from optgen.ir.verify import verify
 from optgen.language.resolve import load_spec, spec_from_text
@@ -140,7 +140,12 @@ def test_drawn_setups(name):
 def test_every_pass_keeps_a_random_rule_valid(index):
     spec, cases = random_rule(index)
     for program in {program for variants in kernels(spec, cases[0]) for program in variants}:
-        for stage in (program, optimize(program), localize(program), localize(program, sum(AXES))):
+        for stage in (
+            program,
+            optimize(program),
+            localize(program),
+            localize(program, BATCH_AXIS | ROW_AXIS | COLUMN_AXIS),
+        ):
             verify(stage)
     assert_agrees(spec, "numpy", cases)
 

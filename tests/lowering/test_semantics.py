@@ -170,7 +170,7 @@ def test_skip_and_report():
 def test_products_check_shapes_at_their_line():
     Optimizer = rule("x = grad @ grad\nparam -= x")
     Optimizer([np.zeros((2, 2))])
-    with pytest.raises(optgen.SpecError, match=r"(?s)as many rows as columns .*shape \(2, 3\).*grad @ grad"):
+    with pytest.raises(optgen.SpecError, match=r"(?s)unless columns equals rows .*shape \(2, 3\).*grad @ grad"):
         Optimizer([np.zeros((2, 3))])
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from optgen.ir.evaluate import Known
-from optgen.ir.node import ACROSS, DOWN, Level, Node, Operand, in_order, load
+from optgen.ir.node import Level, Node, Operand, in_order, load
 from optgen.ir.ops import OPS, REDUCTIONS, Type
 from optgen.ir.products import first_stages, is_rounded, read_unrounded
 from optgen.ir.program import Products, level_shape
@@ -188,4 +188,4 @@ class _Interpreter:
         """In the precision that the kernels would compute in at this level."""
         if node.op == "const" or node.type is not Type.REAL:
             return self._take(node)
-        return self._algebra.cast(self._take(node), self._dtype if level & DOWN and level & ACROSS else "float64")
+        return self._algebra.cast(self._take(node), self._dtype if level.is_fine else "float64")

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from optgen.errors import UsageError
 from optgen.files import write_atomically
 from optgen.language.builtins import RUNTIME_SETTINGS
-from optgen.language.settings import all_settings, refuse_unknown
+from optgen.language.settings import all_settings, loss_input, refuse_unknown
 from optgen.language.spec import Spec
 from optgen.optimizer import optimizer_class
 from optgen.schedules import Schedule
@@ -68,7 +68,8 @@ def trace(spec: Spec, landscape: Landscape, settings: Mapping[str, Any], steps: 
     path = [point[0].copy()]
     with np.errstate(all="ignore"):
         for _ in range(steps):
-            optimizer.step({"weight": np.array([landscape.gradient(*point[0])])})
+            inputs = loss_input(spec, landscape.loss(*point[0]))
+            optimizer.step({"weight": np.array([landscape.gradient(*point[0])])}, **inputs)
             if not np.isfinite(landscape.loss(*point[0])):
                 break
             path.append(point[0].copy())

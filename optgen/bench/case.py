@@ -15,6 +15,7 @@ from optgen.explain import bind_shape, state_size
 from optgen.export import schedule_of
 from optgen.language.diagnostics import SpecError
 from optgen.language.resolve import load_spec
+from optgen.language.settings import loss_input
 from optgen.lowering.defaults import resolve_settings
 from optgen.plan.binding import Binding
 
@@ -42,6 +43,11 @@ class Case:
     moved_bytes: float  # by the scheduled passes of one step
     state_bytes: int
     has_products: bool  # so that arithmetic, not memory, bounds the step
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """For each step."""
+        return loss_input(load_spec(self.source), 1.0)
 
     @property
     def param_bytes(self) -> int:

@@ -44,7 +44,8 @@ class Lineup:
 def optimizer_step(case: Case, shared: Callable[[], Arrays], backend: str) -> Step:
     params, grads = shared()
     optimizer, cycle = load(case.source)(params, **case.settings, backend=backend), itertools.cycle(grads)
-    return lambda: optimizer.step(next(cycle))
+    inputs = case.inputs
+    return lambda: optimizer.step(next(cycle), **inputs)
 
 
 def shared_arrays(case: Case, device: Device) -> Callable[[], Arrays]:

@@ -56,7 +56,7 @@ _EIGHT_BIT = (
 _SPARSE = {"adam": _torch("SparseAdam"), "adagrad": _torch("Adagrad"), "sgd": _torch("SGD")}
 _FBGEMM = {"adam": "ADAM", "adagrad": "EXACT_ADAGRAD", "rowwise_adagrad": "EXACT_ROWWISE_ADAGRAD", "sgd": "EXACT_SGD"}
 # optax's lookahead wraps another optimizer, its sophia needs the loss, and its muon is Muon and AdamW together.
-_OPTAX_NAMES = {"lookahead": "", "sophia": "", "muon_adamw": "muon"}
+_OPTAX_NAMES = {"lookahead": "", "sophia": "", "muon_adamw": "muon", "optimistic_adam": "optimistic_adam_v2"}
 
 
 def torch_peers(case: Case) -> Iterator[tuple[str, Callable[..., Any], Mapping[str, Any]]]:
@@ -84,6 +84,8 @@ def optax_peer(case: Case) -> Callable[..., Any] | None:
         return None
     if rule in _MOMENTUM:
         return functools.partial(optax.sgd, momentum=0.9)
+    if rule == "polyak_sgd":
+        return lambda learning_rate: optax.polyak_sgd(max_learning_rate=learning_rate)
     name = _OPTAX_NAMES.get(rule, rule)
     found: Callable[..., Any] | None = getattr(optax, name, None) or getattr(optax.contrib, name, None)
     return found if inspect.isfunction(found) else None

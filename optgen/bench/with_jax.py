@@ -22,13 +22,14 @@ _LOOP = {"cpu": 1, "cuda": 100}
 def optimizer_step(case: Case, device: str) -> Step:
     params, (grads,) = jax_arrays(case, device)
     optimizer = optgen.load(case.source)(params, **case.settings)
-    return lambda: (optimizer.step(grads), jax.block_until_ready(optimizer.params))  # type: ignore[no-untyped-call]
+    step = functools.partial(optimizer.step, grads, **case.inputs)
+    return lambda: (step(), jax.block_until_ready(optimizer.params))  # type: ignore[no-untyped-call]
 
 
 def adapter_contender(case: Case, device: str) -> Contender:
     def build() -> Step:
         transformation = optgen.optax.load(case.source)(**_renamed(case.settings))
-        return _jitted(case, device, transformation.init, transformation.step)
+        return _jitted(case, device, transformation.init, functools.partial(transformation.step, **case.inputs))
 
     return Contender("optgen.optax", "optgen", build, steps_per_call=_LOOP[device], has_own_arrays=True)
 
@@ -50,8 +51,10 @@ def _peer_step(case: Case, device: str, peer: Callable[..., Any]) -> Step:
     if (max_norm := case.settings.get("max_grad_norm")) is not None:
         transformation = optax.chain(optax.clip_by_global_norm(max_norm), transformation)
 
+    extra = {"value": loss for loss in case.inputs.values()}
+
     def step(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        updates, state = transformation.update(grads, state, params)
+        updates, state = transformation.update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state
 
     return _jitted(case, device, transformation.init, step)

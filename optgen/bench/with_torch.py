@@ -26,8 +26,7 @@ Parameters = dict[str, torch.nn.Parameter]
 def adapter_step(case: Case, shared: Shared, backend: str, **extra: Any) -> Step:
     def make(params: Parameters) -> Step:
         optimizer = optgen.torch.load(case.source)(list(params.items()), **case.settings, backend=backend, **extra)
-        step: Step = optimizer.step
-        return step
+        return functools.partial(optimizer.step, **case.inputs)
 
     return _with_gradients(shared(), make)
 

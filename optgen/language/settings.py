@@ -39,6 +39,11 @@ def input_names(spec: Spec) -> frozenset[str]:
     return frozenset(name for name, setting in spec.settings.items() if setting.kind == "input")
 
 
+def loss_input(spec: Spec, loss: Any) -> dict[str, Any]:
+    """What gives `step` the loss, for a rule such as Polyak's that has the input `loss per model`."""
+    return {"loss": loss} if "loss" in input_names(spec) and spec.settings["loss"].level == "model" else {}
+
+
 def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> None:
     known = list(known)
     for name in names:

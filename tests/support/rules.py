@@ -7,7 +7,7 @@ import numpy as np
 from optgen.ir.link import link
 from optgen.ir.program import Access
 from optgen.language.resolve import load_spec, spec_from_text
-from optgen.language.settings import configuration_of, known_hypers
+from optgen.language.settings import configuration_of, known_hypers, loss_input
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.lower import lower_every_shape
 from optgen.optimizer import optimizer_class
@@ -31,7 +31,9 @@ def lowered(spec, dtype="float32", **settings):
     """Of a spec or a catalogue name: a variant for each kind of shape."""
     spec = load_spec(spec) if isinstance(spec, str) else spec
     values = resolve_settings(spec, settings)
-    return lower_every_shape(spec, configuration_of(spec, values, dtype=dtype), known_hypers(spec, values))
+    return lower_every_shape(
+        spec, configuration_of(spec, values, loss_input(spec, 1), dtype), known_hypers(spec, values)
+    )
 
 
 def native_unit(spec, storage=None, access=Access.DENSE, **settings):

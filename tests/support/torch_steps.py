@@ -28,11 +28,11 @@ def give_gradients(params, step, sparse=False):
         param.grad = grad.to_sparse(1) if sparse else grad
 
 
-def run(optimizer, steps, sparse=False):
+def run(optimizer, steps, sparse=False, **inputs):
     """`steps` is a count, or the numbers of the steps, which pick their gradients."""
     for step in range(steps) if isinstance(steps, int) else steps:
         give_gradients(params_of(optimizer), step, sparse)
-        optimizer.step()
+        optimizer.step(**inputs)
     return optimizer
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import optgen
+from optgen.language.settings import loss_input
 from optgen.torch import SGD, AdamW
 from optgen.torch.classes import class_name
 from tests.support.torch_steps import (
@@ -54,16 +55,17 @@ def test_every_spec_is_a_class_that_steps_as_the_core_does(name):
     assert cls.__name__ in dir(optgen.torch)
     shapes = {"a": (4, 6), "b": (6, 2)}
     mine = dict(zip(shapes, make_params(shapes.values()), strict=True))
-    optimizer = run(cls(mine.items(), backend="numpy"), 2)
+    inputs = loss_input(cls.spec, 1.0)
+    optimizer = run(cls(mine.items(), backend="numpy"), 2, **inputs)
     resumed = cls(zip(shapes, copies_of(optimizer), strict=True), backend="numpy")
     resumed.load_state_dict(through_a_file(optimizer.state_dict()))
-    run(resumed, [2])
+    run(resumed, [2], **inputs)
 
     params = dict(zip(shapes, make_params(shapes.values()), strict=True))
     core = optgen.load(name)(params, backend="numpy")
     for step in range(3):
         give_gradients(params.values(), step)
-        core.step({key: param.grad for key, param in params.items()})
+        core.step({key: param.grad for key, param in params.items()}, **inputs)
     torch.testing.assert_close(params_of(resumed), list(params.values()), rtol=0, atol=0)
 
 

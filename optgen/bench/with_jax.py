@@ -51,7 +51,7 @@ def _peer_step(case: Case, device: str, peer: Callable[..., Any]) -> Step:
     if (max_norm := case.settings.get("max_grad_norm")) is not None:
         transformation = optax.chain(optax.clip_by_global_norm(max_norm), transformation)
 
-    extra = {"value": loss for loss in case.inputs.values()}
+    extra = {"value": case.inputs["loss"]} if case.inputs else {}
 
     def step(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         updates, state = transformation.update(grads, state, params, **extra)

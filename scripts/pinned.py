@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from optgen.emit.native.module import emit_cuda
+from optgen.emit.native.module import Export, emit_cuda
 from optgen.emit.python_module import emit_module
 from optgen.export import lower_variants, schedule_of
 from optgen.ir.link import link
@@ -35,9 +35,7 @@ def pinned_files(name: str) -> dict[str, str]:
     spec = load_spec(case.spec)
     variants = lower_variants(spec, resolve_settings(spec, case.settings), case.storage.param)
     programs = [specialize(lowered, case.storage, case.access).program for lowered in variants]
-    cuda = emit_cuda(schedule_of(programs))
-    tables, rule = cuda[: cuda.index("// ---- Numbers")], cuda[cuda.index("// ---- The rule") :]
     return {
-        f"{name}.cuda.txt": tables + rule.partition("\n// ---- ")[0],
+        f"{name}.cuda.txt": emit_cuda(schedule_of(programs), export=Export(name, "support")),
         f"{name}.jax.txt": emit_module(link(tuple(map(optimize, programs))), "jax"),
     }

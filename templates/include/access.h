@@ -47,7 +47,7 @@ template <class Pass> INLINE void fold_items(const Step& step, Tensor& tensor, v
         asm volatile("");  // Vectorised, this loop would round some values' functions differently from the others'.
 #endif
         const Item item = item_at<Pass>(tensor, arrays, index);
-        double folded[Pass::SLOTS];
+        double folded[SLOTS<Pass>];
         FOR_REDUCTIONS(k, Pass::LEVEL) folded[k] = fold_parts(tensor, Pass::reduction(k), item, 0, 1);
         Pass::compute(step, tensor, arrays, item, folded);
     }

@@ -2,7 +2,7 @@
 
 // A running total for each lane, so that the order of additions does not depend on the machine's vectors.
 template <class Pass> struct Totals {
-    alignas(64) double of[Pass::SLOTS][Pass::WIDTH];
+    alignas(64) double of[SLOTS<Pass>][Pass::WIDTH];
 
     INLINE void reset(int k, int lanes) { FOR_LANES(lane, 0, lanes) of[k][lane] = identity(Pass::reduction(k).combine); }
 
@@ -21,7 +21,7 @@ template <class Pass> struct Totals {
 // `columns(k)` is where a reduction per column keeps the totals of these lanes.
 template <class Pass, class Columns>
 INLINE void visit(const Pass& pass, const Tensor& tensor, void* const* arrays, Place at, Totals<Pass>& totals, Columns columns) {
-    double* kept[Pass::SLOTS];
+    double* kept[SLOTS<Pass>];
     _Pragma("GCC unroll 64") for (int k = 0; k < Pass::REDUCTIONS; ++k) kept[k] = Pass::reduction(k).level == COLUMN ? columns(k) : totals.of[k];
     const auto add = [&](int k, int lane, double term) { kept[k][lane] = accumulate(Pass::reduction(k), kept[k][lane], term); };
     do {
@@ -41,7 +41,7 @@ template <class Pass> INLINE void sweep_flat(const Pass& pass, const Tensor& ten
 }
 
 template <class Pass> FLATTENED void sweep(const Step& step, const Tensor& tensor, void* const* arrays, i64 chunk) {
-    const Pass pass(step, tensor, arrays);
+    const Pass pass{{{}, step, tensor, arrays}};
     const int lanes = int(minimum<i64>(tensor.columns, Pass::WIDTH));
     Totals<Pass> totals;
     FOR_REDUCTIONS(k, TENSOR) totals.reset(k, lanes);
@@ -51,12 +51,12 @@ template <class Pass> FLATTENED void sweep(const Step& step, const Tensor& tenso
 }
 
 template <class Pass> FLATTENED void fold(const Step& step, Tensor& tensor, void* const* arrays, i64 chunk) {
-    const i64 items = item_count(tensor, Pass::LEVEL), end = minimum((chunk + 1) * FOLD_ITEMS, items);
-    fold_items<Pass>(step, tensor, arrays, chunk * FOLD_ITEMS, end, 1);
+    const i64 items = item_count(tensor, Pass::LEVEL), end = minimum((chunk + 1) * CPU_FOLD_ITEMS, items);
+    fold_items<Pass>(step, tensor, arrays, chunk * CPU_FOLD_ITEMS, end, 1);
 }
 
 template <class Pass> void fold_model(const Step& step) {
-    double folded[Pass::SLOTS];
+    double folded[SLOTS<Pass>];
     FOR_REDUCTIONS(k, MODEL) {
         folded[k] = identity(Pass::reduction(k).combine);
         for (i64 index = 0; index < step.tensor_count; ++index)

@@ -4,7 +4,7 @@
 // and returns false.
 template <bool FAST, class Pass, class Columns>
 INLINE bool update(const Pass& pass, const Place& at, typename Pass::Inputs& in, Totals<Pass>& totals, Columns columns) {
-    typename Pass::real terms[Pass::SLOTS][Pass::WIDTH];
+    typename Pass::real terms[SLOTS<Pass>][Pass::WIDTH];
     const auto add = [&](int k, int lane, typename Pass::real term) {
         terms[k][lane] = FAST || lane < at.count ? term : identity<typename Pass::real>(Pass::reduction(k).combine);
     };
@@ -59,11 +59,11 @@ template <bool FAST, class Pass> INLINE int sweep_flat(const Pass& pass, const T
     return offset;
 }
 
-// This is defined after these loops, and only if a pass has tiles.
+// This is defined after these loops, which it calls.
 template <bool FAST, class Pass> INLINE void sweep_tiles(const Pass&, const Tensor&, void* const*, i64, Totals<Pass>&);
 
 template <class Pass> INLINE void sweep(const Step& step, const Tensor& tensor, void* const* arrays, i64 chunk) {
-    const Pass pass(step, tensor, arrays);
+    const Pass pass{{{}, step, tensor, arrays}};
     Totals<Pass> totals;
     totals.template reset<TENSOR>();
     const bool is_whole = tensor.columns % Pass::WIDTH == 0 || (!Pass::IS_TILED && (chunk + 1) * Pass::CHUNK <= tensor.columns);
@@ -87,7 +87,7 @@ template <class Pass> INLINE void fold(const Step& step, Tensor& tensor, void* c
     const i64 index = chunk * per_block + threadIdx.x % per_block;
     const bool exists = index < item_count(tensor, Pass::LEVEL);
     const Item item = exists ? item_at<Pass>(tensor, arrays, index) : Item{};
-    double folded[Pass::SLOTS];
+    double folded[SLOTS<Pass>];
     FOR_REDUCTIONS(k, Pass::LEVEL) {
         const Reduction reduction = Pass::reduction(k);
         folded[k] = exists ? fold_parts(tensor, reduction, item, threadIdx.x / per_block, team) : identity(reduction.combine);
@@ -97,7 +97,7 @@ template <class Pass> INLINE void fold(const Step& step, Tensor& tensor, void* c
 }
 
 template <class Pass> INLINE void fold_model(const Step& step) {
-    double folded[Pass::SLOTS];
+    double folded[SLOTS<Pass>];
     FOR_REDUCTIONS(k, MODEL) {
         const Combine how = Pass::reduction(k).combine;
         folded[k] = identity(how);

@@ -1,4 +1,4 @@
-constexpr int RUN_ROWS = 32;  // A float32 total never covers more rows than these.
+[[maybe_unused]] constexpr int RUN_ROWS = 32;  // A float32 total never covers more rows than these.
 
 // A team of up to a warp's threads goes down a tile. It shuffles to fold a row, and folds columns in registers. Where
 // rows are not whole vectors, the members take the columns in turn, so that the team still reads neighbouring ones.

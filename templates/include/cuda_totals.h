@@ -37,9 +37,9 @@ template <class Pass> struct Totals {
     using real = typename Pass::real;
     using Terms = real[Pass::WIDTH];
 
-    real narrow[Pass::SLOTS][Pass::WIDTH];
-    double wide[Pass::SLOTS];
-    bool has_wide[Pass::SLOTS];
+    real narrow[SLOTS<Pass>][Pass::WIDTH];
+    double wide[SLOTS<Pass>];
+    bool has_wide[SLOTS<Pass>];
 
     static INLINE Combine how(int k) { return Pass::reduction(k).combine; }
     static INLINE bool may_need_wide(int k) { return sizeof(real) == 4 && how(k) == ADD; }

@@ -2,7 +2,7 @@
 
 #define OPTGEN_EMULATED
 #define __device__
-#define __global__
+#define __global__ __attribute__((visibility("default")))
 #define __grid_constant__
 #define __shared__ static
 #define __forceinline__ inline
@@ -15,7 +15,7 @@
 
 namespace emulator {
 
-constexpr unsigned STACK_BYTES = 1 << 16;
+constexpr unsigned STACK_BYTES = 1 << 17;  // Clang copies the largest upload twice.
 enum Fault { NONE, DEADLOCK, MISALIGNED, BAD_MASK, THREADS_RACE, BLOCKS_RACE, UNWRITTEN };
 
 struct Fiber {
@@ -32,8 +32,9 @@ static struct {
     struct { unsigned x; } thread, block;
     Fiber fibers[THREADS];
     jmp_buf scheduler;
-    void (*body)();
+    void* kernel;
     void** arguments;
+    void (*body)();  // which calls the one with the others
     struct Cell* cells;  // the race detector's, during a launch
     Fault fault;
     bool has_fibers;

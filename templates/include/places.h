@@ -48,7 +48,8 @@ template <class T> struct Array {
     }
 };
 
-template <class T> INLINE Array<T> array_of(void* data, const i64* layout) { return {(T*)data, layout}; }
+template <int WIDTH, class... Arrays> INLINE bool are_fast(Arrays... arrays) { return (arrays.template is_fast<WIDTH>() && ...); }
+template <class T> INLINE Array<T> array_of(void* data, const i64* layout = nullptr) { return {(T*)data, layout}; }
 template <class T> INLINE T* operand(const Tensor& tensor, int index) { return (T*)tensor.operands[index]; }
 template <class T> INLINE T* buffer(const Tensor& tensor, int index) { return (T*)tensor.buffers[index]; }
 
@@ -85,6 +86,9 @@ INLINE i64 items_per_matrix(const Tensor& tensor, Level level) {
 INLINE i64 item_count(const Tensor& tensor, Level level) {
     return level == TENSOR ? 1 : tensor.batch * items_per_matrix(tensor, level);
 }
+
+// The length of an array with an entry for each of a pass's reductions. C++ has no empty arrays.
+template <class Pass> constexpr int SLOTS = Pass::REDUCTIONS ? Pass::REDUCTIONS : 1;
 
 // The partial results of one value.
 struct Parts {

@@ -32,6 +32,10 @@ struct Batch {
     template <class real> INLINE real* sum(i64 slot) const { return (real*)tensor.sums + slot * tensor.columns; }
 };
 
+// Calls the function with a null pointer to the type of the tensor's gradient, and one to that of its sums. The rule's
+// file defines it.
+template <class Function> INLINE void with_types(const Tensor& tensor, Function function);
+
 // A store that several threads may make at once, where any one's value will do.
 #ifndef OPTGEN_EMULATED
 template <class T> INLINE void announce(volatile T* address, T value) { *address = value; }

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.emit.native.module import emit_cuda
+from optgen.emit.native.module import emit_cuda, native_schedule
 from optgen.runtime.native import cpu, emulated
-from tests.support.rules import NATIVE, normal, rule
+from tests.support.rules import NATIVE, native_unit, normal, rule
 
 WRITE, READ = "__shared__ u32 seen[256]; seen[threadIdx.x] = 1;", "u32 other = seen[threadIdx.x ^ {}];"
 PLANTED = {
@@ -34,24 +34,19 @@ PLANTED = {
 
 @pytest.fixture(scope="module")
 def planted():
-    kernels = (
-        f"KERNEL(1) planted_{k}(const Words words) {{ u32* memory = words; {body} }}" for k, body in enumerate(PLANTED)
-    )
-    head = """namespace optgen {
-#define KERNEL(blocks) void
-typedef unsigned u32, *Words;
-template <int COUNT> void load_words(u32*, const void*);
-template <int COUNT> void store_words(void*, const u32*);"""
-    return emulated.build_emulator("\n".join([head, *kernels, "}"]))
+    opening = "(const Step step, const Launch) { u32* memory = (u32*)step.tensors;"
+    kernels = (f"KERNEL(1) planted_{k}{opening} {body} }}" for k, body in enumerate(PLANTED))
+    support = emit_cuda(native_schedule(native_unit("sgd")))
+    return emulated.build_emulator("\n".join([support, "namespace optgen {", *kernels, "}"]))
 
 
 @pytest.mark.parametrize(("number", "expected"), list(enumerate(PLANTED.values())))
 def test_planted_faults(planted, number, expected):
     memory = np.zeros(8, "u4")
-    address = np.array([memory.ctypes.data])
-    arguments = np.array([address.ctypes.data])
+    step = np.full(64, memory.ctypes.data)
+    arguments = np.full(2, step.ctypes.data)
     for _ in range(4):  # The order of threads and blocks varies from launch to launch.
-        fault = emulated.FAULTS[planted.emulate(f"planted_{number}".encode(), 2, arguments.ctypes.data)]
+        fault = emulated.emulate(planted, f"planted_{number}", 2, arguments.ctypes.data)
         assert fault is None if expected is None else re.search(expected, fault or "")
 
 

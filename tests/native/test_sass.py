@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pytest
 
-from optgen.emit.native.module import emit_cuda, native_schedule
-from optgen.emit.native.occupancy import without_spills
+from optgen.emit.native import sweeps
+from optgen.emit.native.module import emit_cuda, native_schedule, without_spills
 from optgen.ir.link import link
 from optgen.ir.program import Access
 from optgen.plan.specialize import Storage
@@ -104,9 +104,12 @@ def test_an_exported_kernel_which_also_takes_strided_arrays_has_no_spill_in_its_
     assert count(loop, LOCAL_MEMORY) == 0
 
 
-def test_a_kernel_that_spills_is_built_again_with_more_registers():
-    cramped = source_of("adamw int8").replace("KERNEL(2) optgen_pass_1", "KERNEL(3) optgen_pass_1")
-    first, second = (kernels_of(build_cuda(cramped, "sm_90", revise)) for revise in (None, without_spills))
+def test_a_kernel_that_spills_is_built_again_with_more_registers(monkeypatch):
+    estimate = sweeps.occupancy
+    monkeypatch.setattr(sweeps, "occupancy", lambda *given: estimate(*given)._replace(resident_blocks=3))
+    cramped = native_schedule(UNITS["adamw int8"](), False)
+    revisions = (None, without_spills(cramped))
+    first, second = (kernels_of(build_cuda(emit_cuda(cramped), "sm_90", revise)) for revise in revisions)
     assert count(first["optgen_pass_1"].instructions, LOCAL_MEMORY) > 0
     assert count(second["optgen_pass_1"].instructions, LOCAL_MEMORY) == 0
 

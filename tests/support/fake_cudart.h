@@ -10,6 +10,5 @@ inline cudaError_t cudaMalloc(void** address, size_t size) { return *address = m
 inline cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind) { return memcpy(to, from, size), cudaSuccess; }
 
 inline cudaError_t cudaLaunchKernel(void (*kernel)(optgen::Step, optgen::Launch), unsigned blocks, unsigned threads, void** arguments) {
-    const char* name = kernel == optgen::optgen_index ? "optgen_index" : kernel == optgen::optgen_pass_0 ? "optgen_pass_0" : "optgen_pass_1";
-    return threads != emulator::THREADS || emulate(name, blocks, arguments) ? cudaErrorLaunchFailure : cudaSuccess;
+    return threads != emulator::THREADS || emulate((void*)kernel, blocks, arguments) ? cudaErrorLaunchFailure : cudaSuccess;
 }

@@ -58,7 +58,7 @@ class Launch:
 
     def __call__(self):
         addresses = (c_void_p * len(self.arguments))(*map(ctypes.addressof, self.arguments))
-        assert _emulator(self.source).emulate(self.name.encode(), self.blocks, addresses) == 0
+        assert emulated.emulate(_emulator(self.source), self.name, self.blocks, addresses) is None
 
 
 _emulator = functools.cache(emulated.build_emulator)
@@ -69,7 +69,8 @@ def argument_sizes(source, name):
         if upload := re.fullmatch(r"Upload<(\d+)>", struct):
             return 2 + int(upload[1])
         body = re.search(rf"^struct {struct} {{\n(.*?)^}};", source, re.MULTILINE | re.DOTALL)[1]
-        return sum(int(length or 1) for length in re.findall(r"^[^/\n]*?(?:\[(\d+)\])?;", body, re.MULTILINE))
+        lengths = re.findall(r"^[^/\n]*?(?:\[(\w+)\])?;", body, re.MULTILINE)
+        return sum(int(re.search(rf"\b{x} = (\d+)", source)[1] if x.isupper() else x or 1) for x in lengths)
 
     parameters = re.search(rf"^KERNEL\S* {name}\((.*?)\)", source, re.MULTILINE)[1]
     return [8 * words(parameter.split()[-2]) for parameter in parameters.split(",")]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,7 @@ _CALLS = {
 _QUICK_CALLS = {"div": "quick_divide", "sqrt": "quick_sqrt", "multiply_add": "fmaf"}
 SPELLED = frozenset({*_INFIX, *_PREFIX, *_CALLS, "select"})
 _LONGEST_INLINED = 72
+_WIDEST_LINE = 112
 
 
 class Code(NamedTuple):
@@ -106,6 +108,33 @@ def literal(node: Node, dtype: str) -> Code:
 def identifier(names: Names, wanted: str) -> str:
     """The trailing underscore keeps a spec's names apart from keywords, macros and the kernels' own names."""
     return names.fresh(wanted) + "_"
+
+
+def declared(variables: Iterable[tuple[str, str]]) -> list[str]:
+    """Lines that declare each variable, given as its type and its declarator. Those of a type share lines."""
+    groups: dict[str, list[list[str]]] = {}
+    for type, declarator in variables:
+        lines = groups.setdefault(type, [])
+        if not lines or len(", ".join([type, *lines[-1], declarator])) > _WIDEST_LINE:
+            lines.append([])
+        lines[-1].append(declarator)
+    return [f"{type} {', '.join(line)};" for type, lines in groups.items() for line in lines]
+
+
+@dataclass(kw_only=True)
+class WorkCode:
+    """What the structs of all passes have."""
+
+    name: str
+    level: str
+    reductions: list[str]
+    constants: list[tuple[str, str]]  # the type and the definition of each that differs from its base's
+    types: list[str] = field(default_factory=list)
+
+    @property
+    def declarations(self) -> list[str]:
+        constants = self.constants + [("int", f"REDUCTIONS = {len(self.reductions)}")] * bool(self.reductions)
+        return [*self.types, *declared((f"static constexpr {type}", text) for type, text in constants)]
 
 
 class Statements:

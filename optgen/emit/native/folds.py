@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
-from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, Statements, literal
+from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, Statements, WorkCode, literal
 from optgen.emit.native.tables import Slots, Tables
 from optgen.emit.render import Names
 from optgen.ir.labels import Labels
@@ -14,17 +15,12 @@ from optgen.ir.printer import describe_leaf
 from optgen.ir.schedule import MODEL, Fold
 
 
-@dataclass(frozen=True)
-class FoldCode:
-    name: str
-    level: str
+@dataclass(kw_only=True)
+class FoldCode(WorkCode):
     is_lazy: bool
-    reductions: list[str]
-    shares: list[dict[int, str]]  # at the model level, for each reduction: what a tensor of each variant adds
+    shares: list[str]  # at the model level: what a tensor of each variant adds to each reduction
     absent: list[str]  # what to do for a slot of a sparse batch that stands for no row
     body: list[str]
-    applied: str
-    stores: list[str]
 
 
 def name_of(node: Node, labels: Labels) -> str:
@@ -43,7 +39,7 @@ def exported(tables: Tables, variant: int, node: Node, item: str = "") -> str:
     if node.op == "const":
         return literal(node, "float64").text
     if node.level == Level.MODEL:
-        return f"step.model_values[{tables.model_values[node]}]"
+        return f"tables.model_values[{tables.model_values[node]}]"
     slots = tables.variants[variant]
     if node in slots.values:
         return f"tensor.values[{slots.values[node]}]"
@@ -78,22 +74,27 @@ class _Writer:
         body += [self._partial(node, self._term(node)) for node in fold.reductions]
         body += [self._store(operand, value) for operand, value in fold.stores.items() if operand not in commits]
         for key, value in fold.outputs.items():
-            target = "*step.updated" if key is None else f"*step.reports[{tables.reports[key]}]"
+            target = "*tables.updated" if key is None else f"*tables.reports[{tables.reports[key]}]"
             body.append(f"{target} = {statements.text(value)};")
-            body += ["if (*step.updated) step.status[1] = 1;"] * (key is None and tables.is_sparse)
+            body += ["if (*tables.updated) tables.status[1] = 1;"] * (key is None and tables.is_sparse)
+        body += [f"if (!({statements.text(fold.applied)})) return;"] if fold.applied is not TRUE else []
+        body += itertools.starmap(self._store, commits.items())
+        is_lazy = variant != MODEL and self._unit.variants[variant].access.is_lazy and fold.level == Level.ROW
+        identities = {x: literal(const(IDENTITIES[REDUCTIONS[x.op]]), "float64").text for x in fold.reductions}
         return FoldCode(
-            name,
-            fold.level.name,
-            variant != MODEL and self._unit.variants[variant].access.is_lazy and fold.level == Level.ROW,
-            [self._entry(node) for node in self._folded],
-            [self._shares(node) for node in self._folded if node.op == "gather"],
-            [
-                self._partial(node, literal(const(IDENTITIES[REDUCTIONS[node.op]]), "float64").text)
-                for node in fold.reductions
+            name=name,
+            level=fold.level.name,
+            reductions=[self._entry(node) for node in self._folded],
+            constants=[("Level", f"LEVEL = {fold.level.name}"), *[("bool", "IS_LAZY = true")] * is_lazy],
+            is_lazy=is_lazy,
+            shares=[
+                f"if (k == {k} && tensor.variant == {v}) return {exported(tables, v, program.contributions[node])};"
+                for k, node in enumerate(self._folded)
+                for v, program in enumerate(self._unit.variants)
+                if node in program.contributions
             ],
-            body,
-            "" if fold.applied is TRUE else statements.text(fold.applied),
-            [self._store(operand, value) for operand, value in commits.items()],
+            absent=list(itertools.starmap(self._partial, identities.items())),
+            body=body,
         )
 
     def _source(self, node: Node) -> str | None:
@@ -107,15 +108,15 @@ class _Writer:
         if node.op == "all_reduce":
             return exported(tables, variant, node.arguments[0], "item.index")
         if node.op == "hyper":
-            row = "step.group_count" if variant == MODEL else "tensor.group"
-            return f"hyper(step, {row}, {tables.hyper_names[node.attribute]})"
+            row = "tables.group_count" if variant == MODEL else "tensor.group"
+            return f"hyper(tables, {row}, {tables.hyper_names[node.attribute]})"
         if node.op == "fact":
             return f"tensor.facts[{tables.variants[variant].facts[node]}]"
         return f"decode<real>({self._place(node.attribute)})" if node.op == "load" else None
 
     def _place(self, operand: Operand) -> str:
         if operand.level == Level.MODEL:
-            return f"*step.model_states[{self._tables.model_states[operand]}]"
+            return f"*tables.model_states[{self._tables.model_states[operand]}]"
         slots, type = self._tables.variants[self._variant], C_TYPES[operand.dtype]
         if operand in slots.operands:
             return f"operand<{type}>(tensor, {slots.operands[operand]})[item.stored]"
@@ -139,7 +140,3 @@ class _Writer:
         if node.op == "gather":
             return f"{{MODEL, {node.attribute.combine.upper()}, false, 0, -1}}"
         return reduction_entry(node, self._tables.variants[self._variant])
-
-    def _shares(self, gather: Node) -> dict[int, str]:
-        variants = enumerate(self._unit.variants)
-        return {v: exported(self._tables, v, p.contributions[gather]) for v, p in variants if gather in p.contributions}

@@ -1,46 +1,40 @@
-"""The C++ that is the same for every rule: which headers of `templates/include` a module takes, and their constants."""
+"""The C++ that is the same for every rule, in `templates/include`."""
 
 import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from optgen.bundled import bundled
+from optgen.emit.native.tables import LAUNCH, SPARSE_TENSOR, STEP, TENSOR, Field
+from optgen.emit.render import render
 from optgen.ir.ops import BLOCK
 from optgen.plan import geometry
 from optgen.rows import PADDING_ID
 
+INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)  # by which one header takes in another
+_GEOMETRY = ("THREADS", "WARP", "CPU_FOLD_ITEMS", "LOCAL_VALUES", "FAN", "DIRECTORY_ROWS", "SORT_TILE", "MERGE_COLUMNS")
+
+
+class _Shared(NamedTuple):
+    """The context of `tables.h.j2`: what the headers and the host have to agree on."""
+
+    constants: Mapping[str, int]
+    tensor: Sequence[Field] = TENSOR
+    sparse_tensor: Sequence[Field] = SPARSE_TENSOR
+    step: Sequence[Field] = STEP
+    launch: Sequence[Field] = LAUNCH
+
 
 @functools.cache
 def header(name: str) -> str:
-    """Its text, to be pasted in, so that an emitted module is one file."""
+    if name == "tables.h":
+        constants = {"BLOCK": BLOCK, "PADDING_ID": PADDING_ID, **{key: getattr(geometry, key) for key in _GEOMETRY}}
+        return render("include/tables.h.j2", **_Shared(constants)._asdict())
     return (bundled("templates") / "include" / name).read_text(encoding="utf-8")
 
 
-def headers_for(is_cuda: bool, *, is_sparse: bool, has_tiles: bool, has_blocks: bool) -> list[str]:
-    """Those that come before the rule's own code, in order."""
-    target = "cuda" if is_cuda else "cpu"
-    is_needed = {
-        "numbers.h": True,
-        "places.h": True,
-        f"{target}_lanes.h": True,
-        f"{target}_blocks.h": has_blocks,
-        "rows.h": is_sparse,
-        "access.h": True,
-        "cuda_totals.h": is_cuda,
-        f"{target}_loops.h": True,
-        "tiles.h": has_tiles,
-        f"{target}_tiles.h": has_tiles,
-    }
-    return [name for name in is_needed if is_needed[name]]
-
-
-def constants_for(is_cuda: bool, *, is_sparse: bool) -> dict[str, int]:
-    """The numbers on which the headers and the host have to agree."""
-    constants = {"BLOCK": BLOCK, "LOCAL_VALUES": geometry.LOCAL_VALUES}
-    if is_cuda:
-        constants |= {"THREADS": geometry.THREADS, "WARP": geometry.WARP}
-    else:
-        constants |= {"FOLD_ITEMS": geometry.CPU_FOLD_ITEMS}
-    if is_sparse:
-        constants |= {"FAN": geometry.FAN, "DIRECTORY_ROWS": geometry.DIRECTORY_ROWS, "PADDING_ID": PADDING_ID}
-    if is_sparse and is_cuda:
-        constants |= {"SORT_TILE": geometry.SORT_TILE, "MERGE_COLUMNS": geometry.MERGE_COLUMNS}
-    return constants
+@functools.cache
+def pasted(name: str) -> str:
+    """With the headers that it includes, for a compiler that is handed one text."""
+    return INCLUDE.sub(lambda line: pasted(line[1]), header(name))

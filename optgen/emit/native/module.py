@@ -4,37 +4,55 @@ from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from optgen.emit.native.expressions import C_TYPES
+from optgen.emit.native.expressions import C_TYPES, declared
 from optgen.emit.native.folds import FoldCode, fold_code
-from optgen.emit.native.headers import constants_for, header, headers_for
+from optgen.emit.native.headers import pasted
 from optgen.emit.native.occupancy import MOST_RESIDENT_BLOCKS
 from optgen.emit.native.sweeps import SweepCode, sweep_code
-from optgen.emit.native.tables import LAUNCH, ROWS_VALID, Tables, tables_of
-from optgen.emit.render import ascii_identifier, render
+from optgen.emit.native.tables import ROWS_VALID, Tables, tables_of
+from optgen.emit.render import render
 from optgen.ir.cut import Sweep
 from optgen.ir.fuse import fuse
 from optgen.ir.link import Unit
 from optgen.ir.node import Level, apply, make
-from optgen.ir.ops import BLOCK
-from optgen.ir.printer import describe_leaf, format_condition
 from optgen.ir.program import Access
-from optgen.ir.schedule import AllReduce, Chain, Fold, Pass, Schedule, schedule
+from optgen.ir.schedule import Pass, Schedule, schedule
 from optgen.plan import geometry
 
 UPLOAD_WORDS = (496, 4088)  # what fits in a kernel's arguments: small, and as large as CUDA 12.1 allows
 
 
-@dataclass(frozen=True)
-class _PassCode:
-    level: str
-    work: dict[int, list[SweepCode | FoldCode]]  # each variant's links
+class Export(NamedTuple):
+    """What a package's file has of its own. A module for the runtime has its headers pasted in instead."""
 
-    @property
-    def resident_blocks(self) -> int:
-        codes = (code for links in self.work.values() for code in links if isinstance(code, SweepCode))
-        return min((code.resident_blocks for code in codes), default=MOST_RESIDENT_BLOCKS)
+    name: str
+    support: str  # the path to the headers
+    comment: Sequence[str] = ()
+
+
+class _PassCode(NamedTuple):
+    function: str  # that runs one block of it
+    works: list[SweepCode | FoldCode]
+    resident_blocks: int
+
+
+class _Module(NamedTuple):
+    """The context of `native/module.cpp.j2`."""
+
+    is_cuda: bool
+    is_sparse: bool
+    comment: Sequence[str]
+    macros: dict[str, object]
+    namespace: str
+    declarations: list[str]  # of the constants that the support code needs
+    support: str
+    passes: list[_PassCode]
+    summed: dict[int, tuple[str, str]]  # for each variant that sums repeated ids: the types of the terms and the sums
 
 
 @functools.lru_cache(maxsize=128)
@@ -48,98 +66,80 @@ def native_schedule(unit: Unit, has_layouts: bool = True, scopes: tuple[Level, .
     return Schedule(unit, fuse(schedule(unit).stages, scopes), scopes, has_layouts)
 
 
-def emit_cuda(schedule: Schedule, note: str = "") -> str:
-    """`note` says in the header which variant this is."""
-    return _emit("kernel.cu.j2", schedule, note, is_cuda=True)
+def emit_cuda(schedule: Schedule, note: str = "", export: Export | None = None) -> str:
+    return _render(_module(schedule, True, export)._replace(comment=note.splitlines()))
 
 
-def emit_cpp(schedule: Schedule, note: str = "") -> str:
-    return _emit("cpu.cpp.j2", schedule, note, is_cuda=False)
+def emit_cpp(schedule: Schedule, note: str = "", export: Export | None = None) -> str:
+    return _render(_module(schedule, False, export)._replace(comment=note.splitlines()))
 
 
-def _emit(template: str, schedule: Schedule, note: str, is_cuda: bool) -> str:
-    tables, unit = tables_of(schedule), schedule.unit
-    walks = [geometry.walk_of(p, scope, is_cuda) for p, scope in zip(unit.variants, schedule.scopes, strict=True)]
+def without_spills(schedule: Schedule) -> Callable[[str, str], str]:
+    """For `build_cuda`: the source again, with one resident block less for a pass each time that ptxas spills in it."""
+    spills = Counter[int]()
 
-    def code(name: str, variant: int, link: Sweep | Fold) -> SweepCode | FoldCode:
-        if isinstance(link, Sweep):
-            return sweep_code(name, tables, variant, link, walks[variant])
-        return fold_code(name, tables, variant, link)
+    def revise(source: str, log: str) -> str:
+        spills.update(set(map(int, re.findall(r"spilled to local memory in function 'optgen_pass_(\d+)'", log))))
+        return _render(_module(schedule, True, None, spills)) if spills else source
 
-    passes = []
-    for index, stage in enumerate(schedule.passes):
-        work = {}
-        for variant, each in stage.work.items():
-            name = f"Pass{index}" + f"Variant{variant}" * (len(stage.work) > 1)
-            is_chain = isinstance(each, Chain)
-            work[variant] = [code(name + f"Link{k}" * is_chain, variant, link) for k, link in enumerate(each.links)]
-        passes.append(_PassCode(stage.level.name, work))
-    is_sparse, has_blocks = tables.is_sparse, any(map(geometry.has_blocks, unit.variants))
-    has_tiles = any(walk.is_tiled for walk in walks)
-    return render(
-        template,
-        name=ascii_identifier(unit.name),
-        manual=[_comment(line) for line in [*_manual(tables, walks), *[""] * bool(note), *note.splitlines()]],
-        structs={
-            struct: [field._replace(comment=_comment(field.comment)) for field in fields]
-            for struct, fields in {"Tensor": tables.tensor, "Step": tables.step, "Launch": LAUNCH}.items()
-        },
-        is_cuda=is_cuda,
-        hypers=tables.hyper_names.values(),
-        array_count=tables.arrays_per_tensor,
-        rows_valid=tables.hyper_names.get(ROWS_VALID),
-        passes=passes,
-        header=header,
-        headers=headers_for(is_cuda, is_sparse=is_sparse, has_tiles=has_tiles, has_blocks=has_blocks),
-        constants=constants_for(is_cuda, is_sparse=is_sparse),
-        has_blocks=has_blocks,
+    return revise
+
+
+def _render(module: _Module) -> str:
+    return render("native/module.cpp.j2", **module._asdict())
+
+
+def _module(schedule: Schedule, is_cuda: bool, export: Export | None, spills: Mapping[int, int] = {}) -> _Module:
+    tables, programs = tables_of(schedule), schedule.unit.variants
+    parts = {
+        "OPTGEN_SPARSE": tables.is_sparse,
+        "OPTGEN_BLOCKS": any(map(geometry.has_blocks, programs)),
+        "OPTGEN_LOCAL_BUFFERS": max(len(slots.locals) for slots in tables.variants),
+    }
+    lengths = {**tables.lengths, "ARRAYS": tables.arrays_per_tensor}
+    declarations = [
+        *declared(("constexpr int", f"{name} = {length}") for name, length in lengths.items()),
+        f"constexpr bool HAS_LAYOUTS = {str(schedule.has_layouts).lower()};  // whether any array may be strided",
+        f"enum {{ {', '.join([*tables.hyper_names.values(), 'HYPERS'])} }};",
+    ]
+    if tables.is_sparse:
+        counts = f"PASSES = {len(schedule.passes)}, ROWS_VALID = {tables.hyper_names[ROWS_VALID]}"
+        declarations.append(f"[[maybe_unused]] constexpr int {counts};")
+    device = "cuda" if is_cuda else "cpu"
+    namespace = f"optgen_{export.name}_{device}" if export else "optgen"
+    macros: dict[str, object] = {"OPTGEN_NAMESPACE": namespace} if export else {}
+    return _Module(
+        is_cuda,
+        tables.is_sparse,
+        comment=export.comment if export else (),
+        macros=macros | {name: int(value) for name, value in parts.items() if value},
+        namespace=namespace,
+        declarations=declarations,
+        support=f'#include "{export.support}/{device}_support.h"' if export else pasted(f"{device}_support.h"),
+        passes=[_pass(tables, k, stage, is_cuda, spills.get(k, 0)) for k, stage in enumerate(schedule.passes)],
         summed={
             variant: (C_TYPES[slots.grad.dtype], C_TYPES[program.dtype])
-            for variant, (program, slots) in enumerate(zip(unit.variants, tables.variants, strict=True))
+            for variant, (program, slots) in enumerate(zip(programs, tables.variants, strict=True))
             if program.access in (Access.LAZY, Access.SCATTERED) and slots.grad in program.operands
         },
-        has_layouts=schedule.has_layouts,
-        has_variants=len(unit.variants) > 1,
-        local_buffers=max(len(slots.locals) for slots in tables.variants),
-        is_sparse=is_sparse,
-        geometry=geometry,
-        block=BLOCK,
-        upload_words=UPLOAD_WORDS,
     )
 
 
-def _comment(text: str) -> str:
-    """Printable ASCII with nothing that could end a // comment or carry it on to the next line."""
-    return re.sub(r"[^ -~]|\\|\?(?=\?)", lambda match: f"<U+{ord(match[0]):04X}>", text)
-
-
-def _manual(tables: Tables, walks: list[geometry.Walk]) -> list[str]:
-    """What a caller has to put in each slot, and the order of the passes."""
-    unit = tables.schedule.unit
-    lines = [""]
-    for variant, (program, slots, walk) in enumerate(zip(unit.variants, tables.variants, walks, strict=True)):
-        guards = [format_condition(guard, holds) for guard, holds in program.guards.items() if holds is not None]
-        lines.append(f"variant {variant}{', where ' * bool(guards)}{' and '.join(guards)}:")
-        contents = {
-            "operands": [
-                f"{o.name} ({o.dtype} per {o.level}{f', first {o.fill:g}' * (o.role == 'state')})"
-                for o in slots.operands
-            ],
-            "arrays": [f"{operand.name} ({operand.dtype})" for operand in slots.arrays],
-            "layouts": [operand.name for operand in slots.layouts],
-            "facts": [describe_leaf(node) for node in slots.facts],
-            "buffers": [
-                f"{b.dtype} per {b.node.level}" + (f" in parts by {b.node.attribute}" if b.is_partial else "")
-                for b in slots.buffers
-            ],
-        }
-        lines += [f"  {kind}[{index}]: {item}" for kind, items in contents.items() for index, item in enumerate(items)]
-        whole_rows = ", with tiles_per_chunk a multiple of column_tiles" * (walk.scope == Level.ROW)
-        lines.append(f"  chunks: by tiles{whole_rows}" if walk.is_tiled else f"  chunks: of {walk.chunk} elements")
-    lines.append("a step is, in order:")
-    for stage in tables.schedule.stages:
-        if isinstance(stage, Pass):
-            lines.append(f"  pass {tables.schedule.passes.index(stage)}, per {stage.level}")
-        else:
-            lines.append("  an all-reduce" if isinstance(stage, AllReduce) else "  matrix products, by the caller")
-    return lines
+def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -> _PassCode:
+    programs, works = tables.schedule.unit.variants, list[SweepCode | FoldCode]()
+    for variant, work in stage.work.items():
+        is_shared = len(programs) == 1 or stage.level == Level.MODEL
+        for place, link in enumerate(work.links):
+            name = f"Pass{index}" + f"Variant{variant}" * (not is_shared) + f"Link{place}" * (len(work.links) > 1)
+            code: SweepCode | FoldCode
+            if isinstance(link, Sweep):
+                walk = geometry.walk_of(programs[variant], tables.schedule.scopes[variant], is_cuda)
+                code = sweep_code(name, tables, variant, link, walk)
+            else:
+                code = fold_code(name, tables, variant, link)
+            code.constants += [("int", f"VARIANT = {variant}")] * (not is_shared)
+            code.constants += [("bool", "FOLLOWS = true")] * (place > 0)
+            works.append(code)
+    blocks = min((code.resident_blocks for code in works if isinstance(code, SweepCode)), default=MOST_RESIDENT_BLOCKS)
+    function = f"run_pass<{', '.join([stage.level.name, *(code.name for code in works)])}>"
+    return _PassCode(function, works, max(blocks - spills, 1))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 from optgen.dtypes import itemsize
@@ -40,13 +39,3 @@ def occupancy(program: Program, sweep: Sweep, walk: Walk, has_layouts: bool) -> 
     places = (10 + (2.5 * (walk.width - 4) + 4 * totals) * is_sparse) * walk.is_tiled
     registers = words + addresses + totals + working + places + 4 * has_layouts
     return Occupancy(unroll, int(min(max(_REGISTERS // THREADS // registers, 1), MOST_RESIDENT_BLOCKS)))
-
-
-def without_spills(source: str, log: str) -> str:
-    """The source of a CUDA module, with one resident block less for each kernel that ptxas says has spilled."""
-    spilled = set(re.findall(r"spilled to local memory in function '(\w+)'", log))
-
-    def relax(kernel: re.Match[str]) -> str:
-        return f"KERNEL({max(int(kernel[1]) - (kernel[2] in spilled), 1)}) {kernel[2]}"
-
-    return re.sub(r"^KERNEL\((\d)\) (\w+)", relax, source, flags=re.MULTILINE)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, identifier
+from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, WorkCode, declared, identifier
 from optgen.emit.native.folds import exported, name_of, reduction_entry
 from optgen.emit.native.lanes import Body, BodyWriter, Effect, Source
 from optgen.emit.native.occupancy import occupancy
@@ -22,53 +22,38 @@ from optgen.ir.program import Access
 from optgen.plan.geometry import Walk, has_blocks
 
 
-@dataclass
-class SweepCode:
-    name: str
-    real: str
-    gradient: str
-    walk: Walk
-    access: str
-    unroll: int
+@dataclass(kw_only=True)
+class SweepCode(WorkCode):
     resident_blocks: int
-    reductions: list[str]
-    level: str = Level.ELEMENT.name
-    skipped: str = ""  # the condition under which it does nothing, and nor does the rest of its chain
-    members: list[tuple[str, str, str]] = field(default_factory=list)  # type, name, initial value
-    fast: list[str] = field(default_factory=list)  # what must hold for vector loads and stores
-    loaded: list[tuple[str, str]] = field(default_factory=list)  # type and name of each member of `Inputs`
-    reads: list[str] = field(default_factory=list)
-    before: list[str] = field(default_factory=list)  # what each body starts with
-    writes: list[str] = field(default_factory=list)  # and ends with
-    bodies: dict[str, Body] = field(default_factory=dict)  # "compute", and "guess" if there is anything to guess
+    skipped: str  # the condition under which it does nothing, and nor does the rest of its chain
+    members: list[str]
+    vectors: list[str]  # the members that must allow vector loads and stores
+    inputs: list[str]  # the members of `Inputs`
+    reads: list[str]
+    before: list[str]  # what each body starts with
+    writes: list[str]  # and ends with
+    bodies: dict[str, Body]  # "compute", and "guess" if there is anything to guess
 
 
 def sweep_code(name: str, tables: Tables, variant: int, sweep: Sweep, walk: Walk) -> SweepCode:
-    return _Writer(name, tables, variant, sweep, walk).code
+    return _Writer(tables, variant, sweep, walk).code(name)
 
 
 class _Writer:
-    def __init__(self, name: str, tables: Tables, variant: int, sweep: Sweep, walk: Walk) -> None:
+    def __init__(self, tables: Tables, variant: int, sweep: Sweep, walk: Walk) -> None:
         unit = tables.schedule.unit
-        self._tables, self._variant, self._sweep = tables, variant, sweep
+        self._tables, self._variant, self._sweep, self._walk = tables, variant, sweep, walk
         self._program, self._slots, self._labels = unit.variants[variant], tables.variants[variant], unit.labels
         self._names = Names()
         self._arrays: dict[object, str] = {}
         self._scalars: dict[Node, str] = {}  # the same for every lane
         self._sources: dict[Node, Source] = {}
-        self.code = SweepCode(
-            name,
-            C_TYPES[self._program.dtype],
-            C_TYPES[self._slots.grad.dtype],
-            walk,
-            self._program.access.name,
-            *occupancy(self._program, sweep, walk, tables.schedule.has_layouts),
-            [reduction_entry(node, self._slots) for node in sweep.reductions],
-        )
-        if unit.applied.op != "const" and any(operand.role != "scratch" for operand in sweep.stores):
-            self.code.skipped = f"!{exported(tables, variant, unit.applied)}"
-        elif unit.applied.op == "const" and not unit.applied.attribute and sweep.stores:
-            self.code.skipped = "true"
+        self._members, self._inputs, self._locals = (list[tuple[str, str]]() for _ in range(3))  # for `declared`
+        self._views: dict[str, list[tuple[str, str]]] = {}  # by holder, since one `auto` stands for one type
+        self._vectors, self._reads, self._before, self._writes = (list[str]() for _ in range(4))
+
+    def code(self, name: str) -> SweepCode:
+        program, sweep, walk = self._program, self._sweep, self._walk
         nodes, loads = sweep.nodes(), sweep.loads()
         # A gradient is the likeliest to be misaligned, and the loads after such a one wait for it.
         for node in sorted(nodes, key=lambda node: node in loads and loads[node].role == "grad"):
@@ -78,30 +63,58 @@ class _Writer:
                 self._position(node)
             elif node.level not in (Level.ELEMENT, Level.CONSTANT):
                 self._import(node)
-        self._write_bodies()
+        bodies = self._bodies()
+        unroll, resident_blocks = occupancy(program, sweep, walk, self._tables.schedule.has_layouts)
+        return SweepCode(
+            name=name,
+            level=Level.ELEMENT.name,
+            reductions=[reduction_entry(node, self._slots) for node in sweep.reductions],
+            types=[f"using real = {C_TYPES[program.dtype]};"]
+            + [f"using Gradient = {C_TYPES[self._slots.grad.dtype]};"] * self._tables.is_sparse,
+            constants=[
+                ("int", f"WIDTH = {walk.width}, CHUNK = {walk.chunk}" + f", UNROLL = {unroll}" * walk.is_cuda),
+                *[("Access", f"ACCESS = {program.access.name}")] * (program.access is not Access.DENSE),
+                *[("bool", "IS_TILED = true")] * walk.is_tiled,
+                *[("bool", "GUESSES = true")] * ("guess" in bodies),
+            ],
+            resident_blocks=resident_blocks,
+            skipped=self._skipped(),
+            members=declared(self._members),
+            vectors=self._vectors,
+            inputs=declared(self._inputs),
+            reads=self._reads,
+            before=[*itertools.chain(*map(declared, [*self._views.values(), self._locals])), *self._before],
+            writes=self._writes,
+            bodies=bodies,
+        )
 
-    def _array(
-        self, key: object, wanted: str, type: str, data: str, layout: str = "nullptr", vector: bool = True
-    ) -> str:
+    def _skipped(self) -> str:
+        applied, stores = self._tables.schedule.unit.applied, self._sweep.stores
+        if applied.op == "const":
+            return "true" if stores and not applied.attribute else ""
+        is_final = any(operand.role != "scratch" for operand in stores)
+        return f"!{exported(self._tables, self._variant, applied)}" if is_final else ""
+
+    def _array(self, key: object, wanted: str, type: str, place: str, is_vector: bool) -> str:
         if key not in self._arrays:
             name = self._arrays[key] = identifier(self._names, f"{wanted} array")
-            self.code.members.append((f"Array<{type}>", name, f"array_of<{type}>({data}, {layout})"))
-            self.code.fast += [f"{name}.is_fast<WIDTH>()"] * vector
+            self._members.append((f"const Array<{type}>", f"{name} = array_of<{type}>({place})"))
+            self._vectors += [name] * is_vector
         return self._arrays[key]
 
     def _operand(self, operand: Operand) -> str:
         slots = self._slots
         fixed = operand in slots.operands
         data = f"tensor.operands[{slots.operands[operand]}]" if fixed else f"arrays[{slots.arrays[operand]}]"
-        layout = f"tensor.layouts[{slots.layouts[operand]}]" if operand in slots.layouts else "nullptr"
-        return self._array(operand, operand.name, C_TYPES[operand.dtype], data, layout, vector=operand.block == 1)
+        layout = f", tensor.layouts[{slots.layouts[operand]}]" if operand in slots.layouts else ""
+        return self._array(operand, operand.name, C_TYPES[operand.dtype], data + layout, is_vector=operand.block == 1)
 
     def _loaded(self, node: Node, wanted: str, holder: str, read: str, is_per_block: bool = False) -> None:
         """`read` fills the holder, whose place it takes as `{}`."""
         name = identifier(self._names, f"{wanted} lanes")
-        self.code.loaded.append((holder, name))
-        self.code.reads.append(read.format(f"in.{name}"))
-        self.code.before.append(f"const auto {name} = in.{name}.data();")
+        self._inputs.append((holder, name))
+        self._reads.append(read.format(f"in.{name}"))
+        self._views.setdefault(holder, []).append(("const auto", f"{name} = in.{name}.data()"))
         text = f"decode<{VALUE_TYPES[node.type]}>({name}[{'block' if is_per_block else 'lane'}])"
         self._sources[node] = Source(text, wanted, is_per_block)
 
@@ -118,9 +131,9 @@ class _Writer:
         if POSITION not in self._arrays:
             self._arrays[POSITION] = "positions"
             layout = f"tensor.layouts[{self._slots.layouts[POSITION]}]"
-            self.code.members.append(("Positions", "positions", f"Positions{{tensor.first_position, {layout}}}"))
-            self.code.before += ["u32 position[2][WIDTH];", "positions.fill<FAST>(position, at);"]
-            self.code.fast.append("positions.is_fast<WIDTH>()")
+            self._members.append(("const Positions", f"positions = {{tensor.first_position, {layout}}}"))
+            self._before += ["u32 position[2][WIDTH];", "positions.fill<FAST>(position, at);"]
+            self._vectors.append("positions")
         self._sources[node] = Source(f"position[{node.attribute}][lane]", ("low", "high")[node.attribute])
 
     def _import(self, node: Node) -> None:
@@ -128,29 +141,29 @@ class _Writer:
         if node.level.within(Level.TENSOR):
             name = self._scalars[node] = identifier(self._names, wanted)
             cast = "is_set" if node.type is Type.BOOL else type
-            self.code.members.append((type, name, f"{cast}({exported(self._tables, self._variant, node)})"))
+            self._members.append((f"const {type}", f"{name} = {cast}({exported(self._tables, self._variant, node)})"))
             return
         index = self._slots.exports[node]
         stored = C_TYPES[self._slots.buffers[index].dtype]
-        array = self._array(node, wanted, stored, f"tensor.buffers[{index}]", vector=node.level == Level.COLUMN)
+        array = self._array(node, wanted, stored, f"tensor.buffers[{index}]", is_vector=node.level == Level.COLUMN)
         if node.level == Level.COLUMN:
             self._loaded(node, wanted, f"Loaded<{stored}, WIDTH>", f"read<FAST>({{}}, {array}, at.column, at);")
         else:
             name = self._scalars[node] = identifier(self._names, wanted)
-            self.code.before.append(f"const {type} {name} = {type}({array}.data[at.{node.level}]);")
+            self._locals.append((f"const {type}", f"{name} = {type}({array}.data[at.{node.level}])"))
 
     def _store(self, operand: Operand, value: Node) -> Effect:
         array, type = self._operand(operand), C_TYPES[operand.dtype]
         if operand.block > 1:
             return Effect(value, f"write_scale<WIDTH>({array}, at, block, {{}});", is_per_block=True)
         lanes, name = (identifier(self._names, f"{operand.name} {suffix}") for suffix in ("output", "new"))
-        self.code.before.append(f"Lanes<{type}, WIDTH> {lanes};")
-        self.code.before.append(f"auto* const {name} = {lanes}.destination({array}, at.index);")
-        self.code.writes.append(f"write<FAST>({lanes}, {array}, at.index, at);")
+        self._locals.append((f"Lanes<{type}, WIDTH>", lanes))
+        self._before.append(f"const auto {name} = {lanes}.destination({array}, at.index);")
+        self._writes.append(f"write<FAST>({lanes}, {array}, at.index, at);")
         return Effect(value, f"{name}[lane] = held<{type}>({{}});")
 
-    def _write_bodies(self) -> None:
-        program, sweep, walk = self._program, self._sweep, self.code.walk
+    def _bodies(self) -> dict[str, Body]:
+        program, sweep, walk = self._program, self._sweep, self._walk
         terms = (Effect(node.arguments[0], f"add({k}, lane, {{}});") for k, node in enumerate(sweep.reductions))
         effects = [*terms, *itertools.starmap(self._store, sweep.stores.items())]
         leaves, labels = [*self._scalars, *self._sources], self._labels
@@ -161,13 +174,14 @@ class _Writer:
             writer = BodyWriter(program.dtype, is_quick, self._names, labels, self._scalars, self._sources)
             return writer.write(effects, checks)
 
+        bodies = {}
         if is_quick:
             effects, labels = _replaced(effects, labels, contract((each.value for each in effects), leaves))
         # On CUDA a thread that has guessed wrong changes loops, which it cannot do in a team that folds a row.
         if not (walk.is_cuda and walk.is_tiled) and (usual := guess((each.value for each in effects), leaves)):
             check = Effect(usual.doubt, "if ({}) return false;", is_per_block=True)
-            self.code.bodies["guess"] = write(*_replaced(effects, labels, usual.values), check)
-        self.code.bodies["compute"] = write(effects, labels)
+            bodies["guess"] = write(*_replaced(effects, labels, usual.values), check)
+        return bodies | {"compute": write(effects, labels)}
 
 
 def _replaced(effects: list[Effect], labels: Labels, new: Mapping[Node, Node]) -> tuple[list[Effect], Labels]:

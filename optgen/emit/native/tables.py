@@ -30,7 +30,7 @@ class Field(NamedTuple):
     type: str
     name: str
     comment: str = ""
-    length: int | None = None
+    length: int | str | None = None  # of an array: a number, or a key of `Tables.lengths`
 
 
 def dtype_of(fields: Iterable[Field]) -> np.dtype[Any]:
@@ -39,6 +39,50 @@ def dtype_of(fields: Iterable[Field]) -> np.dtype[Any]:
     )
 
 
+STEP = (
+    Field("Tensor*", "tensors"),
+    Field("i64", "tensor_count"),
+    Field("i64", "group_count"),
+    Field("double*", "hypers", "[group_count + 1][HYPERS]; the last row is for model-level values"),
+    Field("const u64*", "hyper_sources", "the same shape: 0, or a device scalar's address and type"),
+    Field("void* const*", "arrays", "[tensor_count][ARRAYS], the gradient first; null skips the tensor"),
+    Field("int*", "owners", "CUDA: the tensor of each element chunk, as optgen_index leaves it"),
+    Field("double*", "model_values", "scratch: what model passes export"),
+    Field("volatile i64*", "status", "sparse: 1 + a tensor with a bad id, then whether any step has applied"),
+    Field("bool*", "updated", "written if the step can be skipped"),
+    Field("double*", "reports", length="REPORTS"),
+    Field("double*", "model_states", length="MODEL_STATES"),
+)
+TENSOR = (
+    Field("i64", "variant"),
+    Field("i64", "group", "its row of hypers"),
+    Field("i64", "batch", "1 without tiles"),
+    Field("i64", "rows", "1 without tiles"),
+    Field("i64", "columns", "the number of elements without tiles"),
+    Field("i64", "first_chunk", "the chunks of all tensors before it, by Level", len(CHUNKED)),
+    Field("void*", "operands", "the param and the state", "OPERANDS"),
+    Field("const i64*", "layouts", "null where elements are consecutive", "LAYOUTS"),
+    Field("double", "values", "scratch: what a tensor pass exports", "VALUES"),
+    Field("double", "facts", "numbers from its shape", "FACTS"),
+    Field("void*", "buffers", "scratch: partial results, and exports", "BUFFERS"),
+    Field("i64", "parts", "of each buffer of partial results", "BUFFERS"),
+    Field("i64", "first_position", "of its first element in the whole tensor, if it is a shard"),
+    Field("i64", "tile_rows"),
+    Field("i64", "tile_columns"),
+    Field("i64", "row_tiles"),
+    Field("i64", "column_tiles"),
+    Field("i64", "tiles_per_chunk"),
+    Field("i64", "teams", "CUDA: the threads that fold one value, by Level", len(FOLDED)),
+)
+SPARSE_TENSOR = (
+    Field("i64", "id_bytes", "0 for a dense gradient"),
+    Field("i64", "table_rows"),
+    Field("u32*", "keys", "the ids, sorted in [0]", 2),
+    Field("u32*", "order", "where each came from", 2),
+    Field("u32*", "counts", "CUDA: scratch for the sort"),
+    Field("u32*", "directory", "if every row is updated: the first slot at or after each 32nd row"),
+    Field("void*", "sums", "if repeated ids are summed: a row for each slot"),
+)
 LAUNCH = (
     Field("i64", "kernel", "read on the CPU only"),
     Field("i64", "first", "the first chunk; or the first tensor, where each tensor has the same number of blocks"),
@@ -139,63 +183,25 @@ class Tables:
         """The gradient's address, each input's, and last the address and the count of sparse ids."""
         return self._most("arrays") + 2 * self.is_sparse
 
+    @functools.cached_property
+    def lengths(self) -> dict[str, int]:
+        """Those of the structs' arrays that depend on the rule."""
+        lengths = {kind.upper(): self._most(kind) for kind in ("operands", "layouts", "values", "facts", "buffers")}
+        return lengths | {"REPORTS": len(self.reports) or 1, "MODEL_STATES": len(self.model_states) or 1}
+
     @property
     def step(self) -> list[Field]:
-        return [
-            Field("Tensor*", "tensors"),
-            Field("i64", "tensor_count"),
-            Field("i64", "group_count"),
-            Field("double*", "hypers", "[group_count + 1][HYPERS]; the last row is for model-level values"),
-            Field("const u64*", "hyper_sources", "the same shape: 0, or a device scalar's address and type"),
-            Field("void* const*", "arrays", "[tensor_count][ARRAYS], the gradient first; null skips the tensor"),
-            Field("int*", "owners", "CUDA: the tensor of each element chunk, as optgen_index leaves it"),
-            Field("double*", "model_values", f"scratch for {len(self.model_values)} numbers"),
-            Field("volatile i64*", "status", "sparse: 1 + a tensor with a bad id, then whether any step has applied"),
-            Field("bool*", "updated", "written if the step can be skipped"),
-            Field("double*", "reports", ", ".join(self.reports), max(len(self.reports), 1)),
-            Field("double*", "model_states", ", ".join(o.name for o in self.model_states), len(self.model_states) or 1),
-        ]
+        return self._sized(STEP)
 
     @property
     def tensor(self) -> list[Field]:
-        fields = [
-            Field("i64", "variant"),
-            Field("i64", "group", "its row of hypers"),
-            Field("i64", "batch", "1 without tiles"),
-            Field("i64", "rows", "1 without tiles"),
-            Field("i64", "columns", "the number of elements without tiles"),
-            Field("i64", "first_chunk", f"the chunks of all tensors before it: {_listed(CHUNKED)}", len(CHUNKED)),
-            Field("void*", "operands", "the param and the state", self._most("operands")),
-            Field("const i64*", "layouts", "null where elements are consecutive", self._most("layouts")),
-            Field("double", "values", "scratch: what a tensor pass exports", self._most("values")),
-            Field("double", "facts", "numbers from its shape", self._most("facts")),
-            Field("void*", "buffers", "scratch: partial results, and exports", self._most("buffers")),
-            Field("i64", "parts", "of each buffer of partial results", self._most("buffers")),
-            Field("i64", "first_position", "of its first element in the whole tensor, if it is a shard"),
-            Field("i64", "tile_rows"),
-            Field("i64", "tile_columns"),
-            Field("i64", "row_tiles"),
-            Field("i64", "column_tiles"),
-            Field("i64", "tiles_per_chunk"),
-            Field("i64", "teams", f"CUDA: the threads that fold one value: {_listed(FOLDED)}", len(FOLDED)),
-        ]
-        sparse = [
-            Field("i64", "id_bytes", "0 for a dense gradient"),
-            Field("i64", "table_rows"),
-            Field("u32*", "keys", "the ids, sorted in [0]", 2),
-            Field("u32*", "order", "where each came from", 2),
-            Field("u32*", "counts", "CUDA: scratch for the sort"),
-            Field("u32*", "directory", "if every row is updated: the first slot at or after each 32nd row"),
-            Field("void*", "sums", "if repeated ids are summed: a row for each slot"),
-        ]
-        return fields + sparse * self.is_sparse
+        return self._sized(TENSOR + SPARSE_TENSOR * self.is_sparse)
+
+    def _sized(self, fields: Iterable[Field]) -> list[Field]:
+        return [f._replace(length=self.lengths[f.length]) if isinstance(f.length, str) else f for f in fields]
 
     def _most(self, kind: str) -> int:
         return max(1, *(len(getattr(slots, kind)) for slots in self.variants))
-
-
-def _listed(levels: Iterable[Level]) -> str:
-    return ", ".join(map(str, levels))
 
 
 @functools.lru_cache(maxsize=128)

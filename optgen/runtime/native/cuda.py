@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optgen.emit.native.module import UPLOAD_WORDS, emit_cuda
-from optgen.emit.native.occupancy import without_spills
+from optgen.emit.native.module import UPLOAD_WORDS, emit_cuda, without_spills
 from optgen.emit.native.tables import SCALAR_TYPES
 from optgen.errors import BackendError
 from optgen.ir.schedule import Schedule
@@ -70,7 +69,7 @@ def is_device_scalar(backend: NativeBackend, scalar: Array) -> bool:
 @functools.lru_cache(maxsize=128)
 def image(schedule: Schedule, capability: int) -> bytes:
     """What cuModuleLoadData takes, for a GPU of this compute capability."""
-    return build_cuda(emit_cuda(schedule), driver().architecture(capability), without_spills)
+    return build_cuda(emit_cuda(schedule), driver().architecture(capability), without_spills(schedule))
 
 
 @functools.cache

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import re
 import threading
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from optgen.emit.native.headers import header
+from optgen.emit.native.headers import pasted
 from optgen.emit.native.module import emit_cuda
 from optgen.emit.render import render
 from optgen.errors import BackendError
@@ -40,17 +40,29 @@ _GARBAGE = 0x7FF47FC47FF47FC4  # a NaN in each float format, and a huge index
 _ONE_AT_A_TIME = threading.Lock()  # the emulator's threads and shared memory are static
 
 
+class _Emulator(NamedTuple):
+    """The context of `emulator.cpp.j2`."""
+
+    math: str
+    machine: str
+    source: str
+    threads: int = geometry.THREADS
+    warp: int = geometry.WARP
+
+
 def emulator_source(kernel: str) -> str:
-    signatures = re.findall(r"^KERNEL\(\d\) (\w+)\((.*?)\)", kernel, re.MULTILINE)
-    kernels = {name: [parameter.split()[-2] for parameter in parameters.split(",")] for name, parameters in signatures}
-    return render("emulator.cpp.j2", source=kernel, kernels=kernels, geometry=geometry, header=header)
+    machine = "\n".join(map(pasted, ["emulator_machine.h", "race_detector.h", "emulator_threads.h"]))
+    return render("emulator.cpp.j2", **_Emulator(pasted("math.h"), machine, kernel)._asdict())
 
 
 def build_emulator(kernel: str) -> ctypes.CDLL:
-    """Its `emulate` returns an index into FAULTS."""
-    module = build_library(emulator_source(kernel), FLAGS)
-    module.emulate.argtypes = (ctypes.c_char_p, ctypes.c_uint, ctypes.c_void_p)
-    return module
+    return build_library(emulator_source(kernel), FLAGS)
+
+
+def emulate(module: ctypes.CDLL, name: str, blocks: int, arguments: Any) -> str | None:
+    """Runs a kernel, given the address of its arguments' addresses. Returns the fault that it has, if any."""
+    with _ONE_AT_A_TIME:
+        return FAULTS[int(module.emulate(getattr(module, name), blocks, ctypes.cast(arguments, ctypes.c_void_p)))]
 
 
 @functools.lru_cache(maxsize=128)
@@ -75,9 +87,7 @@ class EmulatedBackend(NativeBackend):
 
         def launcher(name: str, blocks: int, arguments: int) -> Callable[[int], None]:
             def launch(_stream: int) -> None:
-                with _ONE_AT_A_TIME:
-                    fault = FAULTS[module.emulate(name.encode(), blocks, arguments)]
-                if fault is not None:
+                if fault := emulate(module, name, blocks, arguments):
                     raise BackendError(f"in the emulated kernel {name}, {fault}")
 
             return launch

@@ -141,7 +141,8 @@ def _fit(host: Printer, program: Program, requirements: Sequence[Requirement], n
     else:
         statements, lengths = host.body(program.view)
         lines += [*statements, f"view = tuple(map(int, [{', '.join(lengths)}]))"]
-    lines.append(f"return view, {_layout(host, program.tensor_states)}")
+    layout = _layout(host, program.tensor_states)
+    lines += [*host.axes_of("view"), f"return view, {layout}"]
     doc = "If this is the tensor's variant: the shape that the rule sees, and each state's shape, fill and dtype."
     return function_text(f"{name}(param, name, hypers)", doc, lines)
 
@@ -150,6 +151,7 @@ def _layout(host: Printer, states: Sequence[Operand]) -> str:
     def entry(state: Operand) -> str:
         axes = {Level.ROW: "1", Level.COLUMN: "2", Level.MATRIX: "1, 2"}.get(state.level)
         like = f"{host.use('reduced')}(view, {axes})" if axes else "param" if state.level == Level.ELEMENT else "()"
+        like = host.level_shape(state.level) if state.level.has_own_shape else like
         dtype = "int32" if state.name == "step" else state.dtype
         return f"({like}, {literal(first_fill(state, states))}, {quoted(dtype)})"
 

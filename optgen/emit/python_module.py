@@ -79,7 +79,8 @@ class Emitter:
         rule = "JaxRule" if flavor == "jax" else "NumPyRule"
         table = f"VARIANTS = [\n{variants}]\nRULE = {rule}(VARIANTS, decide, gathers=[{gathers}])"
         is_dense = all(variant.access is Access.DENSE for variant in unit.variants)
-        modules = ["core", f"{flavor}_dense", *([] if is_dense else ["sparse", f"{flavor}_sparse"])]
+        linalg = ["linalg"] if any(variant.has_products for variant in unit.variants) else []
+        modules = ["core", *linalg, f"{flavor}_dense", *([] if is_dense else ["sparse", f"{flavor}_sparse"])]
         return Emitted(self.functions, table, modules, self.printer.used | {rule, xp, "np", "f32", "f64", "u32"})
 
     def _variant(self, program: Program, suffix: str) -> str:
@@ -99,9 +100,7 @@ class Emitter:
             printer.use("ml_dtypes")
 
         def define(name: str, doc: str, lines: list[str]) -> str:
-            if "batch" in printer.used:  # which each function defines for itself
-                printer.used.remove("batch")
-                lines = ["*batch, rows, columns = (1, 1)[len(tensor.view):] + tensor.view", *lines]
+            lines = [*printer.axes_of("tensor.view"), *lines]
             self.functions.append(function_text(f"{name}{suffix}(tensor, model)", doc, lines))
             return name + suffix
 

@@ -7,8 +7,10 @@ printed code calls are in `support/`, and the printer records which.
 from __future__ import annotations
 
 import builtins
+import itertools
 import keyword
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,10 +18,12 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from optgen.emit.render import Names
+from optgen.ir.branches import ALWAYS, When, in_blocks, needed_when
 from optgen.ir.labels import Labels
 from optgen.ir.node import (
     BATCH_AXIS,
     COLUMN_AXIS,
+    ONE,
     ROW_AXIS,
     Level,
     Node,
@@ -29,9 +33,21 @@ from optgen.ir.node import (
     in_order,
     length_text,
 )
-from optgen.ir.ops import BLOCK, IDENTITIES, OPS, REDUCTIONS, Type
+from optgen.ir.ops import (
+    BLOCK,
+    COSTLY_OPS,
+    DECOMPOSITIONS,
+    IDENTITIES,
+    MATRIX_OPS,
+    OPS,
+    PRODUCT_OPS,
+    REDUCTIONS,
+    REORDERINGS,
+    SOLVES,
+    Type,
+)
 
-Binds = IntEnum("Binds", "COMPARISON OR XOR AND SHIFT SUM PRODUCT UNARY POWER ATOM")
+Binds = IntEnum("Binds", "CHOICE COMPARISON OR XOR AND SHIFT SUM PRODUCT UNARY POWER ATOM")
 
 
 class Code(NamedTuple):
@@ -75,7 +91,7 @@ SPELLINGS: dict[str, Code] = {
 _CASTS = {"float32": "f32", "float64": "f64"}
 _MODULE_NAMES = """math np jnp computed_once f32 f64 u32 tensor model batch rows columns shape name hypers axis_length
 named positions repeated block_max product sum_of sum_squares_of amax_of amin_of touched rounded keeping_nan
-whole_shape shard_of across_shards"""
+whole_shape shard_of across_shards eigh qr svd solve_triangular diagonal argsort take eye places only_if branch"""
 RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_MODULE_NAMES.split()])
 _WIDEST = 7  # names and numbers in one expression, past which a part of it gets a line of its own
 
@@ -105,7 +121,7 @@ def _split_values(roots: Sequence[Node]) -> set[Node]:
 
 def _reduced_extremes(roots: Sequence[Node]) -> frozenset[Node]:
     """Each `min` and `max` of arrays that XLA may fuse into a reduction or a product, where it drops their NaNs."""
-    extremes = find(find(roots, [*REDUCTIONS, "matmul"]), ["min", "max"])
+    extremes = find(find(roots, [*REDUCTIONS, *COSTLY_OPS]), ["min", "max"])
     return frozenset(node for node in extremes if not node.level.within(Level.TENSOR))
 
 
@@ -128,6 +144,7 @@ class Printer:
     has_shards: bool = False  # whether an array may be one shard of its tensor, under shard_map
     on_host: bool = False  # whether the function takes `shape`, `name` and `hypers` in place of a tensor
     extremes: frozenset[Node] = frozenset()  # those that need a spelling of their own to keep a NaN
+    needs: Mapping[Node, When] = field(default_factory=dict)  # of the body in hand
     used: set[str] = field(default_factory=set)  # the names that the printed code needs from outside its function
 
     def use(self, name: str) -> str:
@@ -136,9 +153,10 @@ class Printer:
 
     def body(self, roots: Sequence[Node]) -> Body:
         """Statements, and an expression for each root."""
+        printer = replace(self, needs=needed_when(roots, self.given.__contains__))
         if self.xp == "jnp":
-            return replace(self, extremes=_reduced_extremes(roots))._body(roots, _split_values(roots))
-        return self._body(roots, set())
+            return replace(printer, extremes=_reduced_extremes(roots))._body(roots, _split_values(roots))
+        return printer._body(roots, set())
 
     def _body(self, roots: Sequence[Node], split: set[Node]) -> Body:
         statements, last_use = self._statements(roots, split)
@@ -146,21 +164,37 @@ class Printer:
         holders: dict[str, list[Node]] = {}
         variables: dict[Node, str] = {}
         lines = []
-        for index, node in enumerate(statements):
-            text = self._definition(node, variables).text
-            text = f"{self.use('computed_once')}({text})" if node in split else text
-            # As in the spec, a name passes to its next value once the earlier one is no longer read.
-            wanted = self._wanted_name(node)
-            earlier = holders.setdefault(wanted, [])
-            spent = next((holder for holder in earlier if last_use[holder] <= index), None)
-            if spent is None:
-                variables[node] = names.fresh(wanted)
-                earlier.append(node)
-            else:
-                variables[node] = variables[spent]
-                earlier[earlier.index(spent)] = node
-            lines.append(f"{variables[node]} = {text}")
+        for when, run in itertools.groupby(enumerate(statements), lambda each: self.needs[each[1]]):
+            block = {}
+            for index, node in run:
+                text = self._definition(node, variables).text
+                text = f"{self.use('computed_once')}({text})" if node in split else text
+                # As in the spec, a name passes to its next value once the earlier one is no longer read.
+                wanted = self._wanted_name(node)
+                earlier = holders.setdefault(wanted, [])
+                spent = next((holder for holder in earlier if last_use[holder] <= index and when == ALWAYS), None)
+                if spent is None:
+                    variables[node] = names.fresh(wanted)
+                    earlier.append(node)
+                else:
+                    variables[node] = variables[spent]
+                    earlier[earlier.index(spent)] = node
+                block[node] = f"{variables[node]} = {text}"
+            results = [variables[node] for node in block if last_use[node] > index]
+            lines += self._under(when, list(block.values()), results, variables)
         return Body(lines, [self._code(root, variables).text for root in roots])
+
+    def _under(self, when: When, lines: list[str], results: list[str], variables: Mapping[Node, str]) -> list[str]:
+        """The lines, made to run only when they are needed. Later lines read the `results`."""
+        if when == ALWAYS:
+            return lines
+        negation, both, either = ("not ", " and ", " or ") if self.xp == "np" else ("~", " & ", " | ")
+        cases = (both.join(negation * (not test.outcome) + variables[test.condition] for test in case) for case in when)
+        condition, indented, names = either.join(cases), [f"    {line}" for line in lines], ", ".join(results)
+        if self.xp == "np":
+            return [f"if {condition}:", *indented]
+        call = f"{names} = {self.use('only_if')}({condition}, branch)"
+        return ["", "def branch():", *indented, f"    return {names}", "", call]
 
     def stored(self, operand: Operand, value: Node, text: str) -> str:
         """The value with as many elements as the operand has, or as a scalar."""
@@ -174,19 +208,22 @@ class Printer:
 
     def _statements(self, roots: Sequence[Node], split: set[Node]) -> tuple[list[Node], dict[Node, int]]:
         """The nodes that get a line, and the last line that reads each."""
-        nodes = sorted(in_order(roots, stop=self.given.__contains__), key=lambda node: bool(self._arguments(node)))
-        uses = Counter([*roots, *(argument for node in nodes for argument in self._arguments(node))])
+        nodes = sorted(self.needs, key=lambda node: bool(self._arguments(node)))
+        tested = {node: [test.condition for case in self.needs[node] for test in case] for node in nodes}
+        nodes = in_blocks(self.needs) if any(tested.values()) else nodes
+        uses = Counter([*roots, *(x for node in nodes for x in (*self._arguments(node), *tested[node]))])
+        named = split | {x for node in nodes for x in self._arguments(node) if self.needs[x] != self.needs[node]}
         parts: dict[Node, list[Node]] = {}  # the variables and constants in a node's expression
         statements: list[Node] = []
         last_use: dict[Node, int] = {}
         for node in nodes:
             read = [part for argument in self._arguments(node) for part in parts[argument]]
             is_inlined = (
-                read and uses[node] == 1 and node not in self.labels and len(read) <= _WIDEST and node not in split
+                read and uses[node] == 1 and node not in self.labels and len(read) <= _WIDEST and node not in named
             )
             parts[node] = read if is_inlined else [node]
             if not is_inlined and node.op != "const":
-                last_use.update(dict.fromkeys(read, len(statements)))
+                last_use.update(dict.fromkeys([*read, *tested[node]], len(statements)))
                 statements.append(node)
         return statements, last_use | {part: len(statements) for root in roots for part in parts[root]}
 
@@ -217,7 +254,10 @@ class Printer:
             return Code(self._leaf(node))
         arguments = [self._code(argument, variables) for argument in node.arguments]
         if node.op in OPS:
-            return self._elementwise(node, arguments)
+            is_branch = self.xp == "np" and any(self._may_be_skipped(x, node) for x in node.arguments[1:])
+            return self._choice(node, arguments) if is_branch else self._elementwise(node, arguments)
+        if node.op == "part":
+            return Code(self._converted(f"{arguments[0].text}[{node.attribute}]", self.dtype, node.level))
         return Code(self._structural(node, [argument.text for argument in arguments]))
 
     def _constant(self, value: float, type: Type) -> Code:
@@ -243,6 +283,12 @@ class Printer:
             return self._shaped(self._positions(node.attribute), node.level)
         if node.op == "load":
             return self._load(node.attribute, owner)
+        if node.op == "eye":
+            return f"{self._cast(node.level)}({self.use('eye')}({self.xp}, {self._shape(node.level)}))"
+        if node.op == "place":
+            firsts = f"{self._shaped(self._positions(0), Level.ELEMENT)}[..., :1, :1]" if self.has_shards else ""
+            matrices = f", {firsts} // max(rows * columns, 1)" * self.has_shards
+            return f"{self.use('places')}({self.xp}, {self._shape(node.level)}{matrices})"
         kind, axis = node.attribute
         if kind == "extent":
             text = f"{self.use('axis_length')}({self._whole_shape()}, {axis})"
@@ -270,9 +316,22 @@ class Printer:
         return f"{cast}({self._shaped(text, operand.level)})"
 
     def _shape(self, level: Level) -> str:
-        if not self.has_matrices:
-            return "tensor.param.shape"
-        return f"(*{self.use('batch')}, {length_text(level.down)}, {length_text(level.across)})"
+        return self.level_shape(level) if self.has_matrices else "tensor.param.shape"
+
+    def level_shape(self, level: Level) -> str:
+        """In terms of the names that `axes_of` defines."""
+        return f"(*{self.use('batch')}, {self._length(level.down)}, {self._length(level.across)})"
+
+    def axes_of(self, view: str) -> list[str]:
+        """The line that names the axes, if what was printed since the last call needs them."""
+        if "batch" not in self.used:
+            return []
+        self.used.remove("batch")
+        return [f"*batch, rows, columns = (1, 1)[len({view}):] + {view}"]
+
+    def _length(self, length: Node | None) -> str:
+        text = re.sub("floor|ceil|sqrt", lambda name: f"{self.use('math')}.{name[0]}", length_text(length))
+        return f"int({text})" if re.search("[/.]", text) else text
 
     def _shaped(self, text: str, level: Level) -> str:
         return f"{text}.reshape{self._shape(level)}" if self.has_matrices and not level.within(Level.TENSOR) else text
@@ -300,6 +359,48 @@ class Printer:
         is_narrower = node.op == "from_pattern" and self._dtype(node.level) != "float32"
         return Code(f"{real}({text})") if is_untyped or is_narrower else Code(text, binds)
 
+    def _may_be_skipped(self, argument: Node, reader: Node) -> bool:
+        is_branch = reader.op in ("select", "and", "or") and reader.arguments[0].level.within(Level.TENSOR)
+        return is_branch and argument.op != "const" and self.needs[argument] not in (ALWAYS, self.needs[reader])
+
+    def _choice(self, node: Node, arguments: list[Code]) -> Code:
+        """A branch in NumPy, which reads only the side that is taken."""
+        pairs = zip(arguments[1:], node.arguments[1:], strict=True)
+        sides = [self._held(code.within(Binds.COMPARISON), side, node.level) for code, side in pairs]
+        if node.op != "select":
+            settled = self._spread(f"np.{node.op == 'or'}_", Level.TENSOR, node.level | Level.TENSOR)
+            sides.insert(node.op == "and", settled)
+        return Code(f"{sides[0]} if {arguments[0].within(Binds.COMPARISON)} else {sides[1]}", Binds.CHOICE)
+
+    def _held(self, text: str, value: Node, level: Level) -> str:
+        """The value in the dtype and the shape of a level."""
+        if value.type is Type.REAL:
+            text = self._converted(text, None if value.op == "const" else self._dtype(value.level), level)
+        return text if level.within(Level.TENSOR) else self._spread(text, value.level, level)
+
+    def _converted(self, text: str, dtype: str | None, level: Level) -> str:
+        return text if dtype == self._dtype(level) else f"{self._cast(level)}({text})"
+
+    def _linear_algebra(self, node: Node, texts: list[str]) -> str:
+        """Decompositions and solves are made in the working dtype. The rest only move numbers."""
+        if node.op in COSTLY_OPS:
+            dtypes = (None if x.op == "const" else self._dtype(x.level) for x in node.arguments)
+            texts = [self._converted(text, dtype, Level.ELEMENT) for text, dtype in zip(texts, dtypes, strict=True)]
+        if node.op in DECOMPOSITIONS:
+            rank = f", {self._length(node.level.across)}" * (node.op == "svd")
+            return f"{self.use(node.op)}({self.xp}, {texts[0]}{rank})"
+        if node.op in SOLVES:
+            transposed = ", transposed=True" * (node.op == "solve_transposed")
+            text = f"{self.use('solve_triangular')}({', '.join(texts)}{transposed})"
+        elif node.op in REORDERINGS:
+            axis = -1 if argument_levels(node)[-1].down in (None, ONE) else -2
+            text = f"{self.use(node.op.split('_')[0])}({self.xp}, {', '.join(texts)}, axis={axis})"
+        elif node.op == "triu":
+            text = f"{self.xp}.triu({texts[0]})"
+        else:
+            text = f"{self.use('diagonal')}({self.xp}, {texts[0]})"
+        return f"{self._cast(node.level)}({text})"
+
     def _structural(self, node: Node, texts: list[str]) -> str:
         x, *others = (
             self._spread(text, argument.level, level)
@@ -323,6 +424,8 @@ class Printer:
         if node.op == "rounded":
             cast = self._cast(node.level)
             return f"{cast}({self.use('rounded')}({cast}({x}), {quoted(self.matmul_dtype)}))"
+        if node.op in MATRIX_OPS and node.op not in PRODUCT_OPS:
+            return self._linear_algebra(node, [x, *others])
         if node.op == "block_max":
             return f"{self.use('block_max')}({x}, {BLOCK})"
         if node.arguments[0].op == "const" or self._dtype(node.arguments[0].level) != self._dtype(node.level):

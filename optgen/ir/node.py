@@ -18,6 +18,13 @@ Beside the operations of `ops.py` there are:
 | `transpose` | the argument's `Level` | the argument, broadcast to that level, with its last two axes swapped |
 | `rounded` | the argument's `Level` | the argument, broadcast to that level and rounded as a product's factors are |
 | `recast` | the argument's `Level` | the argument as it is, at a level whose lengths are the same for this tensor |
+| `eye` | | ones on the diagonal |
+| `place` | | the low 32 bits of the row-major index in the whole stack of such matrices |
+| `eigh`, `qr`, `svd` | the argument's `Level` | the factors, which only `part` reads; the level is (1, their rank) |
+| `part` | an index | that factor of a decomposition |
+| `triu`, `diagonal`, `argsort` | the argument's `Level` | as in the language |
+| `solve_triangular`, `solve_transposed` | both arguments' `Level`s | the solution for a triangle or its transpose |
+| `take_rows`, `take_columns` | both arguments' `Level`s | the first argument, in the order that the second gives |
 | `length` | "rows" or "columns" | that of the tensor as the rule views it; in levels only |
 """
 
@@ -89,7 +96,7 @@ class Level:
     @property
     def is_fine(self) -> bool:
         """Whether its values are as many as a matrix has, and so are held in the working dtype instead of float64."""
-        return not {None, const(1)} & {self.down, self.across}
+        return not {None, ONE} & {self.down, self.across}
 
     @property
     def name(self) -> str:
@@ -106,10 +113,16 @@ class Level:
 Level.CONSTANT, Level.MODEL, Level.TENSOR, Level.MATRIX = Level(0), Level(1), Level(2), Level.matrix(None, None)
 
 
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%"}
+
+
 def length_text(length: Node | None) -> str:
     if length is None or not length.arguments:
         return "1" if length is None else str(length.attribute).removesuffix(".0")
-    return f"{length.op}({', '.join(map(length_text, length.arguments))})"
+    if length.op not in _SYMBOLS:
+        return f"{length.op}({', '.join(map(length_text, length.arguments))})"
+    sides = (f"({length_text(x)})" if x.op in _SYMBOLS else length_text(x) for x in length.arguments)
+    return f" {_SYMBOLS[length.op]} ".join(sides)
 
 
 def join(levels: Iterable[Level]) -> Level:
@@ -198,6 +211,7 @@ def scalar(node: Node) -> Any:
 
 
 TRUE, FALSE = const(True, Type.BOOL), const(False, Type.BOOL)
+ONE = const(1)  # As a length it broadcasts as an absent axis does, but a state keeps it.
 
 
 def load(operand: Operand) -> Node:
@@ -229,7 +243,9 @@ def apply(op: str, *operands: Node | float) -> Node:
 
 def argument_levels(node: Node) -> tuple[Level, ...]:
     """What a reduction or a matrix operation broadcasts each of its arguments to."""
-    return node.attribute if isinstance(node.attribute, tuple) else (node.attribute or node.level,)
+    if isinstance(node.attribute, Level | tuple):
+        return node.attribute if isinstance(node.attribute, tuple) else (node.attribute,)
+    return tuple(x.level if node.op == "part" else node.level for x in node.arguments)
 
 
 def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:

@@ -3,7 +3,7 @@
 import math
 import zlib
 
-from optgen.ir.node import Hyper, Level, Node, apply, fact, load, make
+from optgen.ir.node import Hyper, Level, Node, apply, const, fact, load, make
 from optgen.ir.ops import Type
 from optgen.ir.program import STEP
 
@@ -28,9 +28,12 @@ def _key(stream: str) -> Node:
     return key
 
 
-def random_bits(stream: str) -> Node:
+def random_bits(stream: str, level: Level = Level.ELEMENT) -> Node:
     """32 bits an element, independent across streams, seeds, tensors and steps."""
-    low, high = (make("position", (), half, Level.ELEMENT, Type.BITS) for half in (0, 1))
+    if level == Level.ELEMENT:
+        low, high = (make("position", (), half, level, Type.BITS) for half in (0, 1))
+    else:
+        low, high = make("place", (), None, level, Type.BITS), const(0, Type.BITS)
     # With the first key alone, two streams would be shifted copies of each other.
     first = _key(stream)
     second = apply("bits_add", _scramble(apply("bits_xor", first, _GOLDEN)), high)
@@ -43,12 +46,12 @@ def next_bits(bits: Node) -> Node:
     return _fold(apply("bits_mul", bits, 0x2C1B3C6D), 16)
 
 
-def uniform(stream: str) -> Node:
+def uniform(stream: str, level: Level) -> Node:
     """In (0, 1), on a grid that float32 holds exactly."""
-    grid_point = apply("from_bits", apply("shift_right", _scramble(random_bits(stream)), 9))
+    grid_point = apply("from_bits", apply("shift_right", _scramble(random_bits(stream, level)), 9))
     return apply("mul", apply("add", grid_point, 0.5), 2.0**-23)
 
 
-def normal(stream: str) -> Node:
-    radius = apply("sqrt", apply("mul", -2, apply("log", uniform(f"{stream}/radius"))))
-    return apply("mul", radius, apply("cos", apply("mul", 2 * math.pi, uniform(f"{stream}/angle"))))
+def normal(stream: str, level: Level) -> Node:
+    radius = apply("sqrt", apply("mul", -2, apply("log", uniform(f"{stream}/radius", level))))
+    return apply("mul", radius, apply("cos", apply("mul", 2 * math.pi, uniform(f"{stream}/angle", level))))

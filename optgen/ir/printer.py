@@ -21,7 +21,7 @@ def describe_leaf(node: Node) -> str:
         return f"named({list(node.attribute)})"
     if node.op == "gather":
         return f"{node.attribute.combine} at {'.'.join(map(str, node.attribute.site))}"
-    return repr(node.attribute)
+    return "" if node.attribute is None else repr(node.attribute)
 
 
 def format_condition(condition: Node, holds: bool) -> str:

@@ -28,7 +28,7 @@ from optgen.ir.node import (
     in_order,
     rewrite,
 )
-from optgen.ir.ops import PRODUCT_OPS, REDUCTIONS
+from optgen.ir.ops import MATRIX_OPS, REDUCTIONS
 
 STEP = Operand("state", "step", Level.TENSOR, "float64")  # the updates applied so far
 MODEL_STEP = replace(STEP, level=Level.MODEL)
@@ -98,7 +98,10 @@ class Program:
 
     @functools.cached_property
     def has_products(self) -> bool:
-        return bool(find(self.roots, PRODUCT_OPS))
+        """Whether it has matrix operations, or matrices of another shape than the tensor."""
+        nodes = in_order(self.roots)
+        levels = [*(x.level for x in (*nodes, *self.stores)), *(x.attribute for x in nodes if x.op in REDUCTIONS)]
+        return any(node.op in MATRIX_OPS for node in nodes) or any(level.has_own_shape for level in levels)
 
     @property
     def rounds_factors(self) -> bool:

@@ -1,7 +1,7 @@
 """The invariants that every pass keeps. A failure is a bug in the compiler, never in a spec."""
 
 from optgen.ir.node import Level, Node, argument_levels, in_order, join
-from optgen.ir.ops import OPS, PRODUCT_OPS, REDUCTIONS, Type
+from optgen.ir.ops import MATRIX_OPS, OPS, REDUCTIONS, Type
 from optgen.ir.program import Program
 
 _LEAVES = ("const", "load", "hyper", "fact", "position", "gather")
@@ -27,7 +27,7 @@ def verify(program: Program) -> None:
 
 def _is_well_formed(node: Node) -> bool:
     types = tuple(argument.type for argument in node.arguments)
-    if node.op in PRODUCT_OPS:
+    if node.op in MATRIX_OPS:
         pairs = zip(node.arguments, argument_levels(node), strict=True)
         return all(x.type is Type.REAL and x.level.within(level) for x, level in pairs)
     level = join(argument.level for argument in node.arguments)

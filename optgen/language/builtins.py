@@ -18,9 +18,15 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "clip": ("x", "lo", "hi"),
     "lerp": ("a", "b", "t"),
     "named": ("patterns",),
-    "normal": (),
-    "uniform": (),
+    **dict.fromkeys(("normal", "uniform", "zeros", "eye"), ("m", "n")),
+    **dict.fromkeys(("eigh", "qr", "triu", "diagonal"), ("A",)),
+    "svd": ("A", "rank"),
+    "solve_triangular": ("U", "B", "transposed"),
+    "argsort": ("x",),
+    "take": ("A", "order"),
 }
+# How many of a function's last parameters may be left out, and are then none.
+OPTIONAL = {"normal": 2, "uniform": 2, "eye": 1, "svd": 1, "solve_triangular": 1}
 VARIADIC = ("min", "max")
 
 RUNTIME_SETTINGS = (

@@ -39,7 +39,8 @@ def check_arguments(call: syntax.Call, callee: syntax.Function | None, faults: F
         positional = tuple(parameter.name.text for parameter in callee.parameters)
         required = tuple(parameter.name.text for parameter in callee.parameters if parameter.default is None)
     else:
-        positional = required = builtins.FUNCTIONS[name]
+        positional = builtins.FUNCTIONS[name]
+        required = positional[: len(positional) - builtins.OPTIONAL.get(name, 0)]
     is_reduction = not callee and name in builtins.REDUCTIONS
     is_variadic = not callee and name in builtins.VARIADIC
     accepted = (*positional, "per") if is_reduction else positional

@@ -21,7 +21,7 @@ Namespace = Mapping[str, syntax.Function]  # the defs that one file can call
 
 _WRITABLE = ("param", "grad")
 _RULE_ONLY = syntax.View | syntax.Evaluate | syntax.Report | syntax.Skip | syntax.Yield
-_READS_TENSOR = (*builtins.REDUCTIONS, "named", "normal", "uniform")
+_READS_TENSOR = (*builtins.REDUCTIONS, "named", "normal", "uniform", "zeros", "eye")
 
 
 def check(

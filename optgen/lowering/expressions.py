@@ -123,7 +123,7 @@ class Expressions:
         scope = self.scope
         if name in scope.frame.names:
             value = scope.frame.names[name]
-            return scope.read(value) if isinstance(value, Operand) else value
+            return scope.read(value) if isinstance(value, Operand) else scope.relied_on(value)
         if name in scope.frame.settings:
             return scope.frame.settings[name]
         if name in builtins.CONSTANTS:
@@ -192,8 +192,8 @@ class Expressions:
         if function is None:
             per = keywords.pop("per", None)
             assert per is None or isinstance(per, syntax.Name)
-            trees = [*tree.arguments, *(keywords[key] for key in builtins.FUNCTIONS[name][len(tree.arguments) :])]
-            arguments = [(self.value(argument), argument.span) for argument in trees]
+            trees = [*tree.arguments, *map(keywords.get, builtins.FUNCTIONS[name][len(tree.arguments) :])]
+            arguments = [(self.value(x), x.span) if x else (None, tree.span) for x in trees]
             return call_builtin(self.scope, name, arguments, level_named(per, Level.TENSOR), site)
 
         given = dict(zip((p.name.text for p in function.parameters), tree.arguments, strict=False)) | keywords

@@ -5,25 +5,26 @@ import re
 from collections.abc import Sequence
 
 from optgen.ir import noise
-from optgen.ir.node import FALSE, Level, Node, make
+from optgen.ir.node import FALSE, Level, Node, find, make
 from optgen.ir.ops import Type
 from optgen.language import builtins
 from optgen.language.syntax import Span
+from optgen.lowering.matrices import MATRIX_FUNCTIONS, Argument
 from optgen.lowering.products import rounded, transpose
 from optgen.lowering.reductions import reduce
 from optgen.lowering.scope import Scope
 from optgen.lowering.shapes import apply
+from optgen.lowering.sizes import shaped
 from optgen.lowering.values import Value, describe, fault, number
 
-Argument = tuple[Value, Span]
 
-
-def call_builtin(scope: Scope, name: str, arguments: Sequence[Argument], per: Level, site: tuple[int, ...]) -> Node:
+def call_builtin(scope: Scope, name: str, arguments: Sequence[Argument], per: Level, site: tuple[int, ...]) -> Value:
     if name == "named":
         return _named(scope, *arguments[0])
     if name in ("normal", "uniform"):
-        scope.tensor_used = True
-        return (noise.normal if name == "normal" else noise.uniform)(".".join(map(str, site)))
+        return _noise(scope, name, arguments, ".".join(map(str, site)))
+    if name in MATRIX_FUNCTIONS:
+        return MATRIX_FUNCTIONS[name](scope, *arguments)
     if name == "clip":
         x = number(*arguments[0])
         for op, (limit, span) in zip(("max", "min"), arguments[1:], strict=True):
@@ -45,6 +46,17 @@ def call_builtin(scope: Scope, name: str, arguments: Sequence[Argument], per: Le
     if name == "lerp":
         return _lerp(scope, x, *others)
     return scope.apply(name, x, *others)
+
+
+def _noise(scope: Scope, name: str, sizes: Sequence[Argument], stream: str) -> Node:
+    given = sum(size is not None for size, _ in sizes)
+    if given == 1:
+        raise fault("arity", f"`{name}` takes both sizes or neither", scope.span, f"the form is `{name}(m, n)`")
+    scope.tensor_used = True
+    level = shaped(scope, *sizes) if given else Level.ELEMENT
+    value = (noise.normal if name == "normal" else noise.uniform)(stream, level)
+    scope.origins.update(dict.fromkeys(find([value], ["place"]), scope.span))
+    return value
 
 
 def _lerp(scope: Scope, start: Node, end: Node, weight: Node) -> Node:

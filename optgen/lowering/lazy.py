@@ -22,7 +22,7 @@ from optgen.ir.node import (
     make,
     rewrite,
 )
-from optgen.ir.ops import PRODUCT_OPS, REDUCTIONS
+from optgen.ir.ops import MATRIX_OPS, REDUCTIONS
 from optgen.ir.program import FLAG_SUFFIX, Access, Program
 from optgen.language.diagnostics import SpecError
 from optgen.lowering.lower import Lowered
@@ -116,11 +116,14 @@ def _refusal(lowered: Lowered, access: Access) -> SpecError | None:
     for state, value in program.stores.items():
         if state.name + FLAG_SUFFIX in conditional and not state.level.within(Level.TENSOR):
             return refuse(load(state), f"whether `{state.name}` is reached depends on a schedule or a device scalar")
+        if state.level.has_own_shape:
+            return refuse(load(state), f"`{state.name}` is a {state.level} matrix, not a row for each of the table's")
         if access is Access.REPEATED and state.level == Level.ROW and value is not load(state):
             return refuse(load(state), "it has state for each row, so repeated ids must be summed", _ACCUMULATE)
     for node in in_order(program.roots):
-        if node.op in PRODUCT_OPS and node in lowered.origins:
-            return refuse(node, "it takes a matrix product")
+        is_whole = node.op in MATRIX_OPS or (node.op in REDUCTIONS and node.attribute.has_own_shape)
+        if is_whole and node in lowered.origins:
+            return refuse(node, "it works on whole matrices, as a matrix product does")
         if _spans_rows(node):
             parts = in_order(node.arguments, stop=lambda part: not part.level & ROW_AXIS)
             loads = [part.attribute for part in parts if part.op == "load" and part.level & ROW_AXIS]

@@ -36,7 +36,7 @@ from optgen.language.resolve import step_options
 from optgen.language.settings import Configuration, Structure, all_settings, input_names, numbers_of
 from optgen.language.spec import Constant, Spec
 from optgen.lowering.expressions import MAX_EXPRESSIONS, Expressions, level_named
-from optgen.lowering.scope import Decide, Frame, Requirement, Scope
+from optgen.lowering.scope import Decide, Frame, Provisional, Requirement, Scope
 from optgen.lowering.shapes import bare, broadcast
 from optgen.lowering.values import Shape, Unusable, Value, describe, fault, from_constant, number, truth, whole_number
 
@@ -321,9 +321,12 @@ class _Lowering:
         if not all(map(scope.is_static, scope.conditions)):
             message = "a state can stand under conditions on options, hypers and shapes only"
             raise fault("not-static", message, statement.span, "declare it above the condition")
-        name, level = scope.frame.prefix + statement.name.text, level_named(statement.level, Level.ELEMENT)
+        name = scope.frame.prefix + statement.name.text
         self._claim(name, statement.span)
-        initial = self._fit(self.expressions.number(statement.initial), level, f"`{name}`", statement.initial.span)
+        initial = self.expressions.number(statement.initial)
+        has_own_shape = initial.level.has_own_shape and scope.language > 1
+        level = level_named(statement.level, initial.level if has_own_shape else Level.ELEMENT)
+        initial = self._fit(initial, level, f"`{name}`", statement.initial.span)
         operand = Operand("state", name, level, "float64" if level.within(Level.TENSOR) else scope.dtype)
         if initial.op == "const" and initial.attribute == initial.attribute:
             operand = replace(operand, fill=initial.attribute)
@@ -399,7 +402,8 @@ class _Lowering:
         def between_steps(value: Value | Operand) -> Value | Operand:
             if isinstance(value, tuple):
                 return value if all(between_steps(item) is item for item in value) else gone
-            return gone if isinstance(value, Node) and not scope.is_static(value) else value
+            is_gone = isinstance(value, Provisional) or (isinstance(value, Node) and not scope.is_static(value))
+            return gone if is_gone else value
 
         inputs = [name for name, setting in scope.frame.spec.settings.items() if setting.kind == "input"]
         names = {name: between_steps(value) for name, value in scope.frame.names.items()}

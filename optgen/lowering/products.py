@@ -1,6 +1,6 @@
 """`@` and what goes with it. A level gives the last two axes: a row value is (rows, 1), a column one (1, columns)."""
 
-from optgen.ir.node import Level, Node, const, make
+from optgen.ir.node import ONE, Level, Node, make
 from optgen.lowering.scope import Scope
 from optgen.lowering.shapes import bare, broadcast
 from optgen.lowering.values import fault
@@ -18,7 +18,7 @@ def matmul(scope: Scope, left: Node, right: Node) -> Node:
     inner = left.level.across, right.level.down
     message = f"cannot multiply a {left.level.lengths} matrix by a {right.level.lengths} one"
     is_number = left.level.within(Level.TENSOR) or right.level.within(Level.TENSOR)
-    if is_number or (None in inner and set(inner) - {None, const(1)}):
+    if is_number or (None in inner and set(inner) - {None, ONE}):
         raise fault("bad-product", message, scope.span, "`*` multiplies elementwise")
     scope.require_equal(*inner, message)
     node = operation(scope, "matmul", Level.matrix(left.level.down, right.level.across), left, right)

@@ -11,12 +11,12 @@ from typing import TypeVar
 from optgen.ir.node import (
     COLUMNS,
     FALSE,
+    ONE,
     ROWS,
     TRUE,
     Level,
     Node,
     Operand,
-    const,
     fact,
     find,
     join,
@@ -46,6 +46,14 @@ class Requirement:
         return bool(find([self.condition], ["fact"]))
 
 
+@dataclass(frozen=True)
+class Provisional(Unusable):
+    """A name that two sides of a branch gave differently written shapes. They have to agree only if it is read."""
+
+    value: Value
+    requirements: tuple[Requirement, ...]
+
+
 @dataclass
 class Frame:
     """The optimizer's body, or one inlined call."""
@@ -60,7 +68,7 @@ class Frame:
 
 def _longest(lengths: list[Node | None], preferred: Node) -> Node | None:
     """The length that the others broadcast to. The tensor's own comes first, since the fused passes can hold it."""
-    return max(lengths, key=lambda length: (length is preferred, length is not None, length is not const(1)))
+    return max(lengths, key=lambda length: (length is preferred, length is not None, length is not ONE))
 
 
 class Scope(Builder):
@@ -101,7 +109,7 @@ class Scope(Builder):
             return value
 
         def length(own: Node | None, wanted: Node | None) -> Node | None:
-            if own is not wanted and own in (None, const(1)):
+            if own is not wanted and own in (None, ONE):
                 return None
             if wanted is not None:
                 self.require_equal(own, wanted, clash)
@@ -227,7 +235,16 @@ class Scope(Builder):
     def _merge_name(self, condition: Node, then: Value | Operand, otherwise: Value | Operand) -> Value | Operand:
         if isinstance(then, Operand) or isinstance(otherwise, Operand):
             return then if then == otherwise else Unusable("it is not the same state on every path")
-        return self.select(condition, then, otherwise)
+        count = len(self.requirements)
+        value = self.select(condition, self.relied_on(then), self.relied_on(otherwise))
+        added, self.requirements[count:] = tuple(dict.fromkeys(self.requirements[count:])), []
+        return Provisional("its shape depends on a branch", value, added) if added else value
+
+    def relied_on(self, value: Value) -> Value:
+        if not isinstance(value, Provisional):
+            return value
+        self.requirements += value.requirements
+        return value.value
 
     def within(self, frame: Frame, run: Callable[[], Result]) -> Result:
         outer, self.frame = self.frame, frame

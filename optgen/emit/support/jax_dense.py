@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .core import Array, Arrays, Model, Rule, Tensor, Variant, stored
+from .core import Array, Arrays, Function, Model, Rule, Tensor, Variant, stored
+from .linalg import solved
 
 f32, f64, u32 = jnp.float32, jnp.float64, jnp.uint32
 TRACED, STATIC = ["param", "grad", "state", "hypers", "inputs"], ["variant", "index", "shape", "view", "mesh_axes"]
@@ -66,6 +67,16 @@ def rounded(x: Array, dtype: str) -> Array:
 def product(a: Array, b: Array, dtype: str) -> Array:
     wide = f64 if dtype == "float64" else f32
     return jnp.matmul(rounded(a, dtype), rounded(b, dtype), precision="highest", preferred_element_type=wide)
+
+
+def solve_triangular(u: Array, b: Array, transposed: bool = False) -> Array:
+    return solved(jnp, lambda u, b: jax.lax.linalg.triangular_solve(u, b, left_side=True, transpose_a=transposed), u, b)
+
+
+def only_if(is_taken: Array, branch: Function) -> Any:
+    """What the branch returns. If it is not taken, it does not run, and zeros stand in."""
+    results = jax.eval_shape(branch)
+    return jax.lax.cond(is_taken, branch, lambda: jax.tree.map(jnp.zeros_like, results))
 
 
 def computed_once(x: Array) -> Array:

@@ -88,7 +88,10 @@ class _Usage:
         stored = {x for state in states for x in (self.stores[state], *self._updates(state))}.difference(weights)
         carried = _flows([node for node in nodes if node not in stored], "param")
         new_param = next(value for operand, value in self.stores.items() if operand.role == "param")
-        self.rebuilding = _states_in(x for x in _outcomes(new_param, _CHOICES) if x not in carried)
+        # Dual averaging draws the weights towards their first values minus a total, which rebuilds them too.
+        origins = {self.stores[state] for state in self.copies if set(self._updates(state)).issubset(weights)}
+        offsets = [x for x in in_order([new_param]) if x.op in ("add", "sub") and origins.intersection(x.arguments)]
+        self.rebuilding = _states_in(x for x in (*_outcomes(new_param, _CHOICES), *offsets) if x not in carried)
 
     def why_float32(self, state: Operand) -> str:
         if state in self.cancelling:

@@ -1,6 +1,7 @@
 """The harness at work: on the catalogue, and on random rules."""
 
 import functools
+import itertools
 import zlib
 from pathlib import Path
 
@@ -13,12 +14,13 @@ from optgen.check.case import Tensor
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
 from optgen.check.harness import check_cases
 from optgen.check.strategies import Setup, sample
-from optgen.ir.node import BATCH_AXIS, COLUMN_AXIS, ROW_AXIS
+from optgen.ir.node import BATCH_AXIS, COLUMN_AXIS, ROW_AXIS, Level, in_order
 from optgen.ir.program import Access
 from optgen.ir.verify import verify
 from optgen.language.resolve import load_spec, spec_from_text
 from optgen.plan.specialize import localize, optimize
 from tests.check.programs import programs
+from tests.support.rules import lowered
 
 BACKENDS = ["numpy", "cpu", "emulated", "xla", pytest.param("cuda", marks=pytest.mark.gpu)]
 RANDOM_RULES = 16
@@ -51,8 +53,26 @@ def catalogue_cases(name):
 
 
 def in_turn(name, choices):
-    """Spreads the choices evenly over the specs. Counts that share no factor give every combination."""
-    return choices[EVERY_SPEC.index(name) % len(choices)]
+    """Spreads the choices over the specs by name, so that a new spec changes no other's tests."""
+    return choices[seed_of(name) // 6 % len(choices)]  # The remainder picks the formats.
+
+
+def constructs(name):
+    """Each operation of the rule, with the levels that it reads and gives."""
+    nodes = in_order([root for variant in lowered(name) for root in variant.program.roots])
+    return {
+        (node.op, str(node.level), *sorted({str(each.level) for each in node.arguments if each.level != Level.MODEL}))
+        for node in nodes
+    }
+
+
+def covering_rules():
+    """A few rules that have, between them, every construct of the catalogue. A rule with a new one joins them."""
+    untested, chosen = {name: constructs(name) for name in optgen.catalogue()}, []
+    while any(untested.values()):
+        chosen.append(max(untested, key=lambda name: len(untested[name])))
+        untested = {name: own - untested[chosen[-1]] for name, own in untested.items()}
+    return chosen
 
 
 @functools.cache
@@ -83,8 +103,15 @@ def random_rule(index):
     return spec, draw_cases(spec, CASES_PER_SETUP + 2, index, {})[CASES_PER_SETUP:]
 
 
-@pytest.mark.parametrize("backend", [*BACKENDS, "torch"])
-@pytest.mark.parametrize("name", optgen.catalogue())
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "numpy") for name in optgen.catalogue()),
+        # Each of these costs a compile. The other rules get theirs from the test of options below.
+        *itertools.product(covering_rules(), ("cpu", "emulated", "xla", "torch")),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in optgen.catalogue()),
+    ],
+)
 def test_the_catalogue(name, backend):
     assert_passes(name, backend, catalogue_cases(name))
 

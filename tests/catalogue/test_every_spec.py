@@ -10,6 +10,7 @@ from optgen.cli.listing import families
 from optgen.language.resolve import load_spec
 
 every_spec = pytest.mark.parametrize("name", optgen.catalogue())
+SETTINGS = {"nero": {"constraints": False}}  # The solution's rows are not balanced.
 
 
 def least_squares_loss(name, rate_factor):
@@ -18,7 +19,8 @@ def least_squares_loss(name, rate_factor):
     inputs = 0.5 * random.normal(size=(64, 8))
     targets = inputs @ random.normal(size=(8, 4))
     weights = random.normal(size=(8, 4))
-    opt = optgen.load(name)([weights], lr=rate_factor * load_spec(name).settings["lr"].default, backend="numpy")
+    lr = rate_factor * load_spec(name).settings["lr"].default
+    opt = optgen.load(name)([weights], lr=lr, backend="numpy", **SETTINGS.get(name, {}))
     first = np.sum((inputs @ weights - targets) ** 2)
     for _ in range(60):
         opt.step([inputs.T @ (inputs @ weights - targets)])

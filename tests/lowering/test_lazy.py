@@ -88,7 +88,11 @@ def test_any_rule_is_lazy_where_that_changes_nothing(body, expected):
 
 def test_only_rules_with_a_lazy_upstream_declare_themselves_lazy():
     declared = {name for name in optgen.catalogue() if resolve_settings(load_spec(name), {}).get("lazy")}
-    assert {name for name in declared if not name.startswith("tpu_")} == {"sparse_adam", "rowwise_adagrad"}
+    assert {name for name in declared if not name.startswith("tpu_")} == {
+        "sparse_adam",
+        "rowwise_adagrad",
+        "partial_rowwise_adam",
+    }
 
 
 @pytest.mark.parametrize("name", ["sgd", "adagrad"])

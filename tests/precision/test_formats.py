@@ -89,6 +89,7 @@ def test_a_users_rule(name):
         ("adamw", {"max_grad_norm": 1, "maximize": True}, {"exp_avg": "int8", "exp_avg_sq": "uint8"}),
         ("ademamix", {}, {"m1": "int8", "m2": "bfloat16", "nu": "uint8"}),
         ("lion", {}, {"mu": "int8"}),
+        ("madgrad", {}, {"s": "float32", "grad_sum_sq": "float32"}),
         ("muon", {"gradient_clipping_limits": (-0.3, None)}, {"momentum_buffer": "int8"}),
         ("prodigy", {}, {"p0": "float32", "s": "bfloat16", "exp_avg": "int8", "exp_avg_sq": "uint8"}),
         ("rmsprop", {"centered": True}, {"square_avg": "float32", "grad_avg": "float32"}),

@@ -18,16 +18,18 @@ DROPS = REGIMES.index("drops a hundredfold")
 SHAPE = (4 * len(REGIMES), BLOCK)
 STORAGES = [(np.float32, {}), (BFLOAT16, {}), (np.float32, {"state_dtype": "int8"})]
 GROUPS = [{"params": [index], **settings} for index, (_, settings) in enumerate(STORAGES)]
+D_ADAPTATION = ("dadapt_adagrad", "dadapt_adan", "dadapt_lion", "dadapt_sgd")
 SETTINGS = {
     "adam": {"amsgrad": True},
     "rmsprop": {"centered": True, "momentum": 0.9, "lr": 1e-4},
     "sgd": {"momentum": 0.9},
     # These gradients never turn back, so the estimate would grow without end: it starts high, and is held to a pace.
     "prodigy": {"d0": 1e-3, "d_coef": 0.1, "growth_rate": 1.001},
+    **{name: {"d0": 1, "lr": 2e-4} for name in D_ADAPTATION},
     **{name: {"ns_steps": 1} for name in ("muon", "muon_adamw", "normuon")},  # for speed
 }
 # Tensors of one optimizer would share prodigy's estimate, and draw different noise in sgld.
-APART = ("prodigy", "sgld")
+APART = ("prodigy", "sgld", *D_ADAPTATION)
 
 
 @functools.cache

@@ -1,12 +1,13 @@
-"""Interprets the IR with NumPy, for what the host computes itself: guards, requirements, views and stored formats."""
+"""Interprets the IR: with NumPy for guards, views and stored formats, and with any array library for matrix work."""
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -18,16 +19,35 @@ from optgen.ir.ops import BLOCK, OPS, Type
 if TYPE_CHECKING:
     from optgen.ir.program import Program
 
+Meaning = Callable[[Node], Callable[..., Any]]  # gives the function that computes a node from its arguments' values
+
+
+class Call(NamedTuple):
+    result: Node
+    function: Callable[..., Any]
+    spent: Sequence[Node]  # the arguments that nothing reads after it
+
+
+def calls_of(nodes: Sequence[Node], kept: Collection[Node], meaning: Meaning) -> list[Call]:
+    """Computes these nodes, which are in order, and lets go of each value that is not `kept` at its last use."""
+    last_use = {argument: node for node in nodes for argument in node.arguments if argument not in kept}
+    return [Call(node, meaning(node), [x for x in set(node.arguments) if last_use.get(x) is node]) for node in nodes]
+
+
+def run(calls: Sequence[Call], values: dict[Node, Any]) -> None:
+    """Adds the calls' results to `values`, which must hold what they start from."""
+    for result, function, spent in calls:
+        values[result] = function(*map(values.__getitem__, result.arguments))
+        for node in spent:
+            del values[node]
+
 
 def evaluate(roots: Sequence[Node], leaf: Callable[[Node], Any]) -> list[Any]:
-    """The roots' values. `leaf` gives those of loads, hypers and facts, and None for one that is not known."""
-    values: dict[Node, Any] = {}
+    """The roots' values, by NumPy. `leaf` gives those of loads, hypers and facts, and None for an unknown one."""
+    nodes = in_order(roots)
+    values = {node: scalar(node) if node.op == "const" else leaf(node) for node in nodes if not node.arguments}
     with np.errstate(all="ignore"):
-        for node in in_order(roots):
-            if node.arguments:
-                values[node] = _operation(node.op, [values[argument] for argument in node.arguments])
-            else:
-                values[node] = scalar(node) if node.op == "const" else leaf(node)
+        run([Call(node, functools.partial(_operation, node.op), ()) for node in nodes if node.arguments], values)
     return [values[root] for root in roots]
 
 
@@ -79,7 +99,7 @@ class Known:
         return float({"ndim": len(self.shape), "numel": math.prod(self.shape), "index": self.index}[kind])
 
 
-def _operation(op: str, arguments: list[Any]) -> Any:
+def _operation(op: str, *arguments: Any) -> Any:
     if op == "block_max":
         return arguments[0].reshape(-1, BLOCK).max(axis=1).repeat(BLOCK)
     known = [argument for argument in arguments if argument is not None]

@@ -25,7 +25,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import optgen
 from optgen.runtime.native.owners import _SharedOwners
-from optgen.runtime.native.products import _Interpreter
 from optgen.torch import AdamW
 from optgen.torch.classes import spec_class
 from optgen.torch.saved_state import as_used
@@ -308,11 +307,10 @@ def a_checkpoint_saved_during_evaluation_needs_its_training_weights(folder):
 @scenario(3)
 def each_matrix_is_orthogonalized_on_one_rank(folder):
     optimizer = run(build("muon", by_rows())[1], [0])
-    with mock.patch.object(_Interpreter, "outputs", autospec=True, side_effect=_Interpreter.outputs) as outputs:
+    with mock.patch.object(_SharedOwners, "scatter", autospec=True, side_effect=_SharedOwners.scatter) as scatter:
         run(optimizer, [1])
     counts = [None] * 3
-    stacks = (max(call.args[1].values(), key=torch.numel) for call in outputs.call_args_list)
-    dist.all_gather_object(counts, sum(map(len, stacks)))
+    dist.all_gather_object(counts, sum(len(call.args[2]) for call in scatter.call_args_list))
     assert sorted(counts) == [1, 2, 2]
 
 

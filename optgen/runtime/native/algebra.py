@@ -1,11 +1,11 @@
-"""The few whole-array operations that matrix products need, in NumPy, CuPy and torch."""
+"""What each of the host library's calls does, in NumPy, CuPy and torch."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -14,120 +14,90 @@ from optgen.errors import BackendError
 from optgen.ir.ops import IDENTITIES, OPS, REDUCTIONS
 from optgen.runtime.libraries.base import Array, Library
 
-
-class Terms(NamedTuple):
-    """Makes a product `beta * addend + alpha * product`."""
-
-    alpha: float = 1
-    beta: float = 0
-    addend: Array = None
-
-
-_NO_TERMS = Terms()
-
-
-def _widened(dtype: str) -> str:
-    return "float32" if dtype == "bfloat16" else dtype
+Scale = Any  # a float where the host knows it, and else an array
+# The array API's names, where they are not those of the NumPy functions that define the operations.
+_RENAMED = {"abs": "abs", "pow": "pow", "atan2": "atan2", "select": "where"}
 
 
 class Algebra:
-    """NumPy and CuPy. They have no bfloat16 products, so those are float32 ones of rounded factors."""
+    """NumPy and CuPy. They have no bfloat16 arithmetic, so such values are rounded and then held in float32."""
 
-    def __init__(self, module: Any, like: Array) -> None:
-        self.xp, self._like = module, like
+    def __init__(self, namespace: Any, like: Array) -> None:
+        self.xp, self._like = namespace, like
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
         with np.errstate(all="ignore"), contextlib.nullcontext() if self.xp is np else self._like.device:
             yield
 
-    def cast(self, array: Array, dtype: str) -> Array:
-        return array.astype(numpy_dtype(dtype), copy=False)
+    def cast(self, dtype: str, value: Array | float) -> Array:
+        array = self.xp.asarray(value).astype(numpy_dtype(dtype), copy=False)
+        return array.astype(np.float32) if dtype == "bfloat16" else array
 
-    def adopt(self, array: Array) -> Array:
-        """As this library computes with it."""
-        return self.cast(array, "float32") if array.dtype.name == "bfloat16" else array
+    def elementwise(self, op: str) -> Callable[..., Array]:
+        function: Callable[..., Array] = getattr(self.xp, _RENAMED.get(op) or OPS[op].evaluate.__name__)
+        return function
 
-    def broadcast(self, value: Array, shape: tuple[int, ...]) -> Array:
-        array = self._array(value)
-        return array if array.shape == shape else self.xp.broadcast_to(array, shape)
-
-    def apply(self, op: str, arguments: Sequence[Array]) -> Array:
-        return self.cast(arguments[0], "float32") if op == "number" else OPS[op].evaluate(*arguments)
-
-    def reduce(self, op: str, value: Array, shape: tuple[int, ...]) -> Array:
-        axes = tuple(axis for axis, length in enumerate(shape) if value.shape[axis] != length)
-        wide = self.cast(value, "float64")
-        wide = wide * wide if op == "sum_squares" else wide
+    def reduce(self, op: str, shape: tuple[int, ...], value: Array) -> Array:
         if 0 in value.shape:
-            return self.broadcast(IDENTITIES[REDUCTIONS[op]], shape)
+            return self.xp.broadcast_to(self.cast("float64", IDENTITIES[REDUCTIONS[op]]), shape)
+        axes = tuple(axis for axis, length in enumerate(shape) if value.shape[axis] != length)
+        wide = self.cast("float64", value)
+        wide = wide * wide if op == "sum_squares" else wide
         return getattr(self.xp, op.removesuffix("_squares"))(wide, axis=axes, keepdims=True) if axes else wide
 
-    def matmul(self, a: Array, b: Array, dtype: str, result: str, terms: Terms = _NO_TERMS) -> Array:
-        """Of factors rounded to `dtype`. The result is at least as precise as the dtype `result`."""
-        product = self._product(self.cast(a, dtype), self.cast(b, dtype), dtype)
-        if terms.addend is None:
-            return product
-        product = self.cast(product, "float64") if result == "float64" else product
-        if terms.alpha != 1:
-            product *= terms.alpha
-        product += terms.addend if terms.beta == 1 else terms.beta * self.cast(terms.addend, _widened(result))
-        return product
+    def product(
+        self, dtype: str, left: Array, right: Array, addend: Array = None, alpha: Scale = 1.0, beta: Scale = 0.0
+    ) -> Array:
+        """`beta * addend + alpha * left @ right`, rounded once to `dtype`."""
+        result = self._wide_product(left, right)
+        if addend is not None:
+            wide = "float64" if dtype == "float64" else "float32"
+            result = self.cast(wide, result)
+            result *= alpha
+            result += beta * self.cast(wide, addend)
+        return self.cast(dtype, result)
 
-    def _product(self, a: Array, b: Array, dtype: str) -> Array:
-        return self.cast(a, _widened(dtype)) @ self.cast(b, _widened(dtype))
-
-    def _array(self, value: Array) -> Array:
-        return self.xp.full((), value) if isinstance(value, bool | float) else value
+    def _wide_product(self, left: Array, right: Array) -> Array:
+        """In float32 or wider."""
+        if left.dtype.itemsize < 4 or right.dtype.itemsize < 4:
+            return self.cast("float32", left) @ self.cast("float32", right)
+        return left @ right
 
 
 class TorchAlgebra(Algebra):
-    _RENAMED = {"pow": "pow", "eq": "eq", "select": "where"}  # noqa: RUF012  # the rest have NumPy's names
-
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
         with self.xp.no_grad(), self.xp.autocast(self._like.device.type, enabled=False):
             yield
 
-    def cast(self, array: Array, dtype: str) -> Array:
-        return array.to(getattr(self.xp, dtype))
+    def cast(self, dtype: str, value: Array | float) -> Array:
+        kind = getattr(self.xp, dtype)
+        return self._like.new_full((), value, dtype=kind) if isinstance(value, float) else value.to(kind)
 
-    def adopt(self, array: Array) -> Array:
-        return array
+    def product(
+        self, dtype: str, left: Array, right: Array, addend: Array = None, alpha: Scale = 1.0, beta: Scale = 0.0
+    ) -> Array:
+        if left.dtype is not getattr(self.xp, dtype) or not (isinstance(alpha, float) and isinstance(beta, float)):
+            return super().product(dtype, left, right, addend, alpha, beta)
+        if addend is None:
+            return left @ right
+        if left.ndim == 3:
+            return addend.baddbmm(left, right, alpha=alpha, beta=beta)
+        stacks = (x.flatten(end_dim=-3) for x in (left, right, addend))
+        return self.product(dtype, *stacks, alpha, beta).view(addend.shape)
 
-    def apply(self, op: str, arguments: Sequence[Array]) -> Array:
-        if op == "number":
-            return super().apply(op, arguments)
-        result = getattr(self.xp, self._RENAMED.get(op) or OPS[op].evaluate.__name__)(*map(self._array, arguments))
-        return self.xp.where(arguments[0].isnan(), arguments[0], result) if op == "sign" else result
-
-    def matmul(self, a: Array, b: Array, dtype: str, result: str, terms: Terms = _NO_TERMS) -> Array:
-        if result != dtype:
-            return super().matmul(a, b, dtype, result, terms)
-        a, b = self.cast(a, dtype), self.cast(b, dtype)
-        if terms.addend is None:
-            return a @ b
-        shape = (*a.shape[:-1], b.shape[-1])
-        stacks = (x.flatten(end_dim=-3) for x in (self.cast(terms.addend, dtype).expand(shape), a, b))
-        return self.xp.baddbmm(*stacks, alpha=terms.alpha, beta=terms.beta).reshape(shape)
-
-    def _product(self, a: Array, b: Array, dtype: str) -> Array:
-        if dtype != "bfloat16" or not a.is_cuda:
-            return super()._product(a, b, dtype)
+    def _wide_product(self, left: Array, right: Array) -> Array:
+        if left.dtype is not self.xp.bfloat16 or not left.is_cuda:
+            return super()._wide_product(left, right)
         # Only on a GPU can torch multiply bfloat16 matrices into a float32 one.
-        product = self.xp.bmm(a.flatten(end_dim=-3), b.flatten(end_dim=-3), out_dtype=self.xp.float32)
-        return product.reshape((*a.shape[:-1], b.shape[-1]))
-
-    def _array(self, value: Array) -> Array:
-        if not isinstance(value, bool | float):
-            return value
-        return self.xp.full(
-            (), value, dtype=self.xp.float64 if type(value) is float else None, device=self._like.device
-        )
+        product = self.xp.bmm(left.flatten(end_dim=-3), right.flatten(end_dim=-3), out_dtype=self.xp.float32)
+        return product.view((*left.shape[:-1], right.shape[-1]))
 
 
 def algebra_for(library: Library, like: Array) -> Algebra:
     if library.name == "PyCUDA":
         raise BackendError("PyCUDA has no matrix products: give this rule CuPy or torch arrays")
-    kind = TorchAlgebra if library.name == "torch" else Algebra
-    return kind(importlib.import_module(library.name.lower()), like)
+    if library.name == "torch":
+        return TorchAlgebra(importlib.import_module("array_api_compat.torch"), like)
+    return Algebra(importlib.import_module(library.name.lower()), like)

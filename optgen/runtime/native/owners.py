@@ -82,10 +82,10 @@ class _SharedOwners(Owners):
             self._library.full(self._like, self._resized(mine, length), operand.dtype, None) for length in self._lengths
         ]
         self._ranks.all_to_all([local[share] for share in self._shares], parts)
-        return self._algebra.xp.concatenate(parts, self._axis)
+        return self._algebra.xp.concat(parts, axis=self._axis)
 
     def scatter(self, operand: Operand, whole: Array, local: Array) -> None:
-        parts = [self._algebra.cast(whole, operand.dtype)] * self._ranks.size
+        parts = [self._algebra.cast(operand.dtype, whole)] * self._ranks.size
         if operand.level & self._bit:
             after = (slice(None),) * (-self._axis - 1)
             ends = np.cumsum(self._lengths).tolist()

@@ -1,0 +1,99 @@
+"""Rewrites the host library's part of a program so that each node is one call, with every conversion spelled out.
+
+| op | attribute | value |
+| --- | --- | --- |
+| `product` | the result's dtype | `left @ right`, or with five arguments `beta * addend + alpha * left @ right` |
+| `cast` | a dtype | the argument, rounded to it |
+| `broadcast` | | the argument, with the whole shape of the node's level |
+| `on_host` | a node over hypers | that number as a float where the host knows it, and else the argument |
+"""
+
+import functools
+from collections import Counter
+
+from optgen.ir.node import Level, Node, Operand, apply, argument_levels, const, in_order, make
+from optgen.ir.ops import OPS, REDUCTIONS, Type
+from optgen.ir.products import is_rounded, read_unrounded
+from optgen.ir.program import Program
+
+
+@functools.lru_cache(maxsize=128)
+def as_calls(program: Program) -> dict[Operand, Node]:
+    """The value of each of the library's outputs."""
+    return _Rewriter(program).outputs
+
+
+class _Rewriter:
+    def __init__(self, program: Program) -> None:
+        assert program.products is not None
+        self._program, self._products = program, program.products
+        results = self._products.outputs.values()
+        nodes = in_order(results)
+        self._exact = read_unrounded(nodes, results)
+        self._readers = Counter([*results, *(x for node in nodes for x in node.arguments)])
+        self._new: dict[Node, Node] = {}
+        for node in nodes:
+            self._new[node] = self._sum_as_product(node) or self._rewritten(node)
+        self.outputs = {operand: self._at(value, operand.level) for operand, value in self._products.outputs.items()}
+
+    def _rewritten(self, node: Node) -> Node:
+        if not node.arguments:
+            return node
+        if node.op == "matmul":
+            return self._product(node, node not in self._exact)
+        if node.op in OPS:  # in the precision that the kernels would compute in
+            dtype = self._program.dtype if node.level.is_fine else "float64"
+            return make(
+                node.op, tuple(_cast(self._new[x], dtype) for x in node.arguments), dtype, node.level, node.type
+            )
+        value = self._at(node.arguments[0], node.attribute)
+        if node.op == "rounded":
+            return _cast(value, self._program.matmul_dtype)
+        return make(node.op, (value,), "float64" if node.op in REDUCTIONS else _dtype(value), node.level)
+
+    def _at(self, node: Node, level: Level) -> Node:
+        new = self._new[node]
+        if new.level == level and new.op != "const":
+            return new
+        return make("broadcast", (_cast(new, _dtype(new) or "float64"),), _dtype(new) or "float64", level)
+
+    def _product(self, matmul: Node, may_round: bool, *terms: Node) -> Node:
+        """A result that is only rounded next can come out so, from the library's fastest routine."""
+        narrow = self._program.matmul_dtype
+        dtype = narrow if may_round else self._program.dtype
+        factors = (_cast(x, narrow) for x in map(self._at, matmul.arguments, argument_levels(matmul)))
+        return make("product", (*factors, *(_cast(x, dtype) for x in terms[:1]), *terms[1:]), dtype, matmul.level)
+
+    def _sum_as_product(self, node: Node) -> Node | None:
+        """The library adds a scaled matrix to a scaled product in the same call."""
+        if node.op not in ("add", "sub"):
+            return None
+        terms = [self._scaled(node.arguments[0], 1), self._scaled(node.arguments[1], -1 if node.op == "sub" else 1)]
+        for (beta, addend), (alpha, matmul) in (terms, terms[::-1]):
+            if matmul.op == "matmul" and self._readers[matmul] == 1 and addend.level == matmul.level:
+                may_round = node not in self._exact and is_rounded(addend)
+                return self._product(matmul, may_round, self._new[addend], alpha, beta)
+        return None
+
+    def _scaled(self, term: Node, sign: int) -> tuple[Node, Node]:
+        """The term times the sign, as a number and a matrix."""
+        if term.op == "mul" and self._readers[term] == 1:
+            for factor, matrix in (term.arguments, term.arguments[::-1]):
+                source = self._products.inputs[factor.attribute] if factor.op == "load" else factor
+                if all(x.op in ("const", "hyper", *OPS) for x in in_order([source])) and source is not const(0):
+                    factor, source = (x if sign == 1 else apply("neg", x) for x in (factor, source))
+                    return make("on_host", (factor,), source, factor.level), matrix
+        return const(sign), term
+
+
+def _dtype(node: Node) -> str | None:
+    dtype: str | None = None if node.op == "const" else node.attribute.dtype if node.op == "load" else node.attribute
+    return dtype
+
+
+def _cast(node: Node, dtype: str) -> Node:
+    if node.type is not Type.REAL or _dtype(node) == dtype:
+        return node
+    if node.op in ("transpose", "broadcast"):  # so that a matrix and its transpose share one conversion
+        return make(node.op, (_cast(node.arguments[0], dtype),), dtype, node.level)
+    return make("cast", (node,), dtype, node.level)

@@ -8,27 +8,18 @@ import keyword
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from optgen.emit.native.module import emit_cpp, emit_cuda, native_schedule
-from optgen.emit.python import export_module, export_storage, lower_once
+from optgen.emit.native.module import emit_cpp, emit_cuda
+from optgen.emit.python import export_module
 from optgen.emit.render import ascii_identifier, render
 from optgen.errors import BackendError, Error, SettingError
 from optgen.files import write_atomically
-from optgen.ir.evaluate import Known
-from optgen.ir.link import link
-from optgen.ir.node import find
-from optgen.ir.program import Program
-from optgen.ir.schedule import Schedule
-from optgen.language.settings import configuration_of, input_names, known_hypers
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
-from optgen.lowering.lower import Lowered
-from optgen.lowering.scope import Requirement
-from optgen.lowering.variants import enforce
-from optgen.plan.specialize import localize, specialize, working_dtype
+from optgen.plan.driver import plan_every_shape
 
 FILES = {"numpy": "reference.py", "xla": "xla.py", "cuda": "kernel.cu", "cpu": "cpu.cpp", "stablehlo": "step.mlir"}
 DEFAULT_BACKENDS = ("numpy", "xla", "cuda", "cpu")
@@ -62,26 +53,6 @@ def open_settings(spec: Spec, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict.fromkeys(required, float), **settings}
 
 
-def lower_variants(spec: Spec, values: Mapping[str, Any], dtype: str) -> list[Lowered]:
-    """For every shape, with all of the rule's own inputs given. Raises if each refuses these resolved settings."""
-    variant = configuration_of(spec, values, input_names(spec), working_dtype(dtype))
-    known = Known((), hypers=known_hypers(spec, values))
-    variants = lower_once(spec, variant, *known.hypers.items())
-
-    def is_broken(requirement: Requirement) -> bool:
-        return not find([requirement.condition], ["fact", "named"]) and known.decide(requirement.condition) is False
-
-    broken = [list(filter(is_broken, lowered.requirements)) for lowered in variants]
-    if all(broken):
-        enforce(broken[0][0], known)
-    return variants
-
-
-def schedule_of(programs: Iterable[Program]) -> Schedule:
-    """For specialized programs that run in one step."""
-    return native_schedule(link(tuple(map(localize, programs))))
-
-
 def package_files(
     spec: Spec, settings: Mapping[str, Any] = {}, dtype: str = "float32", backends: Collection[str] = DEFAULT_BACKENDS
 ) -> dict[str, str]:
@@ -94,17 +65,17 @@ def package_files(
     options = [f"{name}={values[name]!a}" for name, setting in spec.settings.items() if setting.kind == "option"]
     stated = dict.fromkeys([*options, *(f"{name}={values[name]!a}" for name in presets)])
     note = f"This variant: {', '.join([f'{dtype} parameters', *stated])}."
-    variants = lower_variants(spec, values, dtype)
+    every_shape = plan_every_shape(spec, values, dtype, "cpu")
     texts = {}
     if "numpy" in backends:
         texts["numpy"] = export_module(spec, "numpy", given, dtype)
     if "xla" in backends:
         texts["xla"] = export_module(spec, "jax", given, dtype)
     if "cuda" in backends or "cpu" in backends:
-        storage = export_storage(values, dtype)
-        schedule = schedule_of(specialize(lowered, storage).program for lowered in variants)
         emitters = {"cuda": emit_cuda, "cpu": emit_cpp}
-        texts |= {backend: emit(schedule, note) for backend, emit in emitters.items() if backend in backends}
+        texts |= {
+            backend: emit(every_shape.schedule, note) for backend, emit in emitters.items() if backend in backends
+        }
     if "stablehlo" in backends:
         texts["stablehlo"] = _stablehlo(spec, given, dtype)
     files = {FILES[backend]: text for backend, text in texts.items()}

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from optgen.cli.listing import families, summary_of
-from optgen.explain import explain_shape
+from optgen.explain import explain
 from optgen.export import package_files, write_package
 from optgen.language.resolve import load_spec
 from optgen.language.spec import Spec
@@ -34,7 +34,7 @@ GENERATED = (
 
 
 def table_row(spec: Spec) -> str:
-    costs = explain_shape(spec, resolve_settings(spec, {}), "float32", (4096, 4096), "weight")
+    (costs,) = explain(spec, resolve_settings(spec, {}), "float32", (4096, 4096))
     passes = sum(each.level == "element" for each in costs.passes)
     summary = summary_of(spec).replace("|", "\\|")
     state = round(costs.state_bytes_per_parameter, 1)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import optgen
-from optgen.explain import explain_every_shape
+from optgen.explain import explain
 from optgen.lowering.defaults import resolve_settings
 from optgen.optax.factory import spec_factory
 from optgen.optimizer import optimizer_class
@@ -85,7 +85,7 @@ def test_a_checkpoint_without_such_a_state_is_refused(name):
 
 def test_explain_lists_them_as_saved():
     spec = named("initialized", "scale")
-    (explanation,) = explain_every_shape(spec, resolve_settings(spec, {}), "float32")
+    (explanation,) = explain(spec, resolve_settings(spec, {}), "float32")
     assert {state.kind for state in explanation.states} == {"saved"}
 
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from optgen.bench.workloads import Shape, Workload
 from optgen.dtypes import itemsize
-from optgen.explain import bind_shape, state_size
-from optgen.export import schedule_of
 from optgen.language.diagnostics import SpecError
 from optgen.language.resolve import load_spec
 from optgen.language.settings import loss_input
 from optgen.lowering.defaults import resolve_settings
-from optgen.plan.binding import Binding
+from optgen.plan.driver import plan
+from optgen.plan.settings import settings_of
+from optgen.plan.tensors import TensorType, typical_tensor
 
 Step = Callable[[], object]
 
@@ -79,21 +79,23 @@ def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str
     """Leaves out the tensors whose shape the rule refuses, and raises if it refuses all. Sparse steps are lazy."""
     spec = load_spec(source)
     settings = {"lazy": True, **settings} if workload.ids else dict(settings)
-    values = resolve_settings(spec, settings)
-    bindings: dict[Shape, Binding] = {}
+    groups = [settings_of(spec, resolve_settings(spec, settings))]
+    tensors: dict[Shape, TensorType] = {}
     refusals = []
     for shape in dict.fromkeys(workload.shapes):
+        tensor = typical_tensor(dtype, shape, tensor_name(0), is_sparse=bool(workload.ids))
         try:
-            bindings[shape] = bind_shape(spec, values, dtype, shape, tensor_name(0), is_sparse=bool(workload.ids))
+            plan(spec, groups, [tensor], "cpu")
+            tensors[shape] = tensor
         except SpecError as error:
             refusals.append(error)
-    if not bindings:
+    if not tensors:
         raise refusals[0]
-    workload = replace(workload, shapes=[shape for shape in workload.shapes if shape in bindings])
-    programs = list(dict.fromkeys(binding.specialized.program for binding in bindings.values()))
-    schedule = schedule_of(programs)
-    rates = {shape: schedule.bytes_per_element(programs.index(b.specialized.program)) for shape, b in bindings.items()}
-    sizes = {shape: state_size(b, b.specialized.program.tensor_states) for shape, b in bindings.items()}
+    workload = replace(workload, shapes=[shape for shape in workload.shapes if shape in tensors])
+    step = plan(spec, groups, list(tensors.values()), "cpu")
+    bindings = {member.tensor.param.shape: member.binding for member in step.members}
+    rates = {shape: step.schedule.bytes_per_element(step.variant_of(each)) for shape, each in bindings.items()}
+    sizes = {shape: sum(buffer.size for buffer in each.buffers) for shape, each in bindings.items()}
     if workload.ids:
         moved = _sparse_bytes(workload, rates, itemsize(dtype), bool(settings["lazy"]))
     else:
@@ -102,7 +104,7 @@ def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str
             share * rates[shape] * math.prod(shape) for share, shape in zip(shares, workload.shapes, strict=True)
         )
     state_bytes = sum(sizes[shape] for shape in workload.shapes)
-    has_products = any(program.has_products for program in programs)
+    has_products = any(binding.program.has_products for binding in step.bindings)
     return Case(source, spec.name, workload, dtype, settings, moved, state_bytes, has_products)
 
 

@@ -7,26 +7,22 @@ from typing import Any, NamedTuple
 
 from optgen.check.case import Case
 from optgen.errors import SettingError
-from optgen.ir.evaluate import Known
 from optgen.ir.link import link
 from optgen.ir.node import Hyper, Level, find
 from optgen.ir.noise import SEED
-from optgen.ir.program import Access, Program, operand_shape
+from optgen.ir.program import Access, Program
 from optgen.language.settings import (
     all_settings,
     check_value,
-    configuration_of,
     input_names,
-    known_hypers,
     refuse_unknown,
 )
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings, with_runtime_defaults
-from optgen.lowering.variants import select_variant
-from optgen.plan.binding import Binding, bind
-from optgen.plan.settings import check_runtime_settings, seed_word
-from optgen.plan.specialize import working_dtype
-from optgen.plan.tensors import HOST, Layout, RowsSignature, dense_strides
+from optgen.plan.binding import Binding
+from optgen.plan.driver import plan
+from optgen.plan.settings import Settings, seed_word, settings_of
+from optgen.plan.tensors import GPU, HOST, Layout, RowsSignature, TensorType, row_major
 
 
 class Admitted(NamedTuple):
@@ -47,28 +43,27 @@ def admit(spec: Spec, case: Case, keywords: Mapping[str, Any], on_gpu: bool = Fa
         grouped: resolve_live_settings(spec, {**case.settings, **(case.group if grouped else {})}) | overrides
         for grouped in {tensor.grouped for tensor in case.tensors}
     }
-    device = "cuda:0" if on_gpu else HOST  # It decides the default precision of products.
+    device = GPU if on_gpu else HOST  # It decides the default precision of products.
     admitted = []
     for key, tensor in zip(case.keys, case.tensors, strict=True):
         settings = with_runtime_defaults(spec, groups[tensor.grouped])
-        runtime, known = check_runtime_settings(settings), Known(tensor.shape, key, known_hypers(spec, settings))
-        variant = configuration_of(spec, settings, given, working_dtype(tensor.dtype))
-        program = select_variant(spec, variant, known).program
-        read = {
-            o.name: operand_shape(o, tensor.shape, known.viewed(program)) for o in program.operands if o.role == "input"
-        }
-        shapes = {name: read.get(name, tensor.shape) for name, level in given.items() if level != "model"}
-        grad: Layout | RowsSignature = _layout(tensor.shape, tensor.grad_dtype, device)
+        param = row_major(tensor.shape, tensor.dtype, device)
+        grad: Layout | RowsSignature = param._replace(dtype=tensor.grad_dtype)
         if tensor.id_dtype is not None:
             if not tensor.shape:
                 raise SettingError("a tensor without axes has no rows")
             grad = RowsSignature(0, tensor.id_dtype, tensor.grad_dtype, device)
-        layouts = {name: _layout(shape, tensor.grad_dtype, device) for name, shape in shapes.items()}
-        param = _layout(tensor.shape, tensor.dtype, device)
-        binding, unlazy = bind(spec, variant, runtime, known, param, grad, layouts), None
-        if binding.specialized.program.access is Access.LAZY and not runtime.lazy:
-            unlazy = bind(spec, variant, runtime._replace(lazy=False), known, param, grad, layouts)
-        admitted.append(Admitted(binding, {**known.hypers, **shared, SEED: seed_word(runtime.seed)}, shapes, unlazy))
+        group, described = settings_of(spec, settings, given), TensorType(param, grad, name=key)
+        bare = _binding(spec, group, described)
+        read = {o.name: bare.shape_of(o) for o in bare.lowered.program.operands if o.role == "input"}
+        shapes = {name: read.get(name, tensor.shape) for name, level in given.items() if level != "model"}
+        layouts = tuple((name, row_major(shape, tensor.grad_dtype, device)) for name, shape in shapes.items())
+        described = described._replace(inputs=layouts)
+        binding, unlazy = _binding(spec, group, described), None
+        if binding.program.access is Access.LAZY and not group.runtime.lazy:
+            unlazy = _binding(spec, group._replace(runtime=group.runtime._replace(lazy=False)), described)
+        numbers = {**dict(group.known), **shared, SEED: seed_word(group.runtime.seed)}
+        admitted.append(Admitted(binding, numbers, shapes, unlazy))
     link(_programs(admitted))
     if len(groups) > 1:
         _require_agreement(admitted)
@@ -83,7 +78,7 @@ def kernels(spec: Spec, case: Case) -> set[tuple[Program, ...]]:
 
 
 def _programs(admitted: list[Admitted]) -> tuple[Program, ...]:
-    return tuple(dict.fromkeys(each.binding.specialized.program for each in admitted))
+    return tuple(dict.fromkeys(each.binding.program for each in admitted))
 
 
 def _require_agreement(admitted: list[Admitted]) -> None:
@@ -96,5 +91,5 @@ def _require_agreement(admitted: list[Admitted]) -> None:
                 raise SettingError(f"`{hyper.name}` goes into a value for the whole model, but groups differ in it")
 
 
-def _layout(shape: tuple[int, ...], dtype: str, device: str) -> Layout:
-    return Layout(shape, dense_strides(shape), dtype, device)
+def _binding(spec: Spec, settings: Settings, tensor: TensorType) -> Binding:
+    return plan(spec, [settings], [tensor], "numpy").members[0].binding

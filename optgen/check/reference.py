@@ -26,7 +26,7 @@ from optgen.ir.codecs import Codec
 from optgen.ir.node import Level
 from optgen.ir.program import STEP
 from optgen.language.spec import Spec
-from optgen.plan.placeholders import flag_names
+from optgen.plan.placeholders import flags_of
 from optgen.plan.specialize import working_dtype
 from optgen.runtime.libraries import to_numpy
 
@@ -181,7 +181,7 @@ class Reference:
             if not (subjects and oracle.applied.low.item()):
                 continue
             for subject, tensor in zip(subjects, oracle.tensors, strict=True):
-                flags = flag_names(subject.binding.lowered.program.states)
+                flags = flags_of(subject.binding.lowered.program.states).values()
                 for variable, value in tensor.results().items():
                     owner = _MODEL if variable.level == Level.MODEL else subject.index
                     codec = codec_of(subject.binding, variable)

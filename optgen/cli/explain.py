@@ -23,23 +23,18 @@ if TYPE_CHECKING:
 @dtype_option
 @click.option("--ir", is_flag=True, help="Print the optimized IR instead.")
 def command(source: str, shape: str | None, name: str | None, settings: dict[str, Any], dtype: str, ir: bool) -> None:
-    """Show a step's passes, bytes and state."""
-    from optgen.explain import explain_every_shape, explain_shape
+    """Show a step's passes, bytes and state, as a GPU runs it or with `--set backend=cpu`."""
+    from optgen.explain import explain
     from optgen.export import open_settings
     from optgen.ir.printer import format_program
     from optgen.language.resolve import load_spec
     from optgen.lowering.defaults import resolve_settings
 
-    if "backend" in settings:
-        raise UsageError("the CPU and CUDA backends share the schedule that is shown: leave `backend` out")
+    if name is not None and shape is None:
+        raise UsageError("--name describes one tensor: give its --shape too")
     spec = load_spec(source)
     values = resolve_settings(spec, open_settings(spec, settings))
-    if shape is not None:
-        explanations = [explain_shape(spec, values, dtype, _parse_shape(shape), name or "weight")]
-    elif name is not None:
-        raise UsageError("--name describes one tensor: give its --shape too")
-    else:
-        explanations = explain_every_shape(spec, values, dtype)
+    explanations = explain(spec, values, dtype, None if shape is None else _parse_shape(shape), name or "weight")
     for index, explanation in enumerate(explanations):
         if index:
             click.echo()

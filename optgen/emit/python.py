@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,19 +11,20 @@ from optgen.emit.python_module import Emitter, Flavor, dict_text, function_text,
 from optgen.emit.python_printer import Printer, literal, quoted
 from optgen.emit.render import ascii_identifier, render
 from optgen.errors import SettingError
-from optgen.ir.link import Unit, link
-from optgen.ir.node import Hyper, Level, Node, Operand, apply, find
+from optgen.ir.link import Unit
+from optgen.ir.node import Level, Node, Operand, apply, find
 from optgen.ir.program import Program
 from optgen.language.diagnostics import SpecError
-from optgen.language.settings import Configuration, all_settings, configuration_of, input_names, known_hypers
+from optgen.language.settings import all_settings, input_names
 from optgen.language.spec import Interval, Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.locality import reads_whole_tensor
-from optgen.lowering.lower import Lowered, lower_every_shape
+from optgen.lowering.lower import Lowered
 from optgen.lowering.scope import Requirement
-from optgen.plan.placeholders import first_fill, keeping_edits
-from optgen.plan.settings import check_runtime_settings, seed_word
-from optgen.plan.specialize import Storage, optimize, specialize, working_dtype
+from optgen.plan.driver import plan
+from optgen.plan.placeholders import first_fill
+from optgen.plan.settings import check_runtime_settings, seed_word, settings_of
+from optgen.plan.tensors import typical_tensor
 
 
 class Context(NamedTuple):
@@ -44,15 +44,15 @@ class Context(NamedTuple):
 def export_module(spec: Spec, flavor: Flavor, settings: Mapping[str, Any], dtype: str = "float32") -> str:
     """The standalone module for parameters of this dtype and of every shape, with these settings as its defaults."""
     values = resolve_settings(spec, settings)
-    storage = export_storage(values, dtype)
+    if values.get("state_dtype") == "int8":
+        raise SettingError("8-bit state depends on each tensor's shape, so only optgen.load has it, not an export")
 
     def emit(*choices: frozenset[str]) -> str:
-        variants = [configuration_of(spec, values, inputs, working_dtype(dtype)) for inputs in choices]
-        pairs = [(v, each) for v in variants for each in lower_once(spec, v, *known_hypers(spec, values).items())]
-        specialized = [specialize(each, storage) for _, each in pairs]
-        programs = [keeping_edits(each.program, each) for each in specialized]
-        unit = link(tuple(map(optimize, programs) if flavor == "jax" else programs))
-        return render("standalone.py.j2", **_context(unit, flavor, spec, values, pairs)._asdict())
+        groups = [settings_of(spec, values, inputs) for inputs in choices]
+        tensors = [typical_tensor(dtype)._replace(group=group) for group in range(len(groups))]
+        step = plan(spec, groups, tensors, "xla" if flavor == "jax" else "numpy").pure
+        origins = [(choices[member.tensor.group], member.binding.lowered) for member in step.members]
+        return render("standalone.py.j2", **_context(step.unit, flavor, spec, values, origins)._asdict())
 
     every = input_names(spec)
     per_model = frozenset(name for name in every if spec.settings[name].level == "model")
@@ -63,29 +63,16 @@ def export_module(spec: Spec, flavor: Flavor, settings: Mapping[str, Any], dtype
     return emit(every)
 
 
-@functools.lru_cache(maxsize=2)
-def lower_once(spec: Spec, variant: Configuration, *hypers: tuple[Hyper, float]) -> list[Lowered]:
-    """Lowering is most of an export's work, and all the files of a package need the same."""
-    return lower_every_shape(spec, variant, dict(hypers))
-
-
-def export_storage(values: Mapping[str, Any], dtype: str) -> Storage:
-    runtime = check_runtime_settings(values)
-    if runtime.state_dtype == "int8":
-        raise SettingError("8-bit state depends on each tensor's shape, so only optgen.load has it, not an export")
-    return Storage(dtype, dtype, runtime.state_dtype, runtime.master_weights, matmul=runtime.matmul_dtype)
-
-
 def _context(
-    unit: Unit, flavor: Flavor, spec: Spec, values: Mapping[str, Any], origins: Sequence[tuple[Configuration, Lowered]]
+    unit: Unit, flavor: Flavor, spec: Spec, values: Mapping[str, Any], origins: Sequence[tuple[frozenset[str], Lowered]]
 ) -> Context:
-    """`origins` has, for each of the unit's variants, what was asked of lowering and what that gave."""
+    """`origins` has, for each of the unit's variants, the inputs that it takes and the rule that it came from."""
     functions, table, modules, used = Emitter(unit, flavor).emit()
     host = Printer("np", on_host=True, used=used)
     choices = []
-    for program, suffix, (variant, lowered) in zip(unit.variants, suffixes(unit), origins, strict=True):
+    for program, suffix, (taken, lowered) in zip(unit.variants, suffixes(unit), origins, strict=True):
         functions.append(_fit(host, program, lowered.requirements, f"fit{suffix}"))
-        choices.append(f"({literal(tuple(sorted(variant.inputs)))}, fit{suffix})")
+        choices.append(f"({literal(tuple(sorted(taken)))}, fit{suffix})")
     hypers, inputs = all_settings(spec, "hyper"), all_settings(spec, "input")
     defaults = dict_text({name: literal(values[name]) for name in hypers})
     options = dict_text({name: literal(values[name]) for name in all_settings(spec, "option")})
@@ -94,7 +81,7 @@ def _context(
         "dtype": quoted(next(operand.dtype for operand in unit.variants[0].stores if operand.role == "param")),
         "ranges": dict_text({name: _range(hyper.interval) for name, hyper in hypers.items() if hyper.interval}),
         "seed": literal(seed_word(check_runtime_settings(values).seed)),
-        "model_inputs": literal(tuple(name for name in sorted(origins[0][0].inputs) if inputs[name].level == "model")),
+        "model_inputs": literal(tuple(name for name in sorted(origins[0][0]) if inputs[name].level == "model")),
         "model_layout": _layout(host, unit.model_states),
         "reports": literal(tuple(unit.reports)),
     }

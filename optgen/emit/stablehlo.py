@@ -13,25 +13,24 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from optgen.emit.python import export_storage
 from optgen.emit.python_module import load_rule
 from optgen.emit.render import ascii_identifier
 from optgen.emit.support.core import Tensor
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
-from optgen.ir.link import link
-from optgen.ir.node import Node, Operand, const, find, rewrite
+from optgen.ir.node import Level, Node, const, find, rewrite
 from optgen.ir.noise import SEED
 from optgen.ir.ops import Type
-from optgen.ir.program import Program, operand_shape
-from optgen.language.settings import all_settings, configuration_of, input_names, known_hypers
+from optgen.ir.program import Program
+from optgen.language.settings import all_settings, input_names
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
-from optgen.lowering.lower import lower
 from optgen.lowering.variants import enforce
-from optgen.plan.placeholders import keeping_edits
-from optgen.plan.settings import check_runtime_settings, seed_word
-from optgen.plan.specialize import optimize, specialize, working_dtype
+from optgen.plan.binding import Binding
+from optgen.plan.driver import plan
+from optgen.plan.settings import check_runtime_settings, seed_word, settings_of
+from optgen.plan.step import Step
+from optgen.plan.tensors import HOST, Layout, TensorType
 
 Shape = tuple[Any, ...]  # of integers and symbolic lengths
 _MATRIX = ("rows, columns",)
@@ -94,25 +93,25 @@ def export_step(
         symbolic = [tuple(jax.export.symbolic_shape(shape, scope=scope)) for shape in shapes]
     except ValueError as error:
         raise SettingError(f'a shape is like "rows, 128", and a constraint like "rows >= 2": {error}') from None
-    programs = [_program(spec, values, shape, dtype) for shape in symbolic]
-    views = list(map(_view, programs, symbolic))
-    unit = link(tuple(programs))
-    rule = load_rule(unit, "jax")
+    planned = _plan(spec, values, symbolic, dtype)
+    rule = load_rule(planned.unit, "jax")
 
     def step(given: dict[str, Any]) -> dict[str, Any]:
         hypers = given["hypers"] | {SEED.name: seed_word(check_runtime_settings(values).seed)}
         tensors = []
-        for index, (grad, arrays, view) in enumerate(zip(given["grads"], given["tensors"], views, strict=True)):
-            variant, state, inputs = rule.variants[index], dict(arrays), given["inputs"][index]
-            tensors.append(Tensor(variant, index, grad.shape, view, state.pop("param"), grad, state, hypers, inputs))
+        for index, _, binding in planned.members:
+            variant, state = rule.variants[planned.variant_of(binding)], dict(given["tensors"][index])
+            arrays = state.pop("param"), given["grads"][index], state, hypers, given["inputs"][index]
+            tensors.append(Tensor(variant, index, binding.param.shape, binding.viewed, *arrays))
         results = rule.run(tensors, hypers, given["model"])
         return dict(zip(("tensors", "model", "applied", "reports"), results, strict=True))
 
     def struct(shape: Shape, dtype: str) -> Any:
         return jax.core.ShapedArray(shape, np.dtype(dtype))
 
-    def structs(operands: Sequence[Operand], shape: Shape = (), view: Shape = ()) -> dict[str, Any]:
-        return {operand.name: struct(operand_shape(operand, shape, view), operand.dtype) for operand in operands}
+    def structs(binding: Binding, *roles: str) -> dict[str, Any]:
+        operands = (o for o in binding.program.operands if o.role in roles and o.level != Level.MODEL)
+        return {operand.name: struct(binding.shape_of(operand), operand.dtype) for operand in operands}
 
     with jax.enable_x64(True):
         hypers = {name: values[name] for name in all_settings(spec, "hyper") if values[name] is not None}
@@ -120,15 +119,9 @@ def export_step(
         given = {
             "grads": [struct(shape, dtype) for shape in symbolic],
             "hypers": jax.tree.map(lambda _: struct((), "float64"), hypers),
-            "inputs": [
-                structs([operand for operand in program.operands if operand.role == "input"], shape, view)
-                for program, shape, view in zip(programs, symbolic, views, strict=True)
-            ],
-            "model": structs(unit.model_states),
-            "tensors": [
-                {"param": struct(shape, dtype), **structs(program.tensor_states, shape, view)}
-                for program, shape, view in zip(programs, symbolic, views, strict=True)
-            ],
+            "inputs": [structs(member.binding, "input") for member in planned.members],
+            "model": {operand.name: struct((), operand.dtype) for operand in planned.model_states},
+            "tensors": [structs(member.binding, "param", "state") for member in planned.members],
         }
         return jax.export.export(jax.jit(step, keep_unused=True), platforms=["cpu"])(given)
 
@@ -137,22 +130,36 @@ class _NeedsConstraints(SettingError):
     pass
 
 
-def _program(spec: Spec, values: Mapping[str, Any], shape: Shape, dtype: str) -> Program:
-    """Every hyper is an argument of the module, so only the shape settles a condition."""
+class _Symbolic(Known):
+    """A tensor whose lengths may be names. Every hyper is an argument of the module, so none settles a condition."""
 
-    def decide(condition: Node) -> bool | None:
-        condition = _settled(condition, shape)
-        return None if find([condition], ["fact"]) else Known(()).decide(condition)
+    def decide(self, condition: Node) -> bool | None:
+        condition = _settled(condition, self.shape)
+        return None if find([condition], ["fact"]) else Known((), self.name).decide(condition)
 
-    lowered = lower(spec, configuration_of(spec, values, input_names(spec), working_dtype(dtype)), decide)
-    for requirement in lowered.requirements:
-        condition = _settled(requirement.condition, shape)
-        if find([condition], ["fact"]) and lowered.program.has_products:
-            raise _NeedsConstraints(f"the products of {spec.name} depend on the shape {shape}: give constraints on it")
-        if not find([condition], ["fact"]):
-            enforce(replace(requirement, condition=condition), Known((), hypers=known_hypers(spec, values)))
-    specialized = specialize(lowered, export_storage(values, dtype))
-    return optimize(keeping_edits(specialized.program, specialized))
+    def viewed(self, program: Program) -> Shape:
+        view = self.shape if program.view is None else tuple(_length(length, self.shape) for length in program.view)
+        if any(length is None for length in view):
+            raise SettingError(
+                "a StableHLO export needs a view made of whole numbers with + - *, min, max and exact divisions"
+            )
+        return view
+
+
+def _plan(spec: Spec, values: Mapping[str, Any], shapes: Sequence[Shape], dtype: str) -> Step:
+    layouts = [Layout(shape, (), dtype, HOST) for shape in shapes]
+    tensors = [TensorType(layout, layout, index=index) for index, layout in enumerate(layouts)]
+    step = plan(spec, [settings_of(spec, values, input_names(spec))], tensors, "xla", _Symbolic)
+    for binding in step.bindings:
+        for requirement in binding.lowered.requirements:
+            condition = _settled(requirement.condition, shape := binding.param.shape)
+            if not find([condition], ["fact"]):
+                enforce(replace(requirement, condition=condition), Known((), hypers=binding.known.hypers))
+            elif binding.program.has_products:
+                raise _NeedsConstraints(
+                    f"the products of {spec.name} depend on the shape {shape}: give constraints on it"
+                )
+    return step.pure
 
 
 def _settled(root: Node, shape: Shape) -> Node:
@@ -169,15 +176,6 @@ def _settled(root: Node, shape: Shape) -> Node:
         return node
 
     return rewrite([root], rule)[root]
-
-
-def _view(program: Program, shape: Shape) -> Shape:
-    view = shape if program.view is None else tuple(_length(length, shape) for length in program.view)
-    if any(length is None for length in view):
-        raise SettingError(
-            "a StableHLO export needs a view made of whole numbers with + - *, min, max and exact divisions"
-        )
-    return view
 
 
 def _length(node: Node, shape: Shape) -> Any:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from optgen.errors import SettingError
+from optgen.ir.labels import Labels
 from optgen.ir.node import TRUE, Level, Node, Operand, apply, find
 from optgen.ir.program import Program
 
@@ -43,7 +44,7 @@ class Unit:
         return list(dict.fromkeys([*self.stores, *loaded]))
 
     @property
-    def labels(self) -> dict[Node, str]:
+    def labels(self) -> Labels:
         return {node: label for variant in reversed(self.variants) for node, label in variant.labels.items()}
 
 

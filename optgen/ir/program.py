@@ -80,6 +80,7 @@ class Program:
     products: Products | None = None  # once they are split off for the host library
     # For lazy access: a dense program over the whole table. It runs once the step is known to apply, before any store.
     prelude: Program | None = None
+    is_prelude: bool = False
     when: Node = TRUE  # a prelude is run only for the tensors where this holds
 
     @property

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from optgen.ir.cut import Sweep, bytes_per_element, cut, is_element_reduction, is_product
 from optgen.ir.link import Unit
-from optgen.ir.node import TRUE, Level, Node, Operand, in_order, load
+from optgen.ir.node import TRUE, Level, Node, Operand, apply, in_order, load
 from optgen.ir.ops import REDUCTIONS
 
 MODEL = -1  # in place of a variant's index, for what belongs to no tensor
@@ -39,6 +39,9 @@ class Fold:
 
     def nodes(self) -> list[Node]:
         return _nodes(self.roots, self.level)
+
+    def loads(self) -> dict[Node, Operand]:
+        return {node: node.attribute for node in self.nodes() if node.op == "load" and node.level == self.level}
 
     @property
     def links(self) -> tuple[Fold]:
@@ -74,6 +77,15 @@ class Pass:
     level: Level
     work: dict[int, Work]  # by variant
 
+    @property
+    def reads(self) -> set[Operand]:
+        links = (link for work in self.work.values() for link in work.links)
+        return {operand for link in links for operand in link.loads().values()}
+
+    @property
+    def writes(self) -> set[Operand]:
+        return {operand for work in self.work.values() for operand in work.stores}
+
 
 @dataclass(frozen=True)
 class AllReduce:
@@ -101,6 +113,12 @@ class Schedule:
     def passes(self) -> list[Pass]:
         return [stage for stage in self.stages if isinstance(stage, Pass)]
 
+    def when(self, stage: Stage) -> Node:
+        """A condition on a tensor, without which the stage has nothing to do for it."""
+        if not isinstance(stage, Pass) or MODEL in stage.work:
+            return TRUE
+        return functools.reduce(functools.partial(apply, "or"), (self.unit.variants[v].when for v in stage.work))
+
     def work_of(self, variant: int) -> list[Sweep | Fold]:
         return [link for stage in self.passes if variant in stage.work for link in stage.work[variant].links]
 
@@ -122,7 +140,30 @@ class _Task(NamedTuple):
 
 @functools.lru_cache(maxsize=128)
 def schedule(unit: Unit) -> Schedule:
-    return Schedule(unit, tuple(_Scheduler(unit).run()))
+    stages = _Scheduler(_part(unit, is_prelude=False)).run()
+    if any(program.is_prelude for program in unit.variants):
+        alone = replace(_part(unit, is_prelude=True), gathers=(), applied=TRUE, stores={}, reports={})
+        preludes = [stage for stage in _Scheduler(alone).run() if isinstance(stage, Pass)]
+        decided = 1 + next(index for index, stage in enumerate(stages) if _decides(stage))
+        stages[decided:decided] = (_if_applied(each, unit.applied) for each in preludes if MODEL not in each.work)
+        # What they read of the model's state has to be taken before the step replaces it.
+        stages[:0] = (stage for stage in preludes if MODEL in stage.work)
+    return Schedule(unit, tuple(stages))
+
+
+def _part(unit: Unit, is_prelude: bool) -> Unit:
+    """With nothing to do for the other variants."""
+    idle = functools.partial(replace, stores={}, contributions={}, when=TRUE)
+    return replace(unit, variants=tuple(p if p.is_prelude == is_prelude else idle(p) for p in unit.variants))
+
+
+def _decides(stage: Stage) -> bool:
+    return isinstance(stage, Pass) and isinstance(work := stage.work.get(MODEL), Fold) and None in work.outputs
+
+
+def _if_applied(stage: Pass, applied: Node) -> Pass:
+    work = {v: replace(w, applied=applied) if isinstance(w, Fold) and w.stores else w for v, w in stage.work.items()}
+    return Pass(stage.level, work)
 
 
 class _Scheduler:
@@ -148,6 +189,7 @@ class _Scheduler:
             kept = (o for o, value in stores.items() if o.level != Level.ELEMENT and value is not load(o))
             goals += [_Task("store", variant, operand) for operand in kept]
         self._closure(goals)
+        self._complete([_Task("export", v, p.when) for v, p in enumerate(self._unit.variants) if p.when is not TRUE])
         for goal in goals:
             if goal.kind == "sweep":
                 assert isinstance(goal.subject, int)

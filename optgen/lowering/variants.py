@@ -1,11 +1,13 @@
 """Finds the lowered variant for a tensor, so that a model of any size lowers its rule only a few times."""
 
+import functools
 import weakref
 
 from optgen.ir.evaluate import Known
+from optgen.ir.node import Hyper, find
 from optgen.language.settings import Configuration
 from optgen.language.spec import Spec
-from optgen.lowering.lower import Lowered, lower
+from optgen.lowering.lower import Lowered, lower, lower_every_shape
 from optgen.lowering.scope import Requirement
 from optgen.lowering.values import fault
 
@@ -22,6 +24,21 @@ def select_variant(spec: Spec, configuration: Configuration, known: Known) -> Lo
     for requirement in lowered.requirements:
         enforce(requirement, known)
     return lowered
+
+
+@functools.lru_cache(maxsize=8)
+def every_variant(spec: Spec, configuration: Configuration, hypers: tuple[tuple[Hyper, float], ...]) -> list[Lowered]:
+    """For tensors of any shape and name. Raises if each variant refuses the settings."""
+    known = Known((), hypers=dict(hypers))
+    variants = lower_every_shape(spec, configuration, known.hypers)
+
+    def is_broken(requirement: Requirement) -> bool:
+        return not find([requirement.condition], ["fact", "named"]) and known.decide(requirement.condition) is False
+
+    broken = [list(filter(is_broken, lowered.requirements)) for lowered in variants]
+    if all(broken):
+        enforce(broken[0][0], known)
+    return variants
 
 
 def enforce(requirement: Requirement, known: Known) -> None:

@@ -13,10 +13,10 @@ from optgen.errors import CheckpointError
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.optax.leaves import by_leaf, describe, flatten
-from optgen.optax.plan import make_plan
 from optgen.optax.rule import Rule
 from optgen.optax.shards import Split
 from optgen.optax.state import State, initial_state
+from optgen.optax.tree_step import tree_step
 from optgen.runtime.libraries import to_numpy
 from optgen.runtime.libraries.jax import LIBRARY
 from optgen.runtime.state import tensor_state
@@ -26,15 +26,17 @@ def converted(rule: Rule, state: State, tree: Any) -> State:
     """With the structure, dtypes and shardings that `init` gives. It reads the numbers, so it runs outside jit."""
     fresh = initial_state(rule, tree)
     names, params, structure = flatten(tree)
-    kinds = rule.kinds(tree, rule.numbers(fresh.count, {}), rule.inputs)
-    leaves = tuple(describe(n, kind, x, x, {}, Split()) for n, kind, x in zip(names, kinds, params, strict=True))
+    leaf_settings = rule.leaf_settings(tree, rule.numbers(fresh.count, {}), rule.inputs)
+    leaves = tuple(
+        describe(n, given, x, x, {}, Split()) for n, given, x in zip(names, leaf_settings, params, strict=True)
+    )
     # A state with a computed first value, such as the average of `ema_decay`, can start or stop at any step.
     changed = {*state.tensors, *state.model} ^ {*fresh.tensors, *fresh.model}
     optional = {name for name in changed if name + FLAG_SUFFIX in changed}
     every = {*state.tensors, *state.model, *fresh.tensors, *fresh.model}
     optional |= companions(every, SCALE_SUFFIX) | companions(every, FLAG_SUFFIX)
     saved, wanted = ([_arrays(each) for each in by_leaf(structure, whole.tensors)] for whole in (state, fresh))
-    for member in make_plan(rule.spec, leaves, "step").bound.members:
+    for member in tree_step(rule.spec, leaves, "step").step.members:
         given, new, label = saved[member.position], wanted[member.position], repr(names[member.position])
         _check_names(given, new, optional, label)
         _check_not_codes(given, label)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +14,11 @@ import optax
 from optgen.emit.python_module import load_rule
 from optgen.emit.support.core import Tensor
 from optgen.errors import ArrayError
+from optgen.ir.node import Operand
 from optgen.ir.program import STEP
 from optgen.optax.derivatives import differentiated_as
-from optgen.optax.plan import Plan
 from optgen.optax.rewrites import DELTA
+from optgen.optax.tree_step import TreeStep, is_shared
 from optgen.runtime.native import ffi
 from optgen.runtime.native.ffi_choice import on_one_device
 
@@ -41,7 +43,7 @@ class Given(NamedTuple):
     hypers: Arrays
 
 
-def fused_step(plan: Plan) -> Callable[[Held, Given], Held]:
+def fused_step(plan: TreeStep) -> Callable[[Held, Given], Held]:
     """What `tx.step` runs. This is the one place that chooses how; the result may reuse the buffers of `Held`."""
     return functools.partial(_call, _advance_in_place, plan)
 
@@ -54,37 +56,34 @@ def check_donatable(held: Held, given: Given) -> None:
         raise ArrayError("step() donates the params and the state, so the same array cannot be given twice: copy it")
 
 
-def pure_step(plan: Plan) -> Callable[[Held, Given], Held]:
+def pure_step(plan: TreeStep) -> Callable[[Held, Given], Held]:
     return functools.partial(_call, _advance_to_copies, plan)
 
 
-def evaluation(plan: Plan) -> Callable[[Held, Given], list[Any]]:
+def evaluation(plan: TreeStep) -> Callable[[Held, Given], list[Any]]:
     return functools.partial(_call, _new_params, plan)
 
 
-def _call(compiled: Callable[[Plan, Held, Given], Any], plan: Plan, held: Held, given: Given) -> Any:
+def _call(compiled: Callable[[TreeStep, Held, Given], Any], plan: TreeStep, held: Held, given: Given) -> Any:
     with jax.enable_x64(True):  # or the hypers would be rounded to float32 on their way in
         return compiled(plan, held, given)
 
 
-def _advance(plan: Plan, held: Held, given: Given, platform: str | None = None, may_loop: bool = True) -> Held:
-    if plan.unit is None:  # a step with nothing to do is not a skipped one
+def _advance(plan: TreeStep, held: Held, given: Given, platform: str | None = None, may_loop: bool = True) -> Held:
+    if not plan.step.members:  # a step with nothing to do is not a skipped one
         held = held._replace(model=held.model | {STEP.name: optax.safe_increment(held.model[STEP.name])})
-    if plan.initialization is not None:
-        _, applied = _run(plan, held, given)  # XLA drops the rest of this trial
-        held = _initialized(plan.initialization, held, given, applied, may_loop)
-    return _run(plan, held, given, platform)[0]._replace(count=optax.safe_increment(held.count))
+    return _run(plan, held, given, platform, may_loop)._replace(count=optax.safe_increment(held.count))
 
 
-def _advance_by_kernels(plan: Plan, held: Held, given: Given) -> Held:
+def _advance_by_kernels(plan: TreeStep, held: Held, given: Given) -> Held:
     """By the CPU or CUDA kernels where they can run. They leave matrix products to their caller."""
-    if plan.unit is None or any(program.has_products for program in plan.unit.variants):
+    if not plan.step.members or any(binding.program.has_products for binding in plan.step.bindings):
         return _advance(plan, held, given)
     return on_one_device(functools.partial(_advance, plan), held, given)
 
 
-def _evaluate(plan: Plan, held: Held, given: Given) -> list[Any]:
-    return _run(plan, held, given)[0].params
+def _evaluate(plan: TreeStep, held: Held, given: Given) -> list[Any]:
+    return _run(plan, held, given).params
 
 
 _reversible = functools.partial(_advance, may_loop=False)  # jax.grad cannot go back through a loop of unknown length
@@ -93,50 +92,30 @@ _advance_in_place = jax.jit(differentiated_as(_reversible, _advance_by_kernels),
 _new_params = jax.jit(differentiated_as(_evaluate, _evaluate), static_argnums=0)
 
 
-def _initialized(plan: Plan, held: Held, given: Given, applied: Any, may_loop: bool) -> Held:
-    """Gives every row of the lazy tables its first state, in the first step that applies.
-
-    Where the same pass keeps the average of `ema_decay`, it runs in every step that applies.
-    """
-    flags = {operand.name for member in plan.members for operand in member.shared if operand != STEP}
-    is_permanent = any(member.binding.lowered.every_row for member in plan.bound.members)
-    is_due = applied & jnp.any(jnp.array([is_permanent, *(held.model[flag] < 1 for flag in sorted(flags))]))
-
-    def holding(tables: dict[int, Arrays]) -> Held:
-        return held._replace(states=[tables.get(index, state) for index, state in enumerate(held.states)])
-
-    def initialize(tables: dict[int, Arrays]) -> dict[int, Arrays]:
-        states = _run(plan, holding(tables), given)[0].states
-        return {index: states[index] for index in tables}
-
-    tables = {member.index: held.states[member.index] for member in plan.members}
-    if not may_loop:
-        return holding(jax.lax.cond(is_due, initialize, lambda same: same, tables))
-    # A loop of one round or none: XLA updates a loop's arrays in place, but copies those of a conditional.
-    return holding(jax.lax.fori_loop(0, is_due.astype(int), lambda _, old: initialize(old), tables))
-
-
-def _run(plan: Plan, held: Held, given: Given, platform: str | None = None) -> tuple[Held, Any]:
-    """The new arrays, and whether the step applied."""
-    if plan.unit is None:
-        return held, True
-    rule = load_rule(plan.unit, "jax", any(member.mesh_axes for member in plan.members))
+def _run(plan: TreeStep, held: Held, given: Given, platform: Any = None, may_loop: bool = True) -> Held:
+    if not (step := plan.step).members:
+        return held
+    rule = load_rule(step.unit, "jax", any(split.mesh_axes for split in plan.splits))
     tensors = []
-    for index, number, view, own, shared, mesh_axes in plan.members:
-        param = held.params[index]
-        state = {operand.name: held.states[index][operand.name] for operand, _ in own}
-        state |= {operand.name: held.model[operand.name] for operand in shared}
-        stores = plan.unit.variants[number].stores
-        state |= {operand.name: jnp.zeros_like(param, operand.dtype) for operand in stores if operand.name == DELTA}
-        grad, inputs = given.grads[index], given.inputs[index]
-        variant = rule.variants[number]
-        tensors.append(Tensor(variant, index, param.shape, view, param, grad, state, given.hypers, inputs, mesh_axes))
-    run: Any = rule.run if platform is None else functools.partial(ffi.run, platform, plan.bound.members)
-    results, model, applied, reports = run(tensors, given.hypers, held.model)
-    params, states = list(held.params), list(held.states)
-    for member, arrays in zip(plan.members, results, strict=True):
-        params[member.index] = arrays.get(DELTA, arrays["param"])
-        states[member.index] = states[member.index] | {operand.name: arrays[operand.name] for operand, _ in member.own}
-        model |= {operand.name: arrays[operand.name] for operand in member.shared}
+    for index, _, binding in step.members:
+        param, variant = held.params[index], rule.variants[step.variant_of(binding)]
+        variant = variant if may_loop or binding.program.prelude is None else replace(variant, may_loop=False)
+        state = {
+            o.name: jnp.zeros_like(param, o.dtype) if o.name == DELTA else _home(held, index, o)[o.name]
+            for o in binding.program.tensor_states
+        }
+        arrays = param, given.grads[index], state, given.hypers, given.inputs[index]
+        tensors.append(Tensor(variant, index, param.shape, binding.viewed, *arrays, plan.splits[index].mesh_axes))
+    run: Any = rule.run if platform is None else functools.partial(ffi.run, replace(step, target=platform))
+    results, model, _, reports = run(tensors, given.hypers, held.model)
     reports = {name: reports.get(name, old).astype(old.dtype) for name, old in held.reports.items()}
-    return Held(params, states, model, reports, held.count), applied
+    new = Held(list(held.params), list(map(dict, held.states)), model, reports, held.count)
+    for (index, _, binding), arrays in zip(step.members, results, strict=True):
+        new.params[index] = arrays.get(DELTA, arrays["param"])
+        for operand in (operand for operand in binding.program.tensor_states if operand.name != DELTA):
+            _home(new, index, operand)[operand.name] = arrays[operand.name]
+    return new
+
+
+def _home(held: Held, index: int, operand: Operand) -> Arrays:
+    return held.model if is_shared(operand) else held.states[index]

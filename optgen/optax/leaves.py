@@ -11,9 +11,9 @@ import numpy as np
 
 from optgen.emit.support.jax_standalone import is_box
 from optgen.errors import ArrayError, UsageError
-from optgen.optax.plan import Kind, Leaf
 from optgen.optax.shards import Split
-from optgen.plan.tensors import Layout, RowsSignature, dense_strides
+from optgen.optax.tree_step import Leaf, LeafSettings
+from optgen.plan.tensors import Layout, RowsSignature, Shard, TensorType, row_major
 from optgen.rows import Rows
 from optgen.runtime.whole_array import check_ids
 
@@ -76,14 +76,19 @@ def as_gradient(value: Any, name: str) -> Any:
     return Rows(ids, as_array(value.values, label))
 
 
-def describe(name: str, kind: Kind, param: Any, grad: Any, inputs: Mapping[str, Any], split: Split) -> Leaf:
+def describe(name: str, given: LeafSettings, param: Any, grad: Any, inputs: Mapping[str, Any], split: Split) -> Leaf:
     signature = _rows_signature(f"parameter {name!r}", param.shape, grad) if isinstance(grad, Rows) else _layout(grad)
     layouts = tuple((key, _layout(array)) for key, array in inputs.items())
-    return Leaf(name, kind, _layout(param), signature, layouts, split)
+    shard = None
+    # A split table counts as a table of its own, since its ids count from its own first row.
+    if split.axes and isinstance(signature, Layout):
+        splits: Any = tuple((axis, None) for axis in split.axes)  # among no processes: JAX's collectives join them
+        shard = Shard(split.whole(param.shape), (), splits)
+    return Leaf(TensorType(_layout(param), signature, layouts, name, shard=shard), given, split)
 
 
 def _layout(array: Any) -> Layout:
-    return Layout(array.shape, dense_strides(array.shape), array.dtype.name, jax.default_backend())
+    return row_major(array.shape, array.dtype.name, jax.default_backend())
 
 
 def _rows_signature(label: str, shape: tuple[int, ...], rows: Rows) -> RowsSignature:
@@ -95,4 +100,4 @@ def _rows_signature(label: str, shape: tuple[int, ...], rows: Rows) -> RowsSigna
         )
     if not isinstance(rows.indices, jax.core.Tracer):
         check_ids(np.asarray(rows.indices), shape[0], label)
-    return RowsSignature(0, ids.dtype, values.dtype, values.device)
+    return RowsSignature(rows.indices.size, ids.dtype, values.dtype, values.device)

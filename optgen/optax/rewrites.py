@@ -55,7 +55,10 @@ def with_state_dtypes(program: Program, dtypes: Mapping[str, str]) -> Program:
     """Stores the named states in these dtypes, rounded to nearest as optax does."""
     changed = {o: replace(o, dtype=dtypes[o.name]) for o in program.states if o.name in dtypes}
     program = program.substituted({load(old): load(new) for old, new in changed.items()})
-    return replace(program, stores={changed.get(operand, operand): x for operand, x in program.stores.items()})
+    prelude = program.prelude and with_state_dtypes(program.prelude, dtypes)
+    return replace(
+        program, prelude=prelude, stores={changed.get(operand, operand): x for operand, x in program.stores.items()}
+    )
 
 
 def with_delta(program: Program, dtype: str) -> Program:

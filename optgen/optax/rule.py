@@ -16,8 +16,8 @@ from optgen.ir.noise import SEED
 from optgen.language.settings import all_settings, check_value, configuration_of, known_hypers
 from optgen.language.spec import Setting, Spec
 from optgen.lowering.defaults import resolve_settings
-from optgen.optax.plan import Kind
-from optgen.plan.settings import check_runtime_settings, seed_word
+from optgen.optax.tree_step import LeafSettings
+from optgen.plan.settings import Settings, check_runtime_settings, seed_word
 from optgen.runtime.patterns import warn_of_unmatched_patterns
 
 
@@ -73,33 +73,33 @@ class Rule:
             numbers[name] = _sampled(setting, check_value(setting, value), count)
         return numbers | {SEED.name: self._seed}
 
-    def kinds(
+    def leaf_settings(
         self, params: Any, numbers: Mapping[str, Any], inputs: Collection[str], has_params: bool = True
-    ) -> list[Kind]:
+    ) -> list[LeafSettings]:
         """One for each leaf, in a step that is given these inputs. Without params, a zero decay counts as none."""
         length = len(jax.tree.leaves(params))
         if not length:
             return []
         choices = list(zip(*(mask.leaves(params) for mask in self._masks), strict=True)) or [()] * length
-        kinds = {choice: self._kind(numbers, inputs, choice, has_params) for choice in set(choices)}
-        return [kinds[choice] for choice in choices]
+        leaf_settings = {choice: self._leaf_settings(numbers, inputs, choice, has_params) for choice in set(choices)}
+        return [leaf_settings[choice] for choice in choices]
 
-    def every_kind(self, numbers: Mapping[str, Any], inputs: Collection[str]) -> list[Kind]:
+    def every_leaf_settings(self, numbers: Mapping[str, Any], inputs: Collection[str]) -> list[LeafSettings]:
         choices = itertools.product((True, False), repeat=len(self._masks))
-        return [self._kind(numbers, inputs, choice, True) for choice in choices]
+        return [self._leaf_settings(numbers, inputs, choice, True) for choice in choices]
 
-    def _kind(
+    def _leaf_settings(
         self, numbers: Mapping[str, Any], inputs: Collection[str], chosen: Iterable[bool], has_params: bool
-    ) -> Kind:
+    ) -> LeafSettings:
         """For a leaf that each mask has chosen or not."""
         masked = {
             k: x for mask, keep in zip(self._masks, chosen, strict=True) if not keep for k, x in mask.otherwise.items()
         }
-        variant = configuration_of(self.spec, {**self._values, **numbers, **masked}, inputs)
+        configuration = configuration_of(self.spec, {**self._values, **numbers, **masked}, inputs)
         known = known_hypers(self.spec, self._values | masked)
         off = {*masked, *["weight_decay"] * self._lacks_decay}
         absent = frozenset(h for h, value in known.items() if value == 0 and (h.name in off or not has_params))
-        return Kind(variant, self._runtime, tuple(known.items()), absent, self._dtypes)
+        return LeafSettings(Settings(configuration, self._runtime, tuple(known.items())), absent, self._dtypes)
 
 
 def _sampled(setting: Setting, value: Any, count: Any) -> Any:

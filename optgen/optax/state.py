@@ -15,10 +15,10 @@ from optgen.ir.node import Level, Operand
 from optgen.ir.program import STEP
 from optgen.language.diagnostics import SpecError
 from optgen.optax.leaves import describe, flatten
-from optgen.optax.plan import Plan, is_shared, make_plan, possible_programs
 from optgen.optax.rule import Rule
 from optgen.optax.shards import Split, splits_of, varying_axes
-from optgen.plan.placeholders import first_fill, flag_names
+from optgen.optax.tree_step import TreeStep, is_shared, own_buffers, possible_programs, tree_step
+from optgen.plan.placeholders import first_fill
 from optgen.runtime.libraries.jax import LIBRARY
 
 _ADVICE = (
@@ -50,44 +50,43 @@ def initial_state(rule: Rule, tree: Any) -> State:
     numbers = rule.numbers(count, {})
     # A state that only some steps reach must be there from the start, so plan with every input and with none.
     for inputs in (frozenset(rule.inputs), frozenset[str]()):
-        for kind in rule.every_kind(numbers, inputs):
-            for program in possible_programs(rule.spec, kind, inputs):
+        for given in rule.every_leaf_settings(numbers, inputs):
+            for program in possible_programs(rule.spec, given.settings):
                 operands += program.states
                 reports.update(program.reports)
-        kinds = rule.kinds(tree, numbers, inputs)
-        leaves = tuple(map(describe, names, kinds, params, params, [{}] * len(params), splits))
+        leaf_settings = rule.leaf_settings(tree, numbers, inputs)
+        leaves = tuple(map(describe, names, leaf_settings, params, params, [{}] * len(params), splits))
         try:
-            plan = make_plan(rule.spec, leaves, "step")
+            plan = tree_step(rule.spec, leaves, "step")
         except SpecError:
             if inputs:
                 raise
             continue  # the rule insists on an input
-        operands += _shared_states(plan)
-        reports.update(plan.unit.reports if plan.unit else ())
-        for member in plan.members:
-            for operand, shape in member.own:
-                operands.append(operand)
-                wanted.setdefault((operand.name, member.index), (operand, shape))
+        for member in plan.step.members:
+            operands += member.program.states
+            reports.update(member.program.reports)
+            for operand, layout, _ in own_buffers(member.binding):
+                wanted.setdefault((operand.name, member.position), (operand, layout.shape))
     distinct = dict.fromkeys(operands)
-    flags, fills = flag_names(distinct), {operand: first_fill(operand, distinct) for operand in distinct}
+    fills = {operand: first_fill(operand, distinct) for operand in distinct}
     arrays = {
         (name, index): _full(params[index], shape, operand.dtype, fills[operand], splits[index])
         for (name, index), (operand, shape) in wanted.items()
     }
     tensors = {
         name: structure.unflatten([arrays.get((name, index), optax.MaskedNode()) for index in range(len(params))])
-        for name in sorted({operand.name for operand in distinct if not is_shared(operand, flags)})
+        for name in sorted({operand.name for operand in distinct if not is_shared(operand)})
     }
-    shared = {operand.name: operand for operand in distinct if is_shared(operand, flags)}
+    shared = {operand.name: operand for operand in distinct if is_shared(operand)}
     model = {name: _full(like, (), "int32" if name == STEP.name else o.dtype, fills[o]) for name, o in shared.items()}
     return State(count, tensors, model, {name: _full(like, (), "float64", 0) for name in sorted(reports)})
 
 
-def check_state(plan: Plan, names: Sequence[str], states: Sequence[dict[str, Any]], model: dict[str, Any]) -> None:
+def check_state(plan: TreeStep, names: Sequence[str], states: Sequence[dict[str, Any]], model: dict[str, Any]) -> None:
     """Raises unless the state fits the plan. A scalar that the user set to a plain or whole number becomes a float."""
-    for member in plan.members:
-        state, name = states[member.index], names[member.index]
-        for operand, shape in member.own:
+    for index, _, binding in plan.step.members:
+        state, name = states[index], names[index]
+        for operand, (shape, *_), _ in own_buffers(binding):
             if operand.level == Level.TENSOR:
                 state[operand.name] = _scalar(state.get(operand.name), f"`{operand.name}` of {name!r}")
                 continue
@@ -96,12 +95,14 @@ def check_state(plan: Plan, names: Sequence[str], states: Sequence[dict[str, Any
                 wanted = f"a {operand.dtype} array of shape {shape}"
                 raise ArrayError(f"the state `{operand.name}` of {name!r} should be {wanted}: {_ADVICE}")
             scales: Any = state.get(operand.name + SCALE_SUFFIX)
-            if hasattr(scales, "shape") and not any(o.name == operand.name + SCALE_SUFFIX for o, _ in member.own):
+            if hasattr(scales, "shape") and not any(
+                o.of == operand.name and o.kind == "scale" for o in binding.program.tensor_states
+            ):
                 raise ArrayError(
                     f"the state `{operand.name}` of {name!r} has scales, so it holds 8-bit codes that were cast to "
                     f"{operand.dtype}: restore it in its saved dtype, and give it to tx.convert_state(state, params)"
                 )
-    for operand in _shared_states(plan):
+    for operand in plan.shared_states:
         if operand.name != STEP.name:
             model[operand.name] = _scalar(model.get(operand.name), f"`{operand.name}`")
     model[STEP.name] = as_count(model.get(STEP.name), STEP.name)
@@ -121,10 +122,6 @@ def _scalar(value: Any, label: str) -> Any:
     """As wide as JAX's x64 setting allows. The step would store its new value in the dtype of an integer, too."""
     _check_one_number(value, label)
     return value if hasattr(value, "dtype") and value.dtype in _SCALAR_DTYPES else jnp.asarray(value, float)
-
-
-def _shared_states(plan: Plan) -> list[Operand]:
-    return [*{operand: None for member in plan.members for operand in member.shared}, *plan.model_states]
 
 
 def _full(like: Any, shape: tuple[int, ...], dtype: str, fill: float, split: Split | None = None) -> Any:

@@ -13,10 +13,10 @@ from optgen.optax.callers import is_called_through
 from optgen.optax.conversion import converted
 from optgen.optax.execute import Given, Held, check_donatable, evaluation, fused_step, pure_step
 from optgen.optax.leaves import as_array, as_gradient, by_leaf, describe, flatten, has_rows, leaves_like, without_absent
-from optgen.optax.plan import Plan, Purpose, make_plan
 from optgen.optax.rule import Rule
 from optgen.optax.shards import splits_of
 from optgen.optax.state import State, as_count, check_state, initial_state
+from optgen.optax.tree_step import Purpose, TreeStep, tree_step
 
 
 class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -93,7 +93,7 @@ def _prepare(
     tree: Any,
     extra: Mapping[str, Any],
     has_params: bool = True,
-) -> tuple[Any, Plan, Held, Given]:
+) -> tuple[Any, TreeStep, Held, Given]:
     """The params' structure, the plan, and the arrays in flat lists. Raises if anything does not fit."""
     _check_is_state(state)
     names, params, structure = flatten(tree)
@@ -108,9 +108,11 @@ def _prepare(
         )
     ]
     # A rule may insist on its inputs, though `evaluate` never reads them.
-    kinds = rule.kinds(tree, numbers, input_names(rule.spec) if purpose == "evaluate" else given, has_params)
+    leaf_settings = rule.leaf_settings(
+        tree, numbers, input_names(rule.spec) if purpose == "evaluate" else given, has_params
+    )
     splits = splits_of(rule.partition_specs, tree, params, grads)
-    plan = make_plan(rule.spec, tuple(map(describe, names, kinds, params, grads, inputs, splits)), purpose)
+    plan = tree_step(rule.spec, tuple(map(describe, names, leaf_settings, params, grads, inputs, splits)), purpose)
     held = Held(params, by_leaf(structure, state.tensors), dict(state.model), dict(state.reports), count)
     check_state(plan, names, held.states, held.model)
     return structure, plan, held, Given(grads, inputs, numbers)

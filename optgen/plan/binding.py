@@ -1,25 +1,37 @@
-"""Decides how one tensor is stepped: its program, the order of its elements, and its share of a view."""
+"""Decides how one tensor is stepped: its program, its buffers, the order of its elements, and its share of a view."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from optgen.dtypes import itemsize
 from optgen.errors import ArrayError
 from optgen.ir.evaluate import Known
-from optgen.ir.node import BATCH_AXIS, Operand
-from optgen.ir.program import Access, axis_bit, operand_shape
-from optgen.language.settings import Configuration
-from optgen.language.spec import Spec
+from optgen.ir.node import BATCH_AXIS, Level, Operand
+from optgen.ir.program import Access, Program, axis_bit, operand_shape
 from optgen.lowering.lazy import EXCEPT_EMA, averaging_every_row, sparse_access
 from optgen.lowering.lower import Lowered
-from optgen.lowering.variants import select_variant
 from optgen.plan.settings import RuntimeSettings
-from optgen.plan.specialize import FLOATS, Specialized, Storage, has_blocks, specialize, working_dtype
-from optgen.plan.tensors import HOST, Layout, RowsSignature, Shard
+from optgen.plan.specialize import FLOATS, Specialized, Storage, has_blocks, specialize
+from optgen.plan.tensors import HOST, Layout, RowsSignature, Shard, TensorType, dense_strides
 
 MAX_TABLE_ROWS = 2**32 - 1
+
+
+class Buffer(NamedTuple):
+    """A state of one tensor, as a host has to allocate it."""
+
+    operand: Operand
+    layout: Layout
+    order: tuple[int, ...]  # its axes from the slowest to the fastest, or none for row-major
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.layout.shape) * itemsize(self.layout.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +40,7 @@ class Binding:
 
     lowered: Lowered
     specialized: Specialized
+    program: Program  # the specialized one that this step runs
     known: Known  # of the whole tensor
     param: Layout
     grad: Layout | RowsSignature
@@ -35,6 +48,7 @@ class Binding:
     viewed: tuple[int, ...]  # this process's part of the tensor, in the rule's view
     order: tuple[int, ...]  # the axes from the slowest to the fastest; element-level state is laid out so
     shard: Shard | None
+    whole: tuple[int, ...]  # all of the tensor, in the rule's view
 
     def shape_of(self, operand: Operand) -> tuple[int, ...]:
         return operand_shape(operand, self.param.shape, self.viewed)
@@ -43,35 +57,50 @@ class Binding:
         return axis_bit(axis, len(self.viewed))
 
     @functools.cached_property
+    def buffers(self) -> list[Buffer]:
+        buffers = []
+        for operand in self.program.tensor_states:
+            shape = self.shape_of(operand)
+            order = self.order if operand.level == Level.ELEMENT and operand.block == 1 else ()
+            layout = Layout(shape, dense_strides(shape, order), operand.dtype, self.param.device)
+            buffers.append(Buffer(operand, layout, order))
+        return buffers
+
+    @property
     def has_unit_matrices(self) -> bool:
         """Whether it is a stack of 1 x 1 matrices, for a rule to which that matters."""
-        program = self.lowered.program
-        is_unit = program.is_tiled and self.known.viewed(program)[2:] and self.known.viewed(program)[-2:] == (1, 1)
-        return bool(is_unit) and not self.sharded_axes & ~BATCH_AXIS
+        is_unit = self.lowered.program.is_tiled and len(self.whole) > 2 and self.whole[-2:] == (1, 1)
+        return is_unit and not self.sharded_axes & ~BATCH_AXIS
 
     @functools.cached_property
     def sharded_axes(self) -> int:
         return sum({self.axis_bit(axis) for axis, _ in self.shard.splits}) if self.shard else 0
 
+    def walked_shape(self, program: Program) -> tuple[int, ...]:
+        """The tensor as the kernels go through it. A sparse one is a matrix, with a row for each id if it is lazy."""
+        if program.access is Access.DENSE:
+            return self.viewed
+        assert isinstance(self.grad, RowsSignature)
+        return self.grad.capacity if program.access.is_lazy else self.param.shape[0], math.prod(self.param.shape[1:])
 
-def bind(
-    spec: Spec,
-    variant: Configuration,
-    runtime: RuntimeSettings,
-    known: Known,
-    param: Layout,
-    grad: Layout | RowsSignature,
-    inputs: Mapping[str, Layout],
-    shard: Shard | None = None,
-    label: str = "the parameter",
-) -> Binding:
-    """`variant` has the group's settings, and the inputs that have no layout. Raises if an array does not fit."""
-    if param.dtype not in FLOATS:
-        raise ArrayError(f"{label} is {param.dtype}; parameters must be {', '.join(FLOATS[:-1])} or {FLOATS[-1]}")
-    variant = Configuration(variant.options, variant.hypers, variant.inputs | set(inputs), working_dtype(param.dtype))
-    lowered = select_variant(spec, variant, known)
+
+class Member(NamedTuple):
+    """A tensor in a step."""
+
+    position: int  # among the tensors that were planned for
+    tensor: TensorType
+    binding: Binding
+
+    @property
+    def program(self) -> Program:
+        return self.binding.program
+
+
+def bind(lowered: Lowered, runtime: RuntimeSettings, known: Known, tensor: TensorType) -> Binding:
+    """Raises if one of the tensor's arrays does not fit the rule."""
+    param, grad, inputs, shard, label = tensor.param, tensor.grad, dict(tensor.inputs), tensor.shard, tensor.label
     program = lowered.program
-    whole = known.viewed(program)
+    whole = known.shape if tensor.is_generic else known.viewed(program)
     viewed = _local_view(whole, known.shape, param.shape, shard, label)
     guarded, access = lowered, Access.DENSE
     if isinstance(grad, RowsSignature):
@@ -100,7 +129,8 @@ def bind(
     order = tuple(range(len(param.shape)))
     if access is Access.DENSE and not (program.is_tiled or storage.has_blocks or program.has_products):
         order = param.order
-    return Binding(guarded, specialize(lowered, storage, access), known, param, grad, inputs, viewed, order, shard)
+    specialized = specialize(lowered, storage, access)
+    return Binding(guarded, specialized, specialized.program, known, param, grad, inputs, viewed, order, shard, whole)
 
 
 def _check_array(what: str, given: Layout | RowsSignature, shape: tuple[int, ...], device: str) -> None:

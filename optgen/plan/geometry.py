@@ -21,6 +21,7 @@ CPU_WIDTH = 256
 CPU_CHUNK = 16384
 CPU_TILE_COLUMNS = 16384  # whole rows where it can be, since memory is read fastest in order
 CPU_FOLD_ITEMS = 2048
+SELDOM_BLOCKS = 256  # for each tensor, in a pass that has a condition
 FAN = 16  # partial sums of repeated ids that one round of merging joins; a block of THREADS makes two rounds
 SORT_TILE = 2048  # ids that one CUDA block ranks
 MERGE_COLUMNS = 128  # that one CUDA block merges

@@ -7,43 +7,44 @@ and any other is kept. A state of all zeros with a flag of zero, which is what `
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from optgen.ir.codecs import SCALE_SUFFIX, Blocks
+from optgen.ir.codecs import Blocks
 from optgen.ir.node import Node, Operand, apply, load
 from optgen.ir.ops import Type
-from optgen.ir.program import FLAG_SUFFIX, Program, companions
+from optgen.ir.program import Program
 from optgen.plan.specialize import Specialized
 
 PLACEHOLDER = 2.0**-100  # nobody fills a state with it, and every format but float16 holds it exactly
 
 
-def flag_names(states: Collection[Operand]) -> set[str]:
-    return companions([state.name for state in states], FLAG_SUFFIX)
+def flags_of(states: Iterable[Operand]) -> dict[str, str]:
+    """The name of each flag, by that of its state."""
+    return {state.of: state.name for state in states if state.kind == "flag"}
 
 
 def first_fill(operand: Operand, states: Collection[Operand]) -> float:
     """What `init` fills the operand with. `states` are all that the rule has."""
-    flags = flag_names(states)
-    name = operand.name.removesuffix(SCALE_SUFFIX if operand.block > 1 else FLAG_SUFFIX * (operand.name in flags))
-    if name + FLAG_SUFFIX not in flags or any((state.name, state.dtype) == (name, "float16") for state in states):
+    name = operand.of or operand.name
+    if name not in flags_of(states) or any((state.name, state.dtype) == (name, "float16") for state in states):
         return operand.fill
     if operand.type is Type.BITS:
         codes, scales = Blocks(replace(operand, fill=PLACEHOLDER), operand.dtype).operands
-        return scales.fill if operand.block > 1 else codes.fill
+        return scales.fill if operand.kind == "scale" else codes.fill
     return PLACEHOLDER
 
 
+@functools.lru_cache(maxsize=512)
 def keeping_edits(program: Program, specialized: Specialized) -> Program:
     """One of the specialized programs, with each test of a flag replaced by that of the placeholder."""
     states = specialized.program.states
     values = {o.name: load(o) for o in states} | {o.name: codec.decode() for o, codec in specialized.codecs.items()}
 
     def has_value(flag: Node) -> Node:
-        value = values[flag.attribute.name.removesuffix(FLAG_SUFFIX)]
+        value = values[flag.attribute.of]
         return apply("or", apply("le", 1, flag), apply("ne", value, flag))
 
-    names = flag_names(states)
-    flags = [load(state) for state in program.states if state.name in names]
+    flags = [load(state) for state in program.states if state.kind == "flag"]
     return program.substituted({apply("ne", flag, 0): has_value(flag) for flag in flags})

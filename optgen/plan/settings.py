@@ -1,12 +1,15 @@
-"""The settings that every rule takes without declaring them: how its arrays are stored, and how it is run."""
+"""The settings that a plan depends on: the spec's own, and those that every rule takes for how it is stored and run."""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from optgen.errors import SettingError
+from optgen.ir.node import Hyper
+from optgen.language.settings import Configuration, configuration_of, known_hypers
+from optgen.language.spec import Spec
 from optgen.lowering.lazy import EXCEPT_EMA
 
 
@@ -19,6 +22,20 @@ class RuntimeSettings(NamedTuple):
     matmul_dtype: str | None = None
     lazy: bool | str | None = None  # None is lazy where that changes no result
     use_gradient_accumulation: bool = True
+
+
+class Settings(NamedTuple):
+    """One group's."""
+
+    configuration: Configuration  # with the inputs that have no layout
+    runtime: RuntimeSettings
+    known: tuple[tuple[Hyper, float], ...]  # the hypers that are plain numbers, which may pick a variant
+
+
+def settings_of(spec: Spec, values: Mapping[str, Any], inputs: Iterable[str] = ()) -> Settings:
+    """From resolved settings, for a step that is given these inputs."""
+    known = tuple(known_hypers(spec, values).items())
+    return Settings(configuration_of(spec, values, inputs), check_runtime_settings(values), known)
 
 
 _CHOICES = {

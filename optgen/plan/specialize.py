@@ -1,14 +1,4 @@
-"""The pipeline from a lowered rule to what the backends emit.
-
-parse, check   language.resolve   text -> Spec
-lower          lowering.lower     Spec, settings -> Lowered
-specialize     here               Lowered, Storage, Access -> Specialized: the IR of the NumPy reference
-optimize       here               Program -> Program
-localize       here               Program -> Program, for the CPU and CUDA backends
-link           ir.link            Programs -> Unit
-schedule       ir.schedule        Unit -> Schedule: the passes of the CPU and CUDA backends
-emit           backends           Unit or Schedule -> source text
-"""
+"""Gives a lowered rule its storage formats, and the rows that it runs on. The result is the NumPy reference's IR."""
 
 from __future__ import annotations
 
@@ -21,7 +11,7 @@ from optgen.ir.codecs import Blocks, Codec, MasterWeights
 from optgen.ir.collapse import collapse
 from optgen.ir.formats import Format, choose_formats
 from optgen.ir.narrow import narrow
-from optgen.ir.node import Operand
+from optgen.ir.node import TRUE, Operand, apply, load
 from optgen.ir.ops import BLOCK
 from optgen.ir.products import split_products
 from optgen.ir.program import Access, Program
@@ -58,8 +48,6 @@ def has_blocks(program: Program, shape: tuple[int, ...], viewed: tuple[int, ...]
 @dataclass(frozen=True, eq=False)
 class Specialized:
     program: Program
-    # For lazy access: a dense program that gives every row its INIT. It runs before each step until one applies.
-    initialization: Program | None
     evaluation: Program | None
     codecs: Mapping[Operand, Codec]  # by the operands of the lowered program
     formats: Mapping[Operand, Format]
@@ -88,24 +76,22 @@ def specialize(lowered: Lowered, storage: Storage, access: Access = Access.DENSE
         return replace(narrow(program, codecs, stochastic), matmul_dtype=storage.matmul or dtype)
 
     program, firsts = split_lazy(lowered, access) if access.is_lazy else (lowered.program, None)
-    initialization = None
+    prelude = None
     if firsts is not None:
         # Narrowed beside the step's other stores, each state is rounded with the noise that a dense step gives it.
         whole = stored(replace(firsts, stores={**program.stores, **firsts.stores}), stochastic=True)
         arrays = (operand for state in firsts.stores for operand in codecs.get(state, Codec(state, dtype)).operands)
-        initialization = replace(whole, stores={operand: whole.stores[operand] for operand in arrays})
+        flags = (flag for flag in program.stores if flag.kind == "flag" and flag.of in {s.name for s in firsts.stores})
+        waiting = functools.reduce(functools.partial(apply, "or"), (apply("lt", load(flag), 1) for flag in flags))
+        stores = {operand: whole.stores[operand] for operand in arrays}
+        prelude = replace(whole, stores=stores, when=TRUE if lowered.every_row else waiting, is_prelude=True)
     evaluation = None
     if lowered.evaluation is not None:
         evaluation = stored(lowered.evaluation, stochastic=False)
         # The rest of a master weight belongs to the training weight, which comes back.
         evaluation = replace(evaluation, stores={o: v for o, v in evaluation.stores.items() if o.role == "param"})
-    return Specialized(
-        replace(stored(program, stochastic=True), access=access),
-        initialization,
-        evaluation,
-        codecs,
-        formats,
-    )
+    program = replace(stored(program, stochastic=True), access=access, prelude=prelude)
+    return Specialized(program, evaluation, codecs, formats)
 
 
 def _capacity(format: Format) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 HOST = "cpu"
+GPU = "cuda:0"
+_TYPICAL_SHAPE = (4096, 4096)
 
 
 class Layout(NamedTuple):
@@ -56,3 +58,45 @@ class Shard:
     shape: tuple[int, ...]
     offset: tuple[int, ...]
     splits: tuple[tuple[int, Ranks], ...]  # each split axis, and among whom
+
+
+class TensorType(NamedTuple):
+    """One parameter, with the arrays that a step is given for it."""
+
+    param: Layout
+    grad: Layout | RowsSignature
+    inputs: tuple[tuple[str, Layout], ...] = ()  # those finer than the model, by name
+    name: str | None = None
+    index: int = 0  # type: ignore[assignment]  # its place among the optimizer's tensors, which keys its noise
+    group: int = 0
+    shard: Shard | None = None
+    is_generic: bool = False  # It stands for tensors of every shape and name, and has the shape of a typical one.
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name, self.index)
+
+    @property
+    def likeness(self) -> Hashable:
+        return self.param, self.grad, self.inputs, self.group, self.shard, self.is_generic
+
+
+def label_of(name: str | None, index: int) -> str:
+    return f"parameter {repr(name) if name else index}"
+
+
+def row_major(shape: tuple[int, ...], dtype: str, device: str = HOST) -> Layout:
+    return Layout(shape, dense_strides(shape), dtype, device)
+
+
+def typical_tensor(
+    dtype: str,
+    shape: tuple[int, ...] | None = None,
+    name: str | None = None,
+    device: str = HOST,
+    is_sparse: bool = False,
+) -> TensorType:
+    """A row-major one with a gradient of its own dtype. Without a shape it is generic."""
+    param = row_major(_TYPICAL_SHAPE if shape is None else shape, dtype, device)
+    grad = RowsSignature(_TYPICAL_SHAPE[0], "int64", dtype, device) if is_sparse else param
+    return TensorType(param, grad, name=name, is_generic=shape is None)

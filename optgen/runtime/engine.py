@@ -101,12 +101,13 @@ class Engine:
             per_tensor = {name: self._separated(plan, name, given) for name, given in per_tensor.items()}
             plan = self._preparer.plan(self._groups, arrays, per_tensor, numbers, is_captured)
         shared = plan.shared.numbers(self._groups, numbers)
-        call = Call(arrays, per_tensor, self._groups, shared, plan.memory, stream, is_captured)
-        if is_captured:
-            self._keep_for_replay(plan, call, [*grads, *(x for name in per_tensor for x in inputs[name])])
-        elif plan.unstarted:
+        if plan.unstarted and not is_captured:
             for start in self._reached(plan, arrays):
                 unstarted.settle(self.library, start, self._groups)
+            plan.unstarted = [start for start in plan.unstarted if start.name in start.owner.unstarted]
+        call = Call(arrays, per_tensor, self._groups, shared, plan.memory, stream, is_captured, not plan.unstarted)
+        if is_captured:
+            self._keep_for_replay(plan, call, [*grads, *(x for name in per_tensor for x in inputs[name])])
         return functools.partial(self._apply, plan, call)
 
     def forget(self) -> None:
@@ -116,19 +117,20 @@ class Engine:
     def allocate(self, groups: Settings, positions: Sequence[int] | None = None, calls: int = 0) -> None:
         """Checks the settings against these tensors (all by default) and completes their state, compiling nothing."""
         self._refresh(groups, calls)
-        self.parameters.complete_state(self.parameters.members_like_params(self._groups, positions))
+        self.parameters.complete_state(self.parameters.plan_like_params(self._groups, positions))
 
     def settle(self, groups: Settings, calls: int, shown: Collection[str] = (), others: Collection[int] = ()) -> None:
         """Makes the flags say which states have a value, as a checkpoint needs. No array is moved or converted.
 
-        The unstarted states that are to be `shown` get their first value as a placeholder. `on_members` also hears
+        The unstarted states that are to be `shown` get their first value as a placeholder. `on_plan` also hears
         of the tensors at the `others` positions.
         """
         positions = [i for i, t in enumerate(self.tensors) if t.unstarted or (t.state and self.model.unstarted)]
         if not (positions := sorted({*positions, *others})):
             return
         self._refresh(groups, calls)
-        for start in unstarted.starts_of(self.parameters.members_like_params(self._groups, positions), self.model):
+        step = self.parameters.plan_like_params(self._groups, positions)
+        for start in unstarted.starts_of(step, self.tensors, self.model):
             unstarted.settle(self.library, start, self._groups)
             if start.name in shown:
                 unstarted.show_first_value(self.library, start, self._groups)
@@ -173,26 +175,22 @@ class Engine:
         if any(tensor.is_evaluating for tensor in self.tensors):
             return
         self._refresh(groups, calls)
-        members = self.parameters.members_like_params(
-            self._groups, [i for i, tensor in enumerate(self.tensors) if tensor.state]
-        )
-        evaluated = [replace(m, program=e) for m in members if (e := m.binding.specialized.evaluation) is not None]
-        if not evaluated:
+        step = self.parameters.plan_like_params(self._groups, [i for i, each in enumerate(self.tensors) if each.state])
+        if not (evaluation := step.evaluation).members:
             return
-        memory = self.parameters.complete_state(members)
-        for start in unstarted.starts_of(members, self.model):
+        memory = self.parameters.complete_state(step)
+        for start in unstarted.starts_of(step, self.tensors, self.model):
             unstarted.settle(self.library, start, self._groups)
-        runner = self.parameters.backend.prepare(evaluated, self.model.state)
-        params: list[Any] = [None] * len(self.tensors)
-        for member in evaluated:
-            params[member.position] = member.tensor.param
+        runner = self.parameters.backend.prepare(evaluation)
+        swapped = {member.position: self.tensors[member.position] for member in evaluation.members}
+        params = [tensor.param if position in swapped else None for position, tensor in enumerate(self.tensors)]
         arrays = inspect(self.library, self.tensors, params, "gradient")
-        call = Call(arrays, {}, self._groups, SharedHypers(evaluated).numbers(self._groups, {}), memory)
-        backups = [self.library.copy(member.tensor.param) for member in evaluated]
+        call = Call(arrays, {}, self._groups, SharedHypers(evaluation.members).numbers(self._groups, {}), memory)
+        backups = [self.library.copy(tensor.param) for tensor in swapped.values()]
         with Uninterrupted():
             self._has_swapped = True
-            for member, backup in zip(evaluated, backups, strict=True):
-                member.tensor.state[TRAINING_WEIGHTS] = member.tensor.backup = backup
+            for tensor, backup in zip(swapped.values(), backups, strict=True):
+                tensor.state[TRAINING_WEIGHTS] = tensor.backup = backup
             runner(call)
             self.library.mark_written(memory.held_params())
 
@@ -211,17 +209,13 @@ class Engine:
             self._has_swapped = False
 
     def _apply(self, plan: PreparedStep, call: Call) -> Outcome:
-        if plan.first_values is not None:
-            plan.first_values(call)
         outcome = plan.runner(call)
         self.library.mark_written(plan.stepped_params(call.grads))
         if call.is_captured and not self.library.has_graph_memory:
             self._replayed[id(outcome)] = outcome
-        if plan.unstarted:
-            if outcome.updated is True and not call.is_captured:
-                for owner, name, _ in filter(unstarted.is_sure_to_start, self._reached(plan, call.grads)):
-                    owner.unstarted.pop(name, None)
-            plan.unstarted = [start for start in plan.unstarted if start.name in start.owner.unstarted]
+        if plan.unstarted and outcome.updated is True and not call.is_captured:
+            for start in filter(unstarted.is_sure_to_start, self._reached(plan, call.grads)):
+                start.owner.unstarted.pop(start.name, None)
         return outcome
 
     def _reached(self, plan: PreparedStep, grads: Arrays) -> list[unstarted.Start]:
@@ -231,7 +225,7 @@ class Engine:
 
     def _keep_for_replay(self, plan: PreparedStep, call: Call, given: Sequence[Any]) -> None:
         """The caller's own arrays are the caller's to keep, as for any other kernel in a graph."""
-        kept = [plan.runner, plan.first_values]
+        kept: list[object] = [plan.runner]
         if not self.library.has_graph_memory:
             theirs = set(map(id, _parts(given)))
             used = _parts(item for arrays in (call.grads, *call.inputs.values()) for item in arrays.items)

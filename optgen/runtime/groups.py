@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from optgen.language.settings import (
 )
 from optgen.language.spec import Interval, Setting, Spec
 from optgen.lowering.defaults import read_by_runtime_defaults, with_runtime_defaults
-from optgen.plan.settings import RuntimeSettings, check_runtime_settings, seed_word
+from optgen.plan.settings import RuntimeSettings, Settings, check_runtime_settings, seed_word
 
 Sample = Callable[[Setting, Any], Any]  # gives a hyper's value for this step: schedules called, host arrays read
 
@@ -36,6 +37,10 @@ class Group:
         self.known: dict[Hyper, float] = {}  # those that were given as floats
         self.version = 0  # counts changes
         self.kind: tuple[Configuration, RuntimeSettings]  # all that picks a program, guards aside
+
+    def settings(self, inputs: frozenset[str]) -> Settings:
+        configuration, runtime = self.kind
+        return Settings(replace(configuration, inputs=inputs), runtime, tuple(self.known.items()))
 
 
 class Groups(list[Group]):

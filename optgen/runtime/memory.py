@@ -23,14 +23,15 @@ class Memory:
     """Fetches them from their owners, so that a torch tensor which the user offloads or drops is freed at once."""
 
     def __init__(
-        self, library: Library, tensors: Sequence[Tensor], model: Owner, names: Names, layouts: list[Layout]
+        self, library: Library, tensors: Mapping[int, Tensor], model: Owner, names: Names, layouts: list[Layout]
     ) -> None:
-        """The step writes the params of these tensors, and the states with these names, which have these layouts."""
-        self._library, self._tensors, self.model, self._names = library, tensors, model, names
-        self._param_indices = {tensor: index for index, tensor in enumerate(tensors)}
+        """The step writes the params of the tensors at these positions, and the states with these names and layouts."""
+        self._library, self.tensors, self.model, self._names = library, tensors, model, names
+        self._tensors = list(tensors.values())
+        self._param_indices = {tensor: index for index, tensor in enumerate(self._tensors)}
         starts = itertools.accumulate(map(len, names.values()), initial=len(tensors))
         self._state_starts = dict(zip(names, starts, strict=False))
-        self._param_fields = [tensor.PARAM_FIELD for tensor in tensors]
+        self._param_fields = [tensor.PARAM_FIELD for tensor in self._tensors]
         held = {owner: _unflagged(each) if owner.HIDES_FLAGS else each for owner, each in names.items()}
         self._owners = [owner for owner, each in held.items() if each]
         self._state_fields = [owner.STATE_FIELD for owner in self._owners]

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from optgen.errors import ArrayError, UsageError
-from optgen.ir.evaluate import Known
-from optgen.ir.link import link
-from optgen.ir.node import Node, find
-from optgen.ir.program import FLAG_SUFFIX, companions
+from optgen.ir.node import Operand
 from optgen.language.settings import input_names
 from optgen.language.spec import Spec
-from optgen.plan.binding import Binding, bind
-from optgen.plan.tensors import Layout
+from optgen.plan.binding import Binding
+from optgen.plan.driver import plan
+from optgen.plan.step import Step
+from optgen.plan.tensors import Layout, TensorType
 from optgen.runtime.groups import Groups
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Library, refuse_freed
 from optgen.runtime.memory import Memory, layouts_of, refuse_overlap, states_of
 from optgen.runtime.overlap import Occupied, overlaps_itself, reaches_of
-from optgen.runtime.runner import Member, create_backend
-from optgen.runtime.state import is_complete, model_state, state_layouts, tensor_state
+from optgen.runtime.runner import create_backend
+from optgen.runtime.state import is_complete, model_state, tensor_state
 from optgen.runtime.tensor import Owner, Tensor
 from optgen.runtime.unstarted import BLANK
 
@@ -31,7 +28,7 @@ class Parameters:
     def __init__(self, spec: Spec, tensors: Sequence[Tensor], model: Owner, backend: str | None) -> None:
         self.spec, self.tensors, self.model, self.backend_name = spec, tensors, model, backend
         self.library = _common_library(tensors)
-        self.on_members: Callable[[Sequence[Member]], None] | None = None  # may refuse them, before any change
+        self.on_plan: Callable[[Step], None] | None = None  # may refuse it, before any change
         self._layouts()
         self._device: str | None = None
         self.follow_device()
@@ -51,65 +48,55 @@ class Parameters:
         if any(tensor.is_evaluating for tensor in self.tensors):
             raise UsageError("the evaluation weights are swapped in: call train() before step()")
 
-    def members_like_params(self, groups: Groups, positions: Sequence[int] | None = None) -> list[Member]:
+    def plan_like_params(self, groups: Groups, positions: Sequence[int] | None = None) -> Step:
+        """For gradients that are like their params, and all of the rule's inputs, since it may insist on them."""
         chosen = range(len(self.tensors)) if positions is None else positions
         params = self._layouts()
-        layouts = {position: (params[position],) for position in chosen}
-        return self.members(groups, layouts, (), input_names(self.spec), params)  # a rule may insist on its inputs
+        return self.plan(groups, {at: (params[at], ()) for at in chosen}, input_names(self.spec), params)
 
-    def members(
+    def plan(
         self,
         groups: Groups,
-        layouts: Mapping[int, tuple[Any, ...]],
-        names: Sequence[str],
-        model: frozenset[str],
+        given: Mapping[int, tuple[Any, tuple[tuple[str, Layout], ...]]],
+        inputs: frozenset[str],
         params: Sequence[Layout] = (),
-    ) -> list[Member]:
-        """`layouts` has, by position, the gradient's and then each named input's."""
-        members, params = [], params or self._layouts()
-        bindings: dict[Hashable, list[Binding]] = {}
-        for position, arrays in layouts.items():
-            tensor, param = self.tensors[position], params[position]
-            alike = bindings.setdefault((tensor.group, param, arrays, tensor.shard), [])
-            for binding in alike:
-                if _suits_name(binding, tensor.name):
-                    break
-            else:
-                (grad, *given), group = arrays, groups[tensor.group]
-                known = Known(tensor.shard.shape if tensor.shard else param.shape, tensor.name, dict(group.known))
-                variant, runtime = group.kind
-                inputs = {name: layout for name, layout in zip(names, given, strict=True) if layout is not None}
-                variant = replace(variant, inputs=model)
-                binding = bind(self.spec, variant, runtime, known, param, grad, inputs, tensor.shard, tensor.label)
-                alike.append(binding)
-            members.append(Member(position, tensor, binding, binding.specialized.program))
-        if self.on_members is not None:
-            self.on_members(members)
-        return members
+    ) -> Step:
+        """`given` has, by position, the layouts of the gradient and of the inputs that are not among `inputs`."""
+        types = [
+            TensorType(param, *given[at], tensor.name, tensor.index, tensor.group, tensor.shard)
+            if at in given
+            else None
+            for at, (tensor, param) in enumerate(zip(self.tensors, params or self._layouts(), strict=True))
+        ]
+        step = plan(self.spec, [group.settings(inputs) for group in groups], types, self.backend.target)
+        if self.on_plan is not None:
+            self.on_plan(step)
+        return step
 
-    def complete_state(self, members: Sequence[Member]) -> Memory:
+    def complete_state(self, step: Step) -> Memory:
         """Gives the members the state that their programs expect, and returns all the memory that they write."""
-        library, model, tensors = self.library, self.model, [member.tensor for member in members]
-        refuse_freed(library, [tensor.param for tensor in tensors], lambda index: tensors[index].label)
-        operands = link(tuple(dict.fromkeys(member.program for member in members))).model_states if members else ()
-        changes = [(model, model_state(library, self.tensors[0].param, operands, model.state))]
+        library, model = self.library, self.model
+        tensors = {member.position: self.tensors[member.position] for member in step.members}
+        refuse_freed(library, [tensor.param for tensor in tensors.values()], lambda at: step.members[at].tensor.label)
+        operands = step.model_states
+        changes = [(model, operands, model_state(library, self.tensors[0].param, operands, model.state))]
         alike: dict[Binding, list[Tensor]] = {}
-        for member in members:
-            alike.setdefault(member.binding, []).append(member.tensor)
+        for member in step.members:
+            alike.setdefault(member.binding, []).append(tensors[member.position])
         complete = {binding for binding, each in alike.items() if is_complete(library, binding, each)}
         for binding, each in alike.items():
             for tensor in () if binding in complete else each:
-                state = {**tensor.flags, **tensor.state}
-                changes.append((tensor, tensor_state(library, tensor.param, binding, state, tensor.label)))
-        for owner, added in changes:
-            _apply(owner, added)
+                added = tensor_state(library, tensor.param, binding, {**tensor.flags, **tensor.state}, tensor.label)
+                changes.append((tensor, binding.program.tensor_states, added))
+        for owner, states, added in changes:
+            _apply(owner, states, added)
         names = {model: tuple(operand.name for operand in operands)}
-        layouts = [member.binding.param for member in members] + layouts_of(library, states_of(names))
+        layouts = [member.binding.param for member in step.members] + layouts_of(library, states_of(names))
         for binding, each in alike.items():
-            wanted = state_layouts(binding)
-            own: dict[Owner, tuple[str, ...]] = dict.fromkeys(each, tuple(wanted))
+            own: dict[Owner, tuple[str, ...]] = dict.fromkeys(each, tuple(b.operand.name for b in binding.buffers))
             names |= own
-            layouts += [*wanted.values()] * len(each) if binding in complete else layouts_of(library, states_of(own))
+            wanted = [buffer.layout for buffer in binding.buffers]
+            layouts += wanted * len(each) if binding in complete else layouts_of(library, states_of(own))
         return Memory(library, tensors, model, names, layouts)
 
     def _layouts(self) -> list[Layout]:
@@ -132,20 +119,9 @@ class Parameters:
         return found
 
 
-def _suits_name(binding: Binding, name: str | None) -> bool:
-    """Whether a tensor that differs from the binding's own only in its name gets the same program."""
-    return all(Known((), name).decide(test) is outcome for test, outcome in _name_tests(binding))
-
-
-@functools.lru_cache(maxsize=256)
-def _name_tests(binding: Binding) -> list[tuple[Node, bool | None]]:
-    return [(test, binding.known.decide(test)) for test in find(list(binding.lowered.program.guards), ["named"])]
-
-
-def _apply(owner: Owner, changes: Mapping[str, Array]) -> None:
-    flags = companions([*owner.state, *changes], FLAG_SUFFIX).intersection(changes)
-    for flag in sorted(flags):
-        name = flag.removesuffix(FLAG_SUFFIX)
+def _apply(owner: Owner, states: Sequence[Operand], changes: Mapping[str, Array]) -> None:
+    flags = {flag.name: flag.of for flag in states if flag.kind == "flag" and flag.name in changes}
+    for flag, name in flags.items():
         if owner.get(name) is None or owner.get(flag) is None:
             owner.unstarted[name] = BLANK
         owner.state.pop(flag, None)  # Where flags are hidden, one that was loaded without its state is still here.

@@ -15,13 +15,13 @@ from optgen.ir.node import TRUE, Hyper, Level, Node, find
 from optgen.ir.program import Program
 from optgen.lowering.scope import Requirement
 from optgen.lowering.variants import enforce
+from optgen.plan.binding import Member
 from optgen.plan.tensors import Layout
-from optgen.runtime.first_values import FirstValues
 from optgen.runtime.gradients import Arrays, covers
 from optgen.runtime.groups import Group
 from optgen.runtime.memory import Memory
 from optgen.runtime.overlap import Region, reach, reaches_of
-from optgen.runtime.runner import Member, Runner
+from optgen.runtime.runner import Runner
 from optgen.runtime.unstarted import Start
 
 
@@ -110,7 +110,6 @@ class PreparedStep:
         signatures: list[Hashable],
         members: Sequence[Member],
         runner: Runner,
-        first_values: FirstValues | None,
         memory: Memory,
         unstarted: list[Start],
     ) -> None:
@@ -119,7 +118,6 @@ class PreparedStep:
         self._fitting = signatures
         self._needed = needed_positions(members)
         self.runner = runner
-        self.first_values = first_values
         self.shared = SharedHypers(members)
         self.conditions = Conditions(members)
         self.memory = memory

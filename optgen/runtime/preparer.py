@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from optgen.errors import UsageError
 from optgen.ir.node import Hyper
 from optgen.plan.tensors import Layout, RowsSignature
 from optgen.runtime import unstarted
-from optgen.runtime.first_values import FirstValues, Start, starts_of
 from optgen.runtime.gradients import Arrays, covers, joint_signatures
 from optgen.runtime.groups import Groups
 from optgen.runtime.parameters import Parameters
@@ -38,11 +38,9 @@ class Preparer:
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
         self._plans: list[PreparedStep] = []
-        self._started: set[Start] = set()  # known to have been applied
 
     def forget(self) -> None:
         self._plans.clear()
-        self._started.clear()
 
     def follow(self) -> None:
         """Starts afresh if a param or a state has been removed, freed, or replaced by another kind of array."""
@@ -63,24 +61,13 @@ class Preparer:
     ) -> PreparedStep:
         key = (tuple(numbers), tuple(inputs), groups.kinds)
         signatures = joint_signatures(grads, inputs)
-        plan = next((plan for plan in self._plans if plan.fits(key, signatures, groups)), None)
-        if plan is not None and (first := plan.first_values) and not first.is_permanent and plan.runner.has_applied():
-            plan = self._retire_first_values(plan, first)
-        if plan is not None:
-            return plan
+        for plan in self._plans:
+            if plan.fits(key, signatures, groups):
+                return plan
         if is_captured:
             raise UsageError(_NEEDS_STEP)
         self.follow()
         return self._build(groups, key, signatures)
-
-    def _retire_first_values(self, plan: PreparedStep, first_values: FirstValues) -> PreparedStep | None:
-        """After a step has applied. If a tensor may have missed that one, only a new plan can tell of the next."""
-        self._started |= first_values.always_present
-        plan.first_values = None
-        if first_values.waiting <= self._started:
-            return plan
-        self._plans.remove(plan)
-        return None
 
     @_collector_paused()
     def _build(self, groups: Groups, key: Any, signatures: list[Hashable]) -> PreparedStep:
@@ -91,27 +78,24 @@ class Preparer:
         earlier = next((plan.signatures for plan in self._plans if plan.key == key), signatures)
         absent = {position for position, signature in enumerate(signatures) if signature is None}
         signatures = [old if covers(old, new) else new for new, old in zip(signatures, earlier, strict=True)]
-        layouts_from = functools.cache(lambda each: tuple(map(self._layout_from, each if names else (each,))))
-        layouts = {position: layouts_from(each) for position, each in enumerate(signatures) if each is not None}
-        members = parameters.members(groups, layouts, names, frozenset(hyper.name for hyper in numbers))
-        for positions in needed_positions(members):
+        layouts_from = functools.cache(functools.partial(self._layouts_from, names))
+        given = {position: layouts_from(each) for position, each in enumerate(signatures) if each is not None}
+        step = parameters.plan(groups, given, frozenset(hyper.name for hyper in numbers))
+        for positions in needed_positions(step.members):
             if absent.issuperset(positions):
-                members = [member for member in members if member.position not in positions]
+                step = replace(step, members=[member for member in step.members if member.position not in positions])
                 signatures = [None if at in positions else signature for at, signature in enumerate(signatures)]
-        memory = parameters.complete_state(members)
-        waiting = starts_of(members) - self._started
-        runner = parameters.backend.prepare(members, parameters.model.state)
-        first_values = FirstValues(parameters.backend, members, waiting, parameters.model.state) if waiting else None
-        plan = PreparedStep(
-            key, signatures, members, runner, first_values, memory, unstarted.starts_of(members, parameters.model)
-        )
+        memory = parameters.complete_state(step)
+        unstarted.doubt_tables(step, parameters.tensors)
+        starts = unstarted.starts_of(step, parameters.tensors, parameters.model)
+        plan = PreparedStep(key, signatures, step.members, parameters.backend.prepare(step), memory, starts)
         plan.conditions.hold(groups)  # a requirement on a schedule's value is checked only here
         self._plans[:] = [plan, *self._plans[: _KEPT_PLANS - 1]]
         return plan
 
-    def _layout_from(self, signature: Hashable) -> Layout | RowsSignature | None:
-        return (
-            signature
-            if isinstance(signature, RowsSignature | None)
-            else self._parameters.library.layout_from(signature)
-        )
+    def _layouts_from(self, names: Sequence[str], signature: Any) -> tuple[Any, tuple[tuple[str, Layout], ...]]:
+        """Those of a gradient and of the named inputs that come with it."""
+        layout_from = self._parameters.library.layout_from
+        grad, *inputs = signature if names else (signature,)
+        named = tuple((name, layout_from(each)) for name, each in zip(names, inputs, strict=True) if each is not None)
+        return grad if isinstance(grad, RowsSignature) else layout_from(grad), named

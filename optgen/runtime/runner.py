@@ -3,31 +3,19 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from optgen.errors import SettingError
 from optgen.ir.node import Hyper
-from optgen.ir.program import Program
-from optgen.plan.binding import Binding
+from optgen.plan.step import Step, Target
 from optgen.plan.tensors import HOST
 from optgen.runtime.gradients import Arrays
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import Memory
-from optgen.runtime.tensor import State, Tensor
 from optgen.runtime.toolchain import find_cxx
-
-
-@dataclass(frozen=True)
-class Member:
-    """A tensor that a runner steps. Its arrays keep their layouts for the runner's life, but not their addresses."""
-
-    position: int  # among the engine's tensors, and so in a call's lists
-    tensor: Tensor
-    binding: Binding
-    program: Program  # specialized, not yet optimized
 
 
 @dataclass
@@ -39,6 +27,7 @@ class Call:
     memory: Memory  # where the params and states are for this step
     stream: int | None = None
     is_captured: bool = False  # in a CUDA graph
+    has_started: bool = False  # whether every flag is known to be set
 
 
 class Outcome(NamedTuple):
@@ -46,17 +35,16 @@ class Outcome(NamedTuple):
     reports: Mapping[str, Array]  # new arrays for each step
 
 
-class Runner(Protocol):
-    def __call__(self, call: Call) -> Outcome: ...
-
-    def has_applied(self) -> bool:
-        """Whether a step is known, without a sync, to have been applied. Asked only where access is lazy."""
+Runner = Callable[[Call], Outcome]
 
 
 class Backend(Protocol):
     """Each backend's module has a `create(name, library, like)` that returns one, or raises."""
 
-    def prepare(self, members: Sequence[Member], model_state: State) -> Runner: ...
+    target: Target
+
+    def prepare(self, step: Step) -> Runner:
+        """The members' arrays keep their layouts for the runner's life, but not their addresses."""
 
     def is_capturing(self, stream: int | None) -> bool:
         """Whether the step is being recorded in a CUDA graph."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,12 @@ from optgen.dtypes import numpy_dtype
 from optgen.errors import ArrayError
 from optgen.ir.codecs import HALF, SCALE_SUFFIX, Blocks, Codec
 from optgen.ir.evaluate import evaluate_elements
-from optgen.ir.node import Level, Operand
+from optgen.ir.node import Operand
 from optgen.ir.ops import BLOCK
 from optgen.ir.program import FLAG_SUFFIX
-from optgen.plan.binding import Binding
-from optgen.plan.tensors import Layout, dense_strides
+from optgen.plan.binding import Binding, Buffer
+from optgen.plan.placeholders import flags_of
+from optgen.plan.tensors import row_major
 from optgen.runtime.libraries import dtype_of, library_of, to_numpy
 from optgen.runtime.libraries.base import Array, Library, refuse_freed
 from optgen.runtime.memory import layouts_of, states_of
@@ -27,13 +27,9 @@ from optgen.runtime.unstarted import BLANK, BLANK_SCALE, is_blank
 _SLICE = BLOCK << 15  # elements converted at a time, to bound the temporaries
 
 
-def state_layouts(binding: Binding) -> dict[str, Layout]:
-    return {operand.name: layout for operand, _, layout in _wanted(binding)}
-
-
 def is_complete(library: Library, binding: Binding, tensors: Sequence[Tensor]) -> bool:
     """A quick test that `tensor_state` would change nothing for any of these."""
-    wanted = state_layouts(binding)
+    wanted = {operand.name: layout for operand, layout, _ in binding.buffers}
     layouts = list(wanted.values())
     if any(len(t.state) + len(t.flags) * t.HIDES_FLAGS != len(layouts) for t in tensors):
         return False
@@ -46,38 +42,23 @@ def tensor_state(
     library: Library, like: Array, binding: Binding, state: Mapping[str, Any], label: str
 ) -> dict[str, Array]:
     """The entries that must be added to the state, or replace its own; None for what another format left."""
-    wanted = _wanted(binding)
-    arrays = {operand.name: state.get(operand.name) for operand, _, _ in wanted}
+    states = binding.program.tensor_states
     if not state:
-        return {o.name: _new_array(library, like, o, layout.shape, order, arrays) for o, order, layout in wanted}
-    given = _with_flags(state, arrays, label)
+        return {each.operand.name: _new_array(library, like, each, states) for each in binding.buffers}
+    given = _with_flags(state, states, label)
     for variable, codec in binding.specialized.codecs.items():
         if variable.role == "state" and given.get(variable.name) is not None:
             given |= _recoded(codec, given, binding.param.shape, label)
-    for operand, order, layout in wanted:
-        arrays[operand.name] = _array(library, like, operand, layout.shape, order, given, label)
+    arrays = {each.operand.name: _array(library, like, each, states, given, label) for each in binding.buffers}
     extras = (name + SCALE_SUFFIX for name in arrays)
     unused = dict.fromkeys((state.keys() - arrays) & {*extras, "param.remainder", "param.master"})
     return _changes(arrays, state, label) | unused
 
 
-@functools.lru_cache(maxsize=256)
-def _wanted(binding: Binding) -> list[tuple[Operand, tuple[int, ...], Layout]]:
-    """Each state, the order of its axes, and the layout that comes of it."""
-    wanted = []
-    for operand in binding.specialized.program.tensor_states:
-        shape = binding.shape_of(operand)
-        order = binding.order if operand.level == Level.ELEMENT and operand.block == 1 else ()
-        wanted.append((operand, order, Layout(shape, dense_strides(shape, order), operand.dtype, binding.param.device)))
-    return wanted
-
-
-def model_state(
-    library: Library, like: Array, operands: Iterable[Operand], state: Mapping[str, Any]
-) -> dict[str, Array]:
-    named = {operand.name: operand for operand in operands}
-    given = _with_flags(state, named, "the model")
-    arrays = {name: _array(library, like, operand, (), (), given, "the model") for name, operand in named.items()}
+def model_state(library: Library, like: Array, states: Sequence[Operand], state: Mapping[str, Any]) -> dict[str, Array]:
+    given = _with_flags(state, states, "the model")
+    buffers = (Buffer(operand, row_major((), operand.dtype), ()) for operand in states)
+    arrays = {each.operand.name: _array(library, like, each, states, given, "the model") for each in buffers}
     return _changes(arrays, state, "the model")
 
 
@@ -98,15 +79,13 @@ def looks_like_codes(value: Any) -> bool:
     return bool(np.isin(heights, (0, 126, 127)).all() and blocks.max() >= 64)
 
 
-def _with_flags(state: Mapping[str, Any], names: Collection[str], label: str) -> dict[str, Any]:
-    """A copy of the state, in which each of the names that has a flag has the one that suits its value."""
+def _with_flags(state: Mapping[str, Any], states: Sequence[Operand], label: str) -> dict[str, Any]:
+    """A copy of the state, in which each flag suits the value that it belongs to."""
     given = dict(state)
-    for name in names:
+    for name in (operand.name for operand in states):
         if (library := library_of(value := given.get(name))) is not None and library.is_addressable(value):
             refuse_freed(library, [value], lambda _: f"the state `{name}` of {label}")  # noqa: B023
-    for name in names:
-        if (flag := name + FLAG_SUFFIX) not in names:
-            continue
+    for name, flag in flags_of(states).items():
         if given.get(name) is None:
             given[flag] = 0.0  # a state that was removed starts again
             given.pop(name + SCALE_SUFFIX, None)
@@ -130,17 +109,11 @@ def _changes(arrays: Mapping[str, Array], state: Mapping[str, Any], label: str) 
 
 
 def _array(
-    library: Library,
-    like: Array,
-    operand: Operand,
-    shape: tuple[int, ...],
-    order: Sequence[int],
-    given: Mapping[str, Any],
-    label: str,
+    library: Library, like: Array, buffer: Buffer, states: Sequence[Operand], given: Mapping[str, Any], label: str
 ) -> Array:
-    value = given.get(operand.name)
-    if value is None:
-        return _new_array(library, like, operand, shape, order, given)
+    operand, (shape, *_), order = buffer
+    if (value := given.get(operand.name)) is None:
+        return _new_array(library, like, buffer, states)
     _check_shape(operand.name, value, shape, label)
     if library_of(value) is library and library.is_as_made(value, like, shape, operand.dtype, order):
         return value
@@ -153,20 +126,12 @@ def _array(
     return library.assign(array, host.astype(numpy_dtype(operand.dtype), copy=False).reshape(shape))
 
 
-def _new_array(
-    library: Library,
-    like: Array,
-    operand: Operand,
-    shape: tuple[int, ...],
-    order: Sequence[int],
-    names: Collection[str],
-) -> Array:
-    """A state that has a flag among the `names` gets a placeholder."""
-    fill = operand.fill
-    state = operand.name.removesuffix(SCALE_SUFFIX) if operand.block > 1 else operand.name
-    if state + FLAG_SUFFIX in names:
-        fill = BLANK_SCALE if operand.block > 1 else BLANK if "float" in operand.dtype else 0
-    return library.full(like, shape, operand.dtype, fill, order)
+def _new_array(library: Library, like: Array, buffer: Buffer, states: Sequence[Operand]) -> Array:
+    """A state with a computed first value gets a placeholder."""
+    operand, fill = buffer.operand, buffer.operand.fill
+    if operand.kind != "flag" and (operand.of or operand.name) in flags_of(states):
+        fill = BLANK_SCALE if operand.kind == "scale" else BLANK if "float" in operand.dtype else 0
+    return library.full(like, buffer.layout.shape, operand.dtype, fill, buffer.order)
 
 
 def _check_numeric(name: str, value: object, label: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from optgen.plan.tensors import Shard
+from optgen.plan.tensors import Shard, label_of
 from optgen.runtime.libraries.base import Array
 
 TRAINING_WEIGHTS = "param.training"  # the state that holds them while `eval` has swapped others in
@@ -61,4 +61,4 @@ class Tensor(Owner):
 
     @property
     def label(self) -> str:
-        return f"parameter {self.index if self.name is None else repr(self.name)}"
+        return label_of(self.name, self.index)

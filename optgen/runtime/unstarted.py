@@ -15,11 +15,13 @@ import numpy as np
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.node import Node, find
 from optgen.ir.program import FLAG_SUFFIX
+from optgen.plan.binding import Member
+from optgen.plan.placeholders import flags_of
+from optgen.plan.step import Step
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries import dtype_of, library_of, to_numpy
 from optgen.runtime.libraries.base import Array, Library, same_bits
-from optgen.runtime.runner import Member
-from optgen.runtime.tensor import Owner
+from optgen.runtime.tensor import Owner, Tensor
 
 BLANK = -0.0  # reads as zero, and survives files and casts, yet differs from the zeros that a user writes
 BLANK_SCALE = -(2**15)  # the same for 8-bit state, whose zero has no sign; no block ever has this scale
@@ -30,7 +32,8 @@ class Start(NamedTuple):
 
     owner: Owner
     name: str
-    member: Member  # a tensor whose program starts it
+    member: Member  # whose program starts it
+    tensor: Tensor  # that member's arrays
 
 
 def is_blank(state: Mapping[str, Any], name: str, placeholder: float = BLANK) -> bool:
@@ -53,20 +56,27 @@ def loaded(owner: Owner, flags: Mapping[str, Any]) -> None:
                 _blank(owner.state, name)
 
 
-def starts_of(members: Sequence[Member], model: Owner) -> list[Start]:
+def doubt_tables(step: Step, tensors: Sequence[Tensor]) -> None:
+    """Has the flags of lazy tables read once more, since a runner leaves out their preludes once all are set."""
+    for member in step.members:
+        for name in flags_of(member.program.tensor_states) if member.program.prelude else ():
+            tensors[member.position].unstarted.setdefault(name, BLANK)
+
+
+def starts_of(step: Step, tensors: Sequence[Tensor], model: Owner) -> list[Start]:
     """The members' states, and the model's, that are not known to have started."""
     starts: dict[tuple[Owner, str], Start] = {}
-    for member in members:
-        for owner in (member.tensor, model):
+    for member in step.members:
+        for owner in (tensor := tensors[member.position], model):
             if owner.unstarted:
                 names = (state.name for state in member.binding.lowered.starts if state.name in owner.unstarted)
-                starts |= {(owner, name): Start(owner, name, member) for name in names}
+                starts |= {(owner, name): Start(owner, name, member, tensor) for name in names}
     return list(starts.values())
 
 
 def settle(library: Library, start: Start, groups: Sequence[Group]) -> None:
     """Sets the flag of a state that has been written to. Elements that were left alone get their first value."""
-    owner, name, _ = start
+    owner, name = start.owner, start.name
     flag = name + FLAG_SUFFIX
     if (
         name not in owner.unstarted
@@ -90,13 +100,13 @@ def settle(library: Library, start: Start, groups: Sequence[Group]) -> None:
 
 def is_sure_to_start(start: Start) -> bool:
     """Whether any step that applies starts it, so that nobody needs to read its flag afterwards."""
-    _, name, member = start
-    return any(o.name == name + FLAG_SUFFIX and value.op == "const" for o, value in member.program.stores.items())
+    stores = start.member.program.stores.items()
+    return any((o.kind, o.of) == ("flag", start.name) and value.op == "const" for o, value in stores)
 
 
 def show_first_value(library: Library, start: Start, groups: Sequence[Group]) -> None:
     """Makes the placeholder the first value as of now, where that is one number, for a reader that knows no flags."""
-    owner, name, _ = start
+    owner, name = start.owner, start.name
     array = owner.get(name)
     if name not in owner.unstarted or not library.is_addressable(array) or library.freed([array]) or _is_8_bit(array):
         return
@@ -107,16 +117,14 @@ def show_first_value(library: Library, start: Start, groups: Sequence[Group]) ->
 
 
 def _initial(start: Start) -> Node:
-    _, name, member = start
-    selection = next(value for state, value in member.binding.lowered.starts.items() if state.name == name)
-    return selection.arguments[-1]
+    return next(x.arguments[-1] for o, x in start.member.binding.lowered.starts.items() if o.name == start.name)
 
 
 def _first_value(start: Start, groups: Sequence[Group]) -> Any:
     """The parameter, or a number; None where it takes a step to know."""
     initial, member = _initial(start), start.member
     if initial.op == "load" and initial.attribute.role == "param":
-        return to_numpy(member.tensor.param)
+        return to_numpy(start.tensor.param)
     if find([initial], ["load", "gather", "position"]):
         return None
     numbers = groups[member.tensor.group].numbers

@@ -11,34 +11,34 @@ import numpy as np
 from optgen.emit.python_module import Flavor, load_rule
 from optgen.emit.support.core import Tensor
 from optgen.errors import ArrayError, BackendError, SettingError
-from optgen.ir.link import link
 from optgen.ir.node import Hyper, Level, Node, find
-from optgen.plan.specialize import optimize
+from optgen.plan.binding import Member
+from optgen.plan.step import Step, Target
 from optgen.rows import PADDING_ID, Rows
 from optgen.runtime.libraries.base import Array, Library
-from optgen.runtime.runner import Backend, Call, Member, Outcome, Runner
-from optgen.runtime.tensor import State
+from optgen.runtime.memory import Memory
+from optgen.runtime.runner import Backend, Call, Outcome, Runner
 
 
 def create(name: str, library: Library, like: Array) -> Backend:
     if name == "numpy":
-        return WholeArrayBackend(name, library, NumPyRunner)
+        return WholeArrayBackend("numpy", library, NumPyRunner)
     try:
         from optgen.runtime.whole_array_xla import XlaRunner
     except ImportError as error:
         raise BackendError(f"backend='xla' needs JAX ({error}): install optgen's `jax` extra") from error
-    return WholeArrayBackend(name, library, XlaRunner)
+    return WholeArrayBackend("xla", library, XlaRunner)
 
 
 class WholeArrayBackend:
-    def __init__(self, name: str, library: Library, runner: type[WholeArrayRunner]) -> None:
-        self._name, self._library, self._runner = name, library, runner
+    def __init__(self, target: Target, library: Library, runner: type[WholeArrayRunner]) -> None:
+        self.target, self._library, self._runner = target, library, runner
 
-    def prepare(self, members: Sequence[Member], model_state: State) -> Runner:
-        for member in members:
-            if member.binding.shard is not None:
-                raise SettingError(f"{member.tensor.label} is sharded, which backend={self._name!r} does not support")
-        return self._runner(self._library, members, model_state)
+    def prepare(self, step: Step) -> Runner:
+        for member in step.members:
+            if member.tensor.shard is not None:
+                raise SettingError(f"{member.tensor.label} is sharded, which backend={self.target!r} does not support")
+        return self._runner(self._library, step)
 
     def is_capturing(self, stream: int | None) -> bool:
         return False
@@ -77,22 +77,20 @@ def check_ids(ids: Any, length: int, label: str) -> None:
 class WholeArrayRunner(ABC):
     flavor: Flavor
 
-    def __init__(self, library: Library, members: Sequence[Member], model_state: State) -> None:
-        self.library, self.members, self.model_state = library, members, model_state
-        programs = list(dict.fromkeys(member.program for member in members))
-        self.unit = link(tuple(map(optimize, programs) if self.flavor == "jax" else programs))
-        self.rule = load_rule(self.unit, self.flavor)
-        self._variants = {program: index for index, program in enumerate(programs)}
-        self._hypers = [hypers_read(variant.roots, Level.TENSOR) for variant in self.unit.variants]
-        self._model_hypers = hypers_read(self.unit.roots, Level.MODEL)
-        self._model_states = [operand.name for operand in self.unit.model_states]
-        self._last_updated: Any = False
+    def __init__(self, library: Library, step: Step) -> None:
+        self.library, self.step, unit = library, step, step.unit
+        self.rule = load_rule(unit, self.flavor)
+        self._hypers = [hypers_read(variant.roots, Level.TENSOR) for variant in unit.variants]
+        self._model_hypers = hypers_read(unit.roots, Level.MODEL)
+        self._model_states = [operand.name for operand in unit.model_states]
 
     @abstractmethod
-    def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: dict[str, Any]) -> Outcome: ...
+    def run(
+        self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: Any, memory: Memory
+    ) -> Outcome: ...
 
     def __call__(self, call: Call) -> Outcome:
-        members = [member for member in self.members if call.grads.items[member.position] is not None]
+        members = [member for member in self.step.members if call.grads.items[member.position] is not None]
         for member in members:
             if member.position in call.grads.sparse:
                 ids = self.library.to_numpy(call.grads.items[member.position].indices)
@@ -100,23 +98,19 @@ class WholeArrayRunner(ABC):
         if not members:
             return Outcome(False, {})
         tensors = [self._tensor(member, call) for member in members]
-        state = {name: self._view(self.model_state[name]) for name in self._model_states}
-        outcome = self.run(members, tensors, nested(self._model_hypers, call.model_numbers), state)
-        self._last_updated = outcome.updated
-        return outcome
+        state = {name: self._view(call.memory.model.state[name]) for name in self._model_states}
+        return self.run(members, tensors, nested(self._model_hypers, call.model_numbers), state, call.memory)
 
-    def has_applied(self) -> bool:
-        return bool(self._last_updated)
-
-    def host_outcome(self, applied: Any, reports: Mapping[str, Any]) -> Outcome:
-        like = self.members[0].tensor.param
+    def host_outcome(self, memory: Memory, applied: Any, reports: Mapping[str, Any]) -> Outcome:
+        like = memory.tensors[self.step.members[0].position].param
         return Outcome(bool(applied), {k: self.library.full(like, (), "float64", float(x)) for k, x in reports.items()})
 
     def _view(self, array: Array) -> Array:
         return self.library.to_numpy(array) if self.library.is_mutable else array
 
     def _tensor(self, member: Member, call: Call) -> Tensor:
-        variant, tensor, grad = self._variants[member.program], member.tensor, call.grads.items[member.position]
+        variant = self.step.variant_of(member.binding)
+        tensor, grad = call.memory.tensors[member.position], call.grads.items[member.position]
         return Tensor(
             self.rule.variants[variant],
             tensor.index,
@@ -133,5 +127,5 @@ class WholeArrayRunner(ABC):
 class NumPyRunner(WholeArrayRunner):
     flavor = "numpy"
 
-    def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: dict[str, Any]) -> Outcome:
-        return self.host_outcome(*self.rule.run(tensors, hypers, state))
+    def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: Any, memory: Memory) -> Outcome:
+        return self.host_outcome(memory, *self.rule.run(tensors, hypers, state))

@@ -14,9 +14,11 @@ import numpy as np
 from optgen.emit.support.core import Tensor
 from optgen.emit.support.jax_dense import JaxRule
 from optgen.ir.program import Access
+from optgen.plan.binding import Member
 from optgen.plan.tensors import HOST, RowsSignature
 from optgen.rows import PADDING_ID, Rows
-from optgen.runtime.runner import Member, Outcome
+from optgen.runtime.memory import Memory
+from optgen.runtime.runner import Outcome
 from optgen.runtime.whole_array import WholeArrayRunner
 
 
@@ -44,7 +46,7 @@ def _padded(member: Member, tensor: Tensor) -> Tensor:
 class XlaRunner(WholeArrayRunner):
     flavor = "jax"
 
-    def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: dict[str, Any]) -> Outcome:
+    def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: Any, memory: Memory) -> Outcome:
         before = [tensor.arrays for tensor in tensors], state
         with jax.enable_x64(True):
             *after, applied, reports = jitted(self.rule)(list(map(_padded, members, tensors)), hypers, state)
@@ -53,11 +55,12 @@ class XlaRunner(WholeArrayRunner):
                 results = [array.block_until_ready() for array in jax.tree.leaves(after)]
                 for old, new in zip(jax.tree.leaves(before), results, strict=True):
                     old[...] = new
-                return self.host_outcome(applied, reports)
+                return self.host_outcome(memory, applied, reports)
             arrays, state = jax.tree.map(_placed_like, tuple(after), before)
         for member, renewed in zip(members, arrays, strict=True):
-            member.tensor.param = renewed.pop("param")
-            member.tensor.state.update(renewed)
-        self.model_state.update(state)
-        is_constant = self.unit.applied.op == "const"
-        return Outcome(self.unit.applied.attribute if is_constant else applied, reports)
+            tensor = memory.tensors[member.position]
+            tensor.param = renewed.pop("param")
+            tensor.state.update(renewed)
+        memory.model.state.update(state)
+        decision = self.step.unit.applied
+        return Outcome(decision.attribute if decision.op == "const" else applied, reports)

@@ -18,10 +18,11 @@ from optgen.ir.link import link
 from optgen.ir.node import find
 from optgen.ir.ops import REDUCTIONS
 from optgen.language.spec import Spec
+from optgen.plan.step import Step
 from optgen.runtime import unstarted
 from optgen.runtime.engine import Engine
 from optgen.runtime.gradients import Viewed
-from optgen.runtime.runner import Member, Outcome
+from optgen.runtime.runner import Outcome
 from optgen.runtime.tensor import Owner
 from optgen.torch.arguments import MODEL_STATE, is_trainable, named_params
 from optgen.torch.distributed import is_flattened
@@ -52,7 +53,7 @@ class Device:
         is_sharded = all(isinstance(slot.view, ShardView) for slot in slots)
         self._placements = list(map(_placements_of, self.params)) if is_sharded else None
         self.engine = Engine(spec, slots, backend, model, scheduled_ranges(spec))
-        self.engine.parameters.on_members = functools.partial(_admit, spec.name, slots, hidden)
+        self.engine.parameters.on_plan = functools.partial(_admit, spec.name, slots, hidden)
 
     def prepare(self, settings: Groups, inputs: Mapping[str, Any], calls: int) -> Callable[[], Outcome]:
         """Inputs that are finer than the model come as dicts by parameter."""
@@ -217,15 +218,15 @@ def _devices(spec: Spec, slots: Sequence[TorchTensor], backend: str | None, mode
     return [Device(spec, each, backend, model, hidden) for each in by_device.values()]
 
 
-def _admit(name: str, slots: Sequence[TorchTensor], hidden: str, members: Sequence[Member]) -> None:
+def _admit(name: str, slots: Sequence[TorchTensor], hidden: str, step: Step) -> None:
     """Refuses a value that would be computed from a part of what it is meant to cover."""
-    programs = tuple(dict.fromkeys(member.program for member in members))
+    programs = tuple(dict.fromkeys(binding.program for binding in step.bindings))
     if hidden and programs and ((unit := link(programs)).gathers or unit.model_states):
         raise UnsupportedError(
             f"with these settings {name} has a value for the whole model, as max_grad_norm and skip_nonfinite do, but "
             f"{hidden}: use DDP or fully_shard on one device a process, or clip before the step"
         )
-    for member in members:
+    for member in step.members:
         slot, program = slots[member.position], member.program
         if is_flattened(slot.source) and (program.has_products or find(program.roots, REDUCTIONS)):
             raise UnsupportedError(

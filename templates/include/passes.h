@@ -53,3 +53,14 @@ template <Level LEVEL, class... Works> INLINE void run_pass(const Step& step, i6
         if (arrays[0]) (void)(run_work<LEVEL, Works>(step, step.tensors[index], arrays, chunk) && ...);
     }
 }
+
+// A pass that is seldom due has only BLOCKS for each tensor, so that it costs little when it is not. Its condition
+// is the tensor's first value, and the table has another row after the tensor's.
+template <int BLOCKS, Level LEVEL, class... Works> INLINE void run_pass_if_due(const Step& step, i64 number) {
+    const Tensor* tensor = step.tensors + number / BLOCKS;
+    if (tensor->values[0] == 0) return;
+    for (i64 chunk = tensor->first_chunk[LEVEL] + number % BLOCKS; chunk < tensor[1].first_chunk[LEVEL]; chunk += BLOCKS) {
+        run_pass<LEVEL, Works...>(step, chunk);
+        end_link();
+    }
+}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.explain import explain_shape
+from optgen.explain import explain
 from optgen.language.resolve import load_spec
 from optgen.lowering.defaults import resolve_settings
 
@@ -37,7 +37,7 @@ def test_states_show_their_kind_initial_value_and_format(cli):
 @pytest.mark.parametrize("settings", [{}, {"state_dtype": "int8", "master_weights": True}])
 def test_states_are_those_that_the_runtime_allocates(name, settings):
     spec = load_spec(name)
-    states = explain_shape(spec, resolve_settings(spec, settings), "float16", (6, 64), "w").states
+    states = explain(spec, resolve_settings(spec, settings), "float16", (6, 64), "w")[0].states
     opt = optgen.load(name)({"w": np.ones((6, 64), np.float16)}, backend="numpy", **settings)
     allocated = {key: (array.dtype.name, array.nbytes) for key, array in opt.state["w"].items()}
     assert {state.name: (state.format, state.size) for state in states} == allocated
@@ -69,7 +69,7 @@ def test_a_rule_with_a_required_hyper_an_input_and_model_state(cli):
         (["adamw", "--shape", "3x-1"], "whole numbers"),
         (["adamw", "--shape", str(10**400)], "whole numbers"),
         (["adamw", "--name", "bias"], "--shape"),
-        (["adamw", "--set", "backend=xla"], "leave `backend` out"),
+        (["adamw", "--set", "backend=xla"], "only the CPU and CUDA backends run in passes"),
         (["sgd", "--set", "nesterov=true"], "nesterov needs a momentum"),
         (["muon", "--shape", "5"], "matrices only"),
         (["adamw", "--set", "state_dtype=int4"], "must be one of"),

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.emit.native.module import emit_cuda, native_schedule
+from optgen.emit.native.module import emit_cuda
+from optgen.plan.step import native_schedule
 from optgen.runtime.native import cpu, emulated
 from tests.support.rules import NATIVE, native_unit, normal, rule
 

@@ -5,11 +5,12 @@ import pytest
 
 import optgen
 from optgen.emit.native.expressions import SPELLED
-from optgen.emit.native.module import emit_cuda, native_schedule
+from optgen.emit.native.module import emit_cuda
 from optgen.ir.ops import OPS
 from optgen.ir.program import Access
+from optgen.plan import waves
 from optgen.plan.specialize import Storage
-from optgen.runtime.native import waves
+from optgen.plan.step import native_schedule
 from optgen.runtime.native.blueprint import WORD
 from optgen.runtime.native.launches import actions_of
 from optgen.runtime.toolchain import build_cuda
@@ -42,7 +43,7 @@ def test_one_launch_covers_all_tensors_groups_and_dtypes_with_little_scratch():
     params = [np.zeros((1000, 1000), "f4"), np.zeros(10**6, "bfloat16"), *(np.zeros(10**5) for _ in range(20))]
     opt = optgen.load("adamw")(params, groups=[{"params": [0], "amsgrad": True}], max_grad_norm=1)
     blueprint = blueprint_of(opt)
-    (launches,) = actions_of(blueprint)
+    (launches,) = actions_of(blueprint, blueprint.step.runs)
     assert len(launches) == 4  # the norm's pass, its two folds, and the update
     assert WORD * blueprint.size < 0.002 * sum(param.nbytes for param in params)
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import pytest
 
 from optgen.emit.native import sweeps
-from optgen.emit.native.module import emit_cuda, native_schedule, without_spills
+from optgen.emit.native.module import emit_cuda, without_spills
 from optgen.ir.link import link
 from optgen.ir.program import Access
 from optgen.plan.specialize import Storage
+from optgen.plan.step import native_schedule
 from optgen.runtime.toolchain import build_cuda
 from tests.support.rules import native_unit
 from tests.support.sass import FLOAT64, LOCAL_MEMORY, count, hot_loop, kernels_of

@@ -5,7 +5,7 @@ import pytest
 
 import optgen
 from optgen.ir.schedule import MatrixProducts, Pass, schedule
-from optgen.runtime.native import waves
+from optgen.plan import waves
 from tests.support.rules import NATIVE, contents, native_unit, normal, rule, spec_of
 from tests.support.staged_rules import CLIPPED_BETWEEN, ROTATED_ADAM
 

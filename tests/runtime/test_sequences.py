@@ -6,7 +6,7 @@ import torch
 
 import optgen
 from optgen import Rows
-from optgen.runtime.native import waves
+from optgen.plan import waves
 from optgen.runtime.native.runner import NativeRunner
 from tests.support.rules import NATIVE, contents, normal, rule
 

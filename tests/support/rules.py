@@ -1,6 +1,7 @@
 """Short ways to make and run a rule in a test."""
 
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.lower import lower_every_shape
 from optgen.optimizer import optimizer_class
 from optgen.plan.specialize import Storage, localize, specialize, working_dtype
+from optgen.plan.step import parts_of
 from optgen.runtime.native.blueprint import Blueprint
 
 BACKENDS = ["numpy", "cpu", "emulated", "xla"]
@@ -40,7 +42,7 @@ def native_unit(spec, storage=None, access=Access.DENSE, **settings):
     storage = storage or Storage()
     variants = lowered(spec, working_dtype(storage.param), **settings)
     programs = (specialize(each, storage, access).program for each in variants)
-    return link(tuple(map(localize, programs)))
+    return link(tuple(part for program in programs for part in parts_of(localize(program))))
 
 
 def normal(*shapes, seed=0, dtype="float32"):
@@ -61,4 +63,4 @@ def contents(opt):
 def blueprint_of(opt):
     """How a GPU would lay out a step of this optimizer, with dense gradients."""
     engine = opt._engine
-    return Blueprint(engine.parameters.members_like_params(engine._groups), len(opt.groups), is_cuda=True)
+    return Blueprint(replace(engine.parameters.plan_like_params(engine._groups), target="cuda"))

@@ -76,7 +76,6 @@ class _Writer:
         for key, value in fold.outputs.items():
             target = "*tables.updated" if key is None else f"*tables.reports[{tables.reports[key]}]"
             body.append(f"{target} = {statements.text(value)};")
-            body += ["if (*tables.updated) tables.status[1] = 1;"] * (key is None and tables.is_sparse)
         body += [f"if (!({statements.text(fold.applied)})) return;"] if fold.applied is not TRUE else []
         body += itertools.starmap(self._store, commits.items())
         is_lazy = variant != MODEL and self._unit.variants[variant].access.is_lazy and fold.level == Level.ROW

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from optgen.emit.native.expressions import C_TYPES, declared
@@ -14,15 +12,14 @@ from optgen.emit.native.folds import FoldCode, fold_code
 from optgen.emit.native.headers import pasted
 from optgen.emit.native.occupancy import MOST_RESIDENT_BLOCKS
 from optgen.emit.native.sweeps import SweepCode, sweep_code
-from optgen.emit.native.tables import ROWS_VALID, Tables, tables_of
+from optgen.emit.native.tables import Tables, tables_of
 from optgen.emit.render import render
 from optgen.ir.cut import Sweep
-from optgen.ir.fuse import fuse
-from optgen.ir.link import Unit
-from optgen.ir.node import Level, apply, make
+from optgen.ir.node import TRUE, Level
 from optgen.ir.program import Access
-from optgen.ir.schedule import Pass, Schedule, schedule
+from optgen.ir.schedule import Pass, Schedule
 from optgen.plan import geometry
+from optgen.plan.step import ROWS_VALID
 
 UPLOAD_WORDS = (496, 4088)  # what fits in a kernel's arguments: small, and as large as CUDA 12.1 allows
 
@@ -53,17 +50,6 @@ class _Module(NamedTuple):
     support: str
     passes: list[_PassCode]
     summed: dict[int, tuple[str, str]]  # for each variant that sums repeated ids: the types of the terms and the sums
-
-
-@functools.lru_cache(maxsize=128)
-def native_schedule(unit: Unit, has_layouts: bool = True, scopes: tuple[Level, ...] | None = None) -> Schedule:
-    """Of a unit of localized programs. `scopes` has each one's `geometry.scope_of`, by default for a plain matrix."""
-    if any(program.access is not Access.DENSE for program in unit.variants):
-        # A bad row id cannot raise on a device, so there it skips the step.
-        is_valid = apply("ne", make("hyper", (), ROWS_VALID, Level.MODEL), 0)
-        unit = replace(unit, applied=apply("and", unit.applied, is_valid))
-    scopes = scopes or tuple(map(geometry.scope_of, unit.variants))
-    return Schedule(unit, fuse(schedule(unit).stages, scopes), scopes, has_layouts)
 
 
 def emit_cuda(schedule: Schedule, note: str = "", export: Export | None = None) -> str:
@@ -141,5 +127,7 @@ def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -
             code.constants += [("bool", "FOLLOWS = true")] * (place > 0)
             works.append(code)
     blocks = min((code.resident_blocks for code in works if isinstance(code, SweepCode)), default=MOST_RESIDENT_BLOCKS)
-    function = f"run_pass<{', '.join([stage.level.name, *(code.name for code in works)])}>"
+    arguments = ", ".join([stage.level.name, *(code.name for code in works)])
+    is_seldom = tables.schedule.when(stage) is not TRUE and stage.level != Level.TENSOR
+    function = f"run_pass_if_due<{geometry.SELDOM_BLOCKS}, {arguments}>" if is_seldom else f"run_pass<{arguments}>"
     return _PassCode(function, works, max(blocks - spills, 1))

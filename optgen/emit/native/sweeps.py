@@ -10,7 +10,7 @@ from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, WorkCode, decla
 from optgen.emit.native.folds import exported, name_of, reduction_entry
 from optgen.emit.native.lanes import Body, BodyWriter, Effect, Source
 from optgen.emit.native.occupancy import occupancy
-from optgen.emit.native.tables import POSITION, Tables
+from optgen.emit.native.tables import Tables
 from optgen.emit.render import Names
 from optgen.ir.contract import contract
 from optgen.ir.cut import Sweep
@@ -20,6 +20,7 @@ from optgen.ir.node import Level, Node, Operand
 from optgen.ir.ops import Type
 from optgen.ir.program import Access
 from optgen.plan.geometry import Walk, has_blocks
+from optgen.plan.strides import POSITION
 
 
 @dataclass(kw_only=True)

@@ -14,14 +14,13 @@ import numpy as np
 
 from optgen.emit.render import Names
 from optgen.ir.node import Hyper, Level, Node, Operand, find
-from optgen.ir.program import Access, Program
+from optgen.ir.program import Access
 from optgen.ir.schedule import MODEL, AllReduce, Chain, Fold, Schedule
 from optgen.plan.geometry import CHUNKED, FOLDED, LOCAL_BUFFERS
+from optgen.plan.strides import laid_out
 
 # What a hyper in device memory can be; its index here is the top byte of its address.
 SCALAR_TYPES = ("float64", "float32", "bfloat16", "float16", "bool", "int32", "int64")
-ROWS_VALID = Hyper("rows.valid")  # the sort clears it on finding a bad id
-POSITION = Operand("input", "position", Level.ELEMENT, "int64")  # has a layout but no memory
 
 Item = TypeVar("Item")
 
@@ -48,7 +47,7 @@ STEP = (
     Field("void* const*", "arrays", "[tensor_count][ARRAYS], the gradient first; null skips the tensor"),
     Field("int*", "owners", "CUDA: the tensor of each element chunk, as optgen_index leaves it"),
     Field("double*", "model_values", "scratch: what model passes export"),
-    Field("volatile i64*", "status", "sparse: 1 + a tensor with a bad id, then whether any step has applied"),
+    Field("volatile i64*", "status", "sparse: 1 + a tensor with a bad id"),
     Field("bool*", "updated", "written if the step can be skipped"),
     Field("double*", "reports", length="REPORTS"),
     Field("double*", "model_states", length="MODEL_STATES"),
@@ -103,13 +102,6 @@ def _numbered(items: Iterable[Item]) -> dict[Item, int]:
     return {item: index for index, item in enumerate(dict.fromkeys(items))}
 
 
-@functools.lru_cache(maxsize=512)
-def laid_out(program: Program) -> list[Operand]:
-    """The operands whose strides are the user's choice."""
-    positions = [POSITION] if find(program.roots, ["position"]) else []
-    return [*(operand for operand in program.operands if operand.role in ("param", "grad", "input")), *positions]
-
-
 class Slots:
     """One variant's indices into the arrays of `Tensor`."""
 
@@ -128,6 +120,7 @@ class Slots:
         self.arrays = _numbered([grad, *(o for o in operands if o.role == "input")])
         self.layouts = _numbered(laid_out(program))
         self.facts = _numbered(node for fold in folds for node in fold.nodes() if node.op == "fact")
+        exports.sort(key=lambda node: node is not program.when)  # `run_pass_if_due` finds it in the first place
         self.values = _numbered(node for node in exports if node.level == Level.TENSOR and node not in shared)
         # Only element passes read a row's or a column's exports, and they want them in their own dtype.
         lines = {node for node in exports if node.level in (Level.ROW, Level.COLUMN)} - shared

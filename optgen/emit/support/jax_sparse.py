@@ -1,6 +1,6 @@
 """The ways in which JAX steps a table with a sparse gradient. Shapes are static, so padding ids stay in the batch."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -53,7 +53,28 @@ def commit_rows(table: Tensor, part: Part, model: Model, applied: Array) -> Arra
     return commit(table.arrays, values, applied) | tables
 
 
+def after_prelude(table: Tensor, part: Part, model: Model, applied: Array) -> tuple[Tensor, Part]:
+    if table.variant.prelude is None:
+        return table, part
+    when, stores = table.variant.prelude
+    is_due = jnp.asarray(applied & when(table, model))
+
+    def run(state: Arrays) -> Arrays:
+        return commit(state, stores(replace(table, state=state), model), True)
+
+    if table.variant.may_loop:
+        # A loop of one round or none: XLA updates a loop's arrays in place, but copies those of a conditional.
+        state = jax.lax.fori_loop(0, is_due.astype(int), lambda _, old: run(old), table.state)
+    else:
+        state = jax.lax.cond(is_due, run, lambda same: same, table.state)
+    table = replace(table, state=state)
+    return table, restricted(table, part.ids, part.grad, part.repeats)
+
+
+@dataclass(frozen=True, eq=False)
 class Scattered(Sparse, Dense):
+    may_loop: bool = True  # jax.grad cannot go back through a loop of unknown length
+
     def allows(self, tensor: Tensor, applied: Array) -> Array:
         ids = tensor.grad[0].astype(jnp.int64)
         return applied & jnp.all((ids >= 0) & (ids < tensor.shape[0]) | (ids == self.padding_id))
@@ -72,7 +93,7 @@ class Lazy(Scattered):
         return restricted(tensor, *summed_rows(tensor))
 
     def apply(self, tensor: Tensor, part: Part, model: Model, applied: Array) -> Arrays:
-        return commit_rows(tensor, part, model, applied)
+        return commit_rows(*after_prelude(tensor, part, model, applied), model, applied)
 
 
 class Repeated(Scattered):
@@ -81,6 +102,7 @@ class Repeated(Scattered):
         return restricted(tensor, ids, values, repeats_of(ids) if self.has_noise else None)
 
     def apply(self, tensor: Tensor, batch: Part, model: Model, applied: Array) -> Arrays:
+        tensor, batch = after_prelude(tensor, batch, model, applied)
         once, sums = self.update_batch(batch, model)
 
         def apply_one(carry: tuple[Tensor, Part], following: Any) -> tuple[tuple[Tensor, Part], None]:

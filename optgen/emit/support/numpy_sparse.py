@@ -40,12 +40,18 @@ def commit_rows(table: Tensor, parts: Iterable[Part], model: Model) -> None:
     commit(table.state, values)
 
 
+def run_prelude(table: Tensor, model: Model) -> None:
+    if (prelude := table.variant.prelude) and prelude[0](table, model):
+        commit(table.state, prelude[1](table, model))
+
+
 class Lazy(Sparse):
     def reached(self, tensor: Tensor) -> Part:
         return restricted(tensor, *summed_rows(tensor))
 
     def apply(self, tensor: Tensor, part: Part, model: Model) -> None:
-        commit_rows(tensor, [part], model)
+        run_prelude(tensor, model)
+        commit_rows(tensor, [restricted(tensor, part.ids, part.grad) if self.prelude else part], model)
 
 
 class Repeated(Sparse):
@@ -57,6 +63,7 @@ class Repeated(Sparse):
 
     def apply(self, tensor: Tensor, batch: Part, model: Model) -> None:
         """Rows are independent, so round k applies the k-th occurrence of every id."""
+        run_prelude(tensor, model)
         once, sums = self.update_batch(batch, model)
         once = stored(np, once, tensor.state)
         for chosen in np.split(np.argsort(batch.repeats), np.cumsum(np.bincount(batch.repeats))[:-1]):

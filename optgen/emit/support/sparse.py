@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .core import Array, Tensor, Variant
+from .core import Array, Function, Tensor, Variant
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Sparse(Variant):
     padding_id: int
     update_batch: Any  # where ids are applied one by one: what advances once for them all
     has_noise: bool
+    prelude: tuple[Function, Function] | None = None  # whether the whole table is due a pass first, and its stores
 
 
 def restricted(table: Tensor, ids: Array, grad: Array, repeats: Array = None) -> Part:

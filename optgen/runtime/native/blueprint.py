@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,31 +16,18 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.dtypes import itemsize
-from optgen.emit.native.module import native_schedule
-from optgen.emit.native.tables import POSITION, dtype_of, laid_out, tables_of
-from optgen.ir.link import link
-from optgen.ir.node import Level, Node, Operand
-from optgen.ir.program import Access, Program
+from optgen.emit.native.tables import dtype_of, tables_of
+from optgen.ir.node import Node, Operand
+from optgen.ir.program import Access
 from optgen.ir.schedule import AllReduce
 from optgen.plan.binding import Binding
-from optgen.plan.geometry import CHUNKED, FOLDED, Geometry, ceil_div, geometry_of, matrices_of, scope_of, walk_of
+from optgen.plan.geometry import CHUNKED, FOLDED, Geometry, ceil_div
 from optgen.plan.sorting import sort_bytes
-from optgen.plan.specialize import localize
-from optgen.plan.tensors import Layout, Ranks, RowsSignature, dense_strides
-from optgen.runtime.native.waves import plan_waves
-from optgen.runtime.runner import Member
+from optgen.plan.step import Run, Step
+from optgen.plan.strides import strided_axes
+from optgen.plan.tensors import Ranks, RowsSignature, dense_strides
 
 WORD = 8
-
-
-class TableRow(NamedTuple):
-    """A row of the table of tensors."""
-
-    member: Member
-    program: Program  # localized
-    variant: int
-    geometry: Geometry
-    wave: int
 
 
 class Exchange(NamedTuple):
@@ -63,35 +49,18 @@ class _Shape:
 
 
 class Blueprint:
-    def __init__(self, members: Sequence[Member], group_count: int, is_cuda: bool) -> None:
-        self.is_cuda, self.group_count = is_cuda, group_count
-        localized = [localize(m.program, m.binding.sharded_axes, m.binding.has_unit_matrices) for m in members]
-        pairs = list(zip((member.binding for member in members), localized, strict=True))
-        alike = dict.fromkeys(pairs)
-        has_layouts = not is_cuda or any(itertools.starmap(_has_layouts, alike))
-        kinds = {pair: (pair[1], scope_of(pair[1], walked_shape(*pair))) for pair in alike}
-        variants = {kind: index for index, kind in enumerate(dict.fromkeys(kinds.values()))}
-        programs, scopes = zip(*variants, strict=True)
-        self.schedule = native_schedule(link(programs), has_layouts, scopes)
-        self.tables = tables_of(self.schedule)
-        self.waves = plan_waves(self.schedule, members, localized, is_cuda)
-        placed = {
-            pair: (variants[kind], geometry_of(walk_of(*kind, is_cuda), *matrices_of(walked_shape(*pair))))
-            for pair, kind in kinds.items()
-        }
-        entries = [
-            TableRow(member, pair[1], *placed[pair], wave)
-            for member, pair, wave in zip(members, pairs, self.waves.of_members, strict=True)
-        ]
-        self.entries = sorted(entries, key=lambda entry: (entry.wave, entry.variant))
+    def __init__(self, step: Step) -> None:
+        self.step, self.schedule, self.is_cuda = step, step.schedule, step.target == "cuda"
+        self.tables, self.entries = tables_of(step.schedule), step.rows
+        self.group_count = 1 + max(member.tensor.group for member in step.members)
         self.rows_of_variants = [
-            [row for row, entry in enumerate(self.entries) if entry.variant == each] for each in variants.values()
+            [row for row, entry in enumerate(self.entries) if entry.variant == each] for each in step.variants.values()
         ]
 
-        hypers = (group_count + 1) * len(self.tables.hypers)
+        hypers = (self.group_count + 1) * len(self.tables.hypers)
         self.hypers_at, self.hyper_sources_at, self.arrays_at = 0, hypers, 2 * hypers
-        self.tensors_at = self.arrays_at + len(entries) * self.tables.arrays_per_tensor
-        self.tensors: npt.NDArray[Any] = np.zeros(len(entries), dtype_of(self.tables.tensor))
+        self.tensors_at = self.arrays_at + len(self.entries) * self.tables.arrays_per_tensor
+        self.tensors: npt.NDArray[Any] = np.zeros(len(self.entries), dtype_of(self.tables.tensor))
         self.layouts: list[int] = []
         shape = functools.cache(self._shape)
         shapes = [shape(entry.member.binding, entry.variant, entry.geometry) for entry in self.entries]
@@ -104,8 +73,8 @@ class Blueprint:
 
         self.size = self._layouts_at + len(self.layouts)
         self.model_values_at = self._reserve(WORD * len(self.tables.model_values))
-        self.owners_at = self._reserve(4 * int(self.first_chunks[-1, 0]) * is_cuda)
-        self.exchanges = self._reserve_exchanges()
+        self.owners_at = self._reserve(4 * int(self.first_chunks[-1, 0]) * self.is_cuda)
+        self.exchanges = {run: [*self._reserve_exchanges(run)] for run in step.runs if isinstance(run.stage, AllReduce)}
         for index, each in enumerate(shapes):
             for name, slot, size in each.sizes:
                 place = index if slot is None else (index, slot)
@@ -155,7 +124,7 @@ class Blueprint:
 
     def _layout(self, binding: Binding, operand: Operand) -> int:
         """The offset in bytes of the array's layout, or 0 if its elements are visited as they lie."""
-        axes = _strided_axes(binding, operand)
+        axes = strided_axes(binding, operand)
         if not axes:
             return 0
         start = self._layouts_at + len(self.layouts)
@@ -169,60 +138,22 @@ class Blueprint:
                 if node.attribute.kind == "index":
                     self.tensors["facts"][rows, slot] = [self.entries[row].member.tensor.index for row in rows]
 
-    def _reserve_exchanges(self) -> dict[tuple[int, int], list[Exchange]]:
-        """By stage and wave. What is combined together lies together, so that it takes one call."""
-        exchanges: dict[tuple[int, int], list[Exchange]] = {}
-        for number, stage in enumerate(self.schedule.stages):
-            if not isinstance(stage, AllReduce):
-                continue
-            batches: dict[tuple[int, str, tuple[Ranks, ...]], list[tuple[int, Node]]] = {}
-            # In the tensors' own order: that of the table follows the shards' shapes, and so differs between ranks.
-            for row, entry in sorted(enumerate(self.entries), key=lambda each: each[1].member.position):
-                for node in stage.nodes.get(entry.variant, ()):
-                    wave = entry.wave if number >= self.waves.first_stage else 0
-                    batches.setdefault((wave, node.attribute, _among(entry.member.binding, node)), []).append(
-                        (row, node)
-                    )
-            for (wave, combine, among), batch in batches.items():
-                start = self._reserve(0)
-                for row, node in batch:
-                    entry = self.entries[row]
-                    slot = self.tables.variants[entry.variant].exports[node.arguments[0]]
-                    self.tensors["buffers"][row, slot] = WORD * self._reserve(WORD * entry.geometry.items(node.level))
-                exchanges.setdefault((number, wave), []).append(Exchange(start, self.size, combine, among))
-        return exchanges
-
-
-def walked_shape(binding: Binding, program: Program) -> tuple[int, ...]:
-    """The tensor as the kernels go through it. A sparse one is a matrix, with a row for each id if it is lazy."""
-    if program.access is Access.DENSE:
-        return binding.viewed
-    assert isinstance(binding.grad, RowsSignature)
-    rows = binding.grad.capacity if program.access.is_lazy else binding.param.shape[0]
-    return rows, math.prod(binding.param.shape[1:])
-
-
-def _strided_axes(binding: Binding, operand: Operand) -> list[list[int]]:
-    """Lengths and strides from the fastest axis, merged where they can be; none for consecutive elements."""
-    given: Layout | RowsSignature
-    if operand == POSITION:
-        given = binding.param._replace(strides=dense_strides(binding.known.shape))
-    else:
-        given = {"param": binding.param, "grad": binding.grad}.get(operand.role) or binding.inputs[operand.name]
-    if isinstance(given, RowsSignature) or 0 in given.shape:
-        return []
-    axes: list[list[int]] = []
-    for axis in reversed(binding.order if operand.level == Level.ELEMENT else range(len(given.shape))):
-        length, stride = given.shape[axis], given.strides[axis]
-        if axes and stride == axes[-1][0] * axes[-1][1]:
-            axes[-1][0] *= length
-        elif length > 1:
-            axes.append([length, stride])
-    return [] if len(axes) == 1 and axes[0][1] == 1 else axes
-
-
-def _has_layouts(binding: Binding, program: Program) -> bool:
-    return any(_strided_axes(binding, operand) for operand in laid_out(program))
+    def _reserve_exchanges(self, run: Run) -> Iterator[Exchange]:
+        """What is combined together lies together, so that it takes one call."""
+        assert isinstance(run.stage, AllReduce)
+        batches: dict[tuple[str, tuple[Ranks, ...]], list[tuple[int, Node]]] = {}
+        # In the tensors' own order: that of the table follows the shards' shapes, and so differs between ranks.
+        for row in sorted(run.rows, key=lambda row: self.entries[row].member.position):
+            entry = self.entries[row]
+            for node in run.stage.nodes.get(entry.variant, ()):
+                batches.setdefault((node.attribute, _among(entry.member.binding, node)), []).append((row, node))
+        for (combine, among), batch in batches.items():
+            start = self._reserve(0)
+            for row, node in batch:
+                entry = self.entries[row]
+                slot = self.tables.variants[entry.variant].exports[node.arguments[0]]
+                self.tensors["buffers"][row, slot] = WORD * self._reserve(WORD * entry.geometry.items(node.level))
+            yield Exchange(start, self.size, combine, among)
 
 
 def _among(binding: Binding, all_reduce: Node) -> tuple[Ranks, ...]:

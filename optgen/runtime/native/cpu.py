@@ -13,6 +13,7 @@ import numpy.typing as npt
 from optgen.emit.native.module import emit_cpp
 from optgen.ir.schedule import Schedule
 from optgen.plan.geometry import most_threads
+from optgen.plan.step import Target
 from optgen.process import is_forked
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.filler import Words
@@ -58,7 +59,7 @@ class CpuKernels(Kernels):
 
 
 class CpuBackend(NativeBackend):
-    is_cuda = False
+    target: Target = "cpu"
 
     def load(self, schedule: Schedule) -> Kernels:
         return CpuKernels(schedule, self.library)

@@ -15,6 +15,7 @@ from optgen.emit.native.tables import SCALAR_TYPES
 from optgen.errors import BackendError
 from optgen.ir.schedule import Schedule
 from optgen.plan.geometry import THREADS, ceil_div
+from optgen.plan.step import Target
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.blueprint import WORD
@@ -79,7 +80,7 @@ def _module(context_id: int, code: bytes) -> Any:
 
 
 class CudaBackend(NativeBackend):
-    is_cuda = True
+    target: Target = "cuda"
 
     def __init__(self, library: Library, like: Array) -> None:
         super().__init__(library, like)

@@ -16,6 +16,7 @@ from optgen.emit.render import render
 from optgen.errors import BackendError
 from optgen.ir.schedule import Schedule
 from optgen.plan import geometry
+from optgen.plan.step import Target
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.cuda import CudaKernels, is_device_scalar
 from optgen.runtime.native.runner import Kernels, NativeBackend
@@ -71,7 +72,7 @@ def _build(schedule: Schedule) -> ctypes.CDLL:
 
 
 class EmulatedBackend(NativeBackend):
-    is_cuda = True
+    target: Target = "cuda"
 
     def keeps_on_device(self, scalar: Array) -> bool:
         return is_device_scalar(self, scalar)

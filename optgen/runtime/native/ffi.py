@@ -6,7 +6,6 @@ import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,20 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from optgen.ir.node import Hyper
-from optgen.plan.tensors import RowsSignature
+from optgen.plan.step import Step
 from optgen.runtime.native.ffi_handler import register, target_name
 from optgen.runtime.native.ffi_layout import IDS, CallLayout, Use
-from optgen.runtime.runner import Member
 
 Arrays = dict[str, Any]
 
 
 def run(
-    platform: str, members: Sequence[Member], tensors: Sequence[Any], hypers: Mapping[str, Any], state: Arrays
+    step: Step, tensors: Sequence[Any], hypers: Mapping[str, Any], state: Arrays
 ) -> tuple[list[Arrays], Arrays, Any, Arrays]:
-    """Stands in for `run` of an emitted JAX module, with a member for each of its tensors. Needs x64 to be on."""
-    members = [_counted(replace(m, position=i), t) for i, (m, t) in enumerate(zip(members, tensors, strict=True))]
-    layout = CallLayout(members, is_cuda=platform == "cuda")
+    """Stands in for `run` of an emitted JAX module, for a step with a member for each tensor. Needs x64 on."""
+    layout, platform = CallLayout(step), step.target
     key = register(layout, platform, sum(math.prod(tensor.shape) for tensor in tensors))
     arrays, state = [tensor.arrays for tensor in tensors], dict(state)
 
@@ -60,13 +57,6 @@ def run(
     decision = layout.schedule.unit.applied
     reports = {name: numbers[place] for name, place in layout.reports.items()}
     return arrays, state, jnp.asarray(decision.attribute) if decision.op == "const" else applied, reports
-
-
-def _counted(member: Member, tensor: Any) -> Member:
-    """Under jit the number of a sparse gradient's ids is static, so the plan has room for just those."""
-    if not isinstance(signature := member.binding.grad, RowsSignature):
-        return member
-    return replace(member, binding=replace(member.binding, grad=signature._replace(capacity=tensor.grad.indices.size)))
 
 
 def _given(tensor: Any, use: Use) -> Any:

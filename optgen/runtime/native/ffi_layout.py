@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optgen.emit.native.tables import ROWS_VALID
 from optgen.ir.node import Hyper, Level, Operand
+from optgen.plan.binding import Member
 from optgen.plan.geometry import ceil_div
+from optgen.plan.step import ROWS_VALID, Step
 from optgen.plan.tensors import RowsSignature
 from optgen.runtime.native.blueprint import WORD, Blueprint
 from optgen.runtime.native.filler import PRESENT, Filler
 from optgen.runtime.native.launches import actions_of, index_launch
-from optgen.runtime.runner import Member
 
 IDS = Operand("grad", "ids", Level.ELEMENT, "int64")  # of a sparse gradient, whose own operand stands for its values
 _BLOCK, _SCRATCH, _APPLIED, _NUMBERS, _WRITTEN = range(5)
@@ -38,21 +38,22 @@ def _address(buffer: int, offset: int = 0) -> int:
 
 
 class CallLayout:
-    def __init__(self, members: Sequence[Member], is_cuda: bool) -> None:
+    def __init__(self, step: Step) -> None:
         """The members are of one group, with no shards or products. A sparse one has exactly `capacity` ids."""
-        blueprint = Blueprint(members, 1, is_cuda)
+        blueprint = Blueprint(step)
+        is_cuda = blueprint.is_cuda
         self.schedule = blueprint.schedule
         # Every float64 scalar that the kernels read or write lies in one buffer, starting with both rows of hypers.
         self.numbers: list[Hyper | Use | float] = [
             1.0 if x == ROWS_VALID else x for x in 2 * [*blueprint.tables.hypers]
         ]
-        self.written: list[Use] = []
+        self.written: dict[Use, int] = {}
         self.read: list[Use] = []
 
         setup = [index_launch(blueprint)] if is_cuda and index_launch(blueprint).count else []
         self.setup_count = len(setup)
         self.launches = setup + [
-            launch for action in actions_of(blueprint) if isinstance(action, list) for launch in action
+            launch for action in actions_of(blueprint, step.runs) if isinstance(action, list) for launch in action
         ]
 
         # The block keeps what lasts from step to step. The rest is the caller's scratch, aligned as it would have been.
@@ -64,17 +65,17 @@ class CallLayout:
         table = filler.table(self._locate)
         is_address = table != Filler(blueprint, 0).table(lambda *_: [0])
         self._put_arguments(blueprint, filler)
-        step = filler.step
-        step["hypers"], step["hyper_sources"], step["updated"] = _address(_NUMBERS), 0, _address(_APPLIED)
+        header = filler.step
+        header["hypers"], header["hyper_sources"], header["updated"] = _address(_NUMBERS), 0, _address(_APPLIED)
         # Each report's place among the numbers.
         self.reports = {name: len(self.numbers) + slot for name, slot in blueprint.tables.reports.items()}
-        step["reports"][: len(self.reports)] = [self._number(0.0) for _ in self.reports]
-        if blueprint.tables.is_sparse:  # two words that nothing reads: a bad id just skips the step
-            step["status"], _ = self._number(0.0), self._number(0.0)
-        step, live = step.reshape(1).view(np.int64), filler.live
-        self.step_words = len(step)
-        self.words = np.concatenate([step, live, table])
-        (places,) = np.nonzero(np.concatenate([step >> _OFFSET_BITS, live >> _OFFSET_BITS, is_address]))
+        header["reports"][: len(self.reports)] = [self._number(0.0) for _ in self.reports]
+        if blueprint.tables.is_sparse:  # a word that nothing reads: a bad id just skips the step
+            header["status"] = self._number(0.0)
+        header, live = header.reshape(1).view(np.int64), filler.live
+        self.step_words = len(header)
+        self.words = np.concatenate([header, live, table])
+        (places,) = np.nonzero(np.concatenate([header >> _OFFSET_BITS, live >> _OFFSET_BITS, is_address]))
         buffers, offsets = np.divmod(self.words[places] - _address(0), 1 << _OFFSET_BITS)
         is_scratch = (buffers == _BLOCK) & (offsets >= WORD * self.block_words)
         self.words[places] = offsets - is_scratch * WORD * self.block_words
@@ -86,12 +87,12 @@ class CallLayout:
 
     def _locate(self, operand: Operand, members: Sequence[Member]) -> list[int]:
         def address(member: Member) -> int:
+            use = Use(member.position, operand)
             if operand.level == Level.TENSOR and operand.dtype == "float64":
-                return self._number(Use(member.position, operand))
+                return self._number(use)
             if not math.prod(member.binding.shape_of(operand)):
                 return 0
-            self.written.append(Use(member.position, operand))
-            return _address(_WRITTEN + len(self.written) - 1)
+            return _address(_WRITTEN + self.written.setdefault(use, len(self.written)))
 
         return list(map(address, members)) or [self._number(Use(None, operand))]
 
@@ -100,11 +101,11 @@ class CallLayout:
         return _address(_WRITTEN + len(self.written) + len(self.read) - 1)
 
     def _put_arguments(self, blueprint: Blueprint, filler: Filler) -> None:
-        arrays: dict[str, list[int]] = defaultdict(lambda: [PRESENT] * len(blueprint.entries))
+        arrays: dict[str, list[int]] = defaultdict(lambda: [PRESENT] * (1 + blueprint.step.members[-1].position))
         ids = {}
-        for member, variant in ((entry.member, entry.variant) for entry in blueprint.entries):
+        for member in blueprint.step.members:
             count = member.binding.grad.capacity if isinstance(member.binding.grad, RowsSignature) else None
-            for operand, slot in blueprint.tables.variants[variant].arrays.items():
+            for operand, slot in blueprint.tables.variants[blueprint.step.variant_of(member.binding)].arrays.items():
                 if 0 not in member.binding.shape_of(operand) and (slot, count) != (0, 0):
                     arrays[operand.name][member.position] = self._argument(member, operand)
             if count:

@@ -11,8 +11,8 @@ import numpy.typing as npt
 from optgen.emit.native.tables import dtype_of
 from optgen.ir.node import Operand
 from optgen.ir.program import Access
+from optgen.plan.binding import Member
 from optgen.runtime.native.blueprint import WORD, Blueprint
-from optgen.runtime.runner import Member
 
 Words = npt.NDArray[np.int64]
 # The operand's address for each of the members; or, given none, the one address of a state of the model.

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from optgen.ir.node import Level
+from optgen.ir.node import TRUE, Level
 from optgen.ir.program import Access
 from optgen.ir.schedule import AllReduce, Pass
-from optgen.plan.geometry import CHUNKED, THREADS, ceil_div
+from optgen.plan.geometry import CHUNKED, SELDOM_BLOCKS, THREADS, ceil_div
 from optgen.plan.sorting import merge_launches, sort_bytes, sort_launches
+from optgen.plan.step import Run
 from optgen.plan.tensors import RowsSignature
 from optgen.runtime.native.blueprint import Blueprint, Exchange
 
@@ -30,19 +31,9 @@ class Multiply(NamedTuple):
 Action = list[Launch] | Exchange | Multiply
 
 
-def actions_of(blueprint: Blueprint) -> list[Action]:
+def actions_of(blueprint: Blueprint, runs: Sequence[Run]) -> list[Action]:
     """Consecutive launches come as one list."""
-    stages, first = range(len(blueprint.schedule.stages)), blueprint.waves.first_stage
-    steps = [
-        *_sparse_launches(blueprint),
-        *(step for stage in stages[:first] for step in _stage(blueprint, stage, None)),
-        *(
-            step
-            for wave in range(blueprint.waves.count)
-            for stage in stages[first:]
-            for step in _stage(blueprint, stage, wave)
-        ),
-    ]
+    steps = [*_sparse_launches(blueprint), *(step for run in runs for step in _steps(blueprint, run))]
     actions: list[Action] = []
     for is_launch, group in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
         run = list(group)
@@ -59,22 +50,17 @@ def index_launch(blueprint: Blueprint) -> Launch:
     return Launch("index", 0, ceil_div(chunks, THREADS), (chunks, 0, 0))
 
 
-def _stage(blueprint: Blueprint, number: int, wave: int | None) -> Iterator[Launch | Exchange | Multiply]:
-    stage = blueprint.schedule.stages[number]
-    if isinstance(stage, AllReduce):
-        yield from blueprint.exchanges.get((number, wave or 0), ())
-    elif not isinstance(stage, Pass):
-        yield Multiply(wave or 0, stage.stage)
-    else:
-        kernel = f"pass_{blueprint.schedule.passes.index(stage)}"
-        rows = [i for i, e in enumerate(blueprint.entries) if e.variant in stage.work and wave in (None, e.wave)]
-        if stage.level == Level.MODEL:
-            yield Launch(kernel, 0, 1)
-        elif rows:
-            first, end = rows[0], rows[-1] + 1
-            if stage.level != Level.TENSOR:
-                first, end = blueprint.first_chunks[[first, end], CHUNKED.index(stage.level)].tolist()
-            yield Launch(kernel, first, end - first)
+def _steps(blueprint: Blueprint, run: Run) -> Sequence[Launch | Exchange | Multiply]:
+    stage, first, end = run.stage, run.rows.start, run.rows.stop
+    if not isinstance(stage, Pass):
+        return blueprint.exchanges[run] if isinstance(stage, AllReduce) else [Multiply(run.wave, stage.stage)]
+    if stage.level == Level.MODEL:
+        first, end = 0, 1
+    elif stage.level != Level.TENSOR and run.when is not TRUE:
+        first, end = first * SELDOM_BLOCKS, end * SELDOM_BLOCKS
+    elif stage.level != Level.TENSOR:
+        first, end = blueprint.first_chunks[[first, end], CHUNKED.index(stage.level)].tolist()
+    return [Launch(f"pass_{blueprint.schedule.passes.index(stage)}", first, end - first)]
 
 
 def _sparse_launches(blueprint: Blueprint) -> Iterator[Launch]:

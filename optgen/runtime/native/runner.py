@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optgen.emit.native.tables import ROWS_VALID, SCALAR_TYPES
+from optgen.emit.native.tables import SCALAR_TYPES
 from optgen.errors import ArrayError, UsageError
 from optgen.ir.node import Hyper, Operand
 from optgen.ir.schedule import Schedule
+from optgen.plan.binding import Member
+from optgen.plan.step import ROWS_VALID, Step, Target
 from optgen.plan.tensors import HOST
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import PARAM, Memory
@@ -22,8 +24,7 @@ from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
 from optgen.runtime.native.filler import PRESENT, Filler, Words
 from optgen.runtime.native.launches import Launch, Multiply, actions_of, index_launch
 from optgen.runtime.native.products import MatrixProducts
-from optgen.runtime.runner import Call, Member, Outcome
-from optgen.runtime.tensor import State
+from optgen.runtime.runner import Call, Outcome
 
 
 class Kernels(ABC):
@@ -39,7 +40,7 @@ class Kernels(ABC):
 
 
 class NativeBackend(ABC):
-    is_cuda: bool
+    target: Target
 
     def __init__(self, library: Library, like: Array) -> None:
         self.library = library
@@ -72,43 +73,39 @@ class NativeBackend(ABC):
     def keeps_on_device(self, scalar: Array) -> bool:
         return False
 
-    def prepare(self, members: Sequence[Member], model_state: State) -> NativeRunner:
+    def prepare(self, step: Step) -> NativeRunner:
         with self.current():
-            return NativeRunner(self, members)
+            return NativeRunner(self, step)
 
-    def watch(self, labels: list[str]) -> tuple[Words, int]:
-        """A sparse step's status. It outlives its runner, whose last step may yet report a bad id."""
-        status, address = self.shared_words(2)
+    def watch(self, labels: list[str]) -> int:
+        """The address of a sparse step's status. It outlives its runner, whose last step may yet report a bad id."""
+        status, address = self.shared_words(1)
         self._watched = [*self._watched[-15:], (status, labels)]
-        return status, address
+        return address
 
     def check_earlier_steps(self) -> None:
         for status, labels in self._watched:
             if status[0]:
-                label = labels[status[0] - 1]
-                for each, _ in self._watched:  # a step and its trial report the same id
-                    each[0] = 0
+                label, status[0] = labels[status[0] - 1], 0
                 when = "the step" if self.device == HOST else "an earlier step"
                 raise ArrayError(f"a row id for {label} is negative or past its last row, so {when} changed nothing")
 
 
 class NativeRunner:
-    def __init__(self, backend: NativeBackend, members: Sequence[Member]) -> None:
+    def __init__(self, backend: NativeBackend, step: Step) -> None:
         self._backend, self._library = backend, backend.library
-        self._group_count = 1 + max(member.tensor.group for member in members)
-        blueprint = self._blueprint = Blueprint(members, self._group_count, backend.is_cuda)
+        blueprint = self._blueprint = Blueprint(step)
+        self._group_count = blueprint.group_count
         tables, entries = blueprint.tables, blueprint.entries
         self._kernels = backend.load(blueprint.schedule)
-        self._products = (
-            MatrixProducts(self._library, backend.like, blueprint.waves) if blueprint.waves.batches else None
-        )
+        self._products = MatrixProducts(self._library, backend.like, step.waves) if step.waves.batches else None
         self._block = backend.scratch(blueprint.size)
         (self._base,) = self._library.addresses([self._block])
 
         self._filler = Filler(blueprint, self._base)
         self._step, self._live = self._filler.step, self._filler.live
         if tables.is_sparse:
-            self._status, self._step["status"] = backend.watch([entry.member.tensor.label for entry in entries])
+            self._step["status"] = backend.watch([entry.member.tensor.label for entry in entries])
         self._sent: Words | None = None  # what the block is known to hold
         self._was_captured = False
         self._pinned: object = None  # the params and states, once a graph may write them at any time
@@ -117,13 +114,16 @@ class NativeRunner:
         self._hypers = self._live[: blueprint.hyper_sources_at].view(np.float64).reshape(shape)
         self._sources = self._live[blueprint.hyper_sources_at : blueprint.arrays_at].reshape(shape)
         self._versions = [-1] * self._group_count
-        self._empty = [member.position for member in members if 0 in member.binding.param.shape]
+        self._empty = [member.position for member in step.members if 0 in member.binding.param.shape]
 
         elements = sum(entry.geometry.batch * entry.geometry.rows * entry.geometry.columns for entry in entries)
-        self._actions = [
-            self._kernels.bind(self._step, action, elements) if isinstance(action, list) else action
-            for action in actions_of(blueprint)
-        ]
+        self._actions = {
+            has_started: [
+                self._kernels.bind(self._step, action, elements) if isinstance(action, list) else action
+                for action in actions_of(blueprint, runs)
+            ]
+            for has_started, runs in ((False, step.runs), (True, step.runs_once_started))
+        }
         self._scratch = [self._block]
         self._sent_addresses: list[int] | None = None
 
@@ -145,7 +145,7 @@ class NativeRunner:
             if call.is_captured or (self._was_captured and self._pinned is None):
                 self._pinned = self._library.pin(call.memory.arrays())
             self._send(stream, call.is_captured)
-            for action in self._actions:
+            for action in self._actions[call.has_started]:
                 if isinstance(action, Exchange):
                     for ranks in action.among:
                         ranks.all_reduce(self._block[action.start : action.end], action.combine)
@@ -159,9 +159,6 @@ class NativeRunner:
         backend.check_earlier_steps()
         return Outcome(bool(outcome.updated), outcome.reports)
 
-    def has_applied(self) -> bool:
-        return bool(self._status[1])
-
     def _send_addresses(self, memory: Memory, stream: int, is_captured: bool) -> None:
         if is_captured:
             raise UsageError("the parameters or their state have moved: take one step before capturing a CUDA graph")
@@ -169,7 +166,7 @@ class NativeRunner:
 
         def locate(operand: Operand, members: Sequence[Member]) -> Sequence[int]:
             if operand.role != "scratch":
-                owners = [member.tensor for member in members] or [memory.model]
+                owners: list[Any] = [memory.tensors[member.position] for member in members] or [memory.model]
                 return memory.addresses_of(owners, PARAM if operand.role == "param" else operand.name)
             assert self._products is not None
             arrays = [self._products.array(member.position, operand) for member in members]

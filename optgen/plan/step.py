@@ -1,0 +1,176 @@
+"""A step as a value: which variants run on which tensors, and in which stages. A host allocates and runs it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from optgen.ir.evaluate import evaluate
+from optgen.ir.fuse import fuse
+from optgen.ir.link import Unit, link
+from optgen.ir.node import Hyper, Level, Node, Operand, apply, make
+from optgen.ir.program import Access, Program
+from optgen.ir.schedule import MODEL, Pass, Schedule, Stage, schedule
+from optgen.plan.binding import Binding, Member
+from optgen.plan.geometry import Geometry, geometry_of, matrices_of, scope_of, walk_of
+from optgen.plan.placeholders import keeping_edits
+from optgen.plan.specialize import localize, optimize
+from optgen.plan.strides import has_layouts
+from optgen.plan.waves import Waves, plan_waves
+
+# NumPy and XLA run a whole unit as one emitted function. The CPU and CUDA run the stages of its schedule.
+Target = Literal["numpy", "xla", "cpu", "cuda"]
+ROWS_VALID = Hyper("rows.valid")  # the sort clears it on finding a bad id
+
+
+class Variant(NamedTuple):
+    """A program as the target runs it."""
+
+    program: Program
+    scope: Level = Level.ELEMENT  # the coarsest level of which a kernel's chunks hold whole values
+
+
+class TableRow(NamedTuple):
+    """One variant's work on one member. A lazy table has a row for its prelude too."""
+
+    member: Member
+    program: Program
+    variant: int
+    geometry: Geometry
+    wave: int
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A stage, on a range of the table's rows."""
+
+    stage: Stage
+    rows: range
+    wave: int
+    when: Node  # of each tensor; a host may leave the run out where it knows this to be false for all
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """All but the members is worked out when a host first asks, so that allocating state compiles nothing."""
+
+    target: Target
+    members: Sequence[Member]
+
+    @functools.cached_property
+    def bindings(self) -> list[Binding]:
+        return list(dict.fromkeys(member.binding for member in self.members))
+
+    def rewritten(self, rewrite: Callable[[Member], Program | None]) -> Step:
+        """With another program for each binding, from one of its members. None leaves its tensors out."""
+        programs = {binding: rewrite(member) for binding, member in {m.binding: m for m in self.members}.items()}
+        new = {binding: replace(binding, program=program) for binding, program in programs.items() if program}
+        return replace(self, members=[m._replace(binding=new[m.binding]) for m in self.members if m.binding in new])
+
+    @property
+    def evaluation(self) -> Step:
+        """The step that swaps in the weights to evaluate with."""
+        return self.rewritten(lambda member: member.binding.specialized.evaluation)
+
+    @property
+    def pure(self) -> Step:
+        """For a host that is a pure function, and so cannot see who has written to a state."""
+        return self.rewritten(lambda member: keeping_edits(member.program, member.binding.specialized))
+
+    def variant_of(self, binding: Binding) -> int:
+        """Among the unit's."""
+        return self.variants[self._variants_of[binding][-1]]
+
+    @functools.cached_property
+    def variants(self) -> dict[Variant, int]:
+        distinct = dict.fromkeys(itertools.chain.from_iterable(self._variants_of.values()))
+        return {variant: number for number, variant in enumerate(distinct)}
+
+    @functools.cached_property
+    def unit(self) -> Unit:
+        return link(tuple(variant.program for variant in self.variants))
+
+    @property
+    def model_states(self) -> list[Operand]:
+        programs = tuple(dict.fromkeys(binding.program for binding in self.bindings))
+        return link(programs).model_states if programs else []
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        is_strided = self.target == "cpu" or any(
+            has_layouts(b, each[-1].program) for b, each in self._variants_of.items()
+        )
+        return native_schedule(self.unit, is_strided, tuple(variant.scope for variant in self.variants))
+
+    @functools.cached_property
+    def waves(self) -> Waves:
+        programs = [self._variants_of[member.binding][-1].program for member in self.members]
+        return plan_waves(self.schedule, self.members, programs, self.target == "cuda")
+
+    @functools.cached_property
+    def rows(self) -> list[TableRow]:
+        """The kernels' table. The rows of each wave, and of each variant in it, lie together."""
+
+        def placed(binding: Binding, variant: Variant) -> tuple[Program, int, Geometry]:
+            walk, shape = walk_of(*variant, self.target == "cuda"), binding.walked_shape(variant.program)
+            return variant.program, self.variants[variant], geometry_of(walk, *matrices_of(shape))
+
+        places = {binding: [placed(binding, each) for each in own] for binding, own in self._variants_of.items()}
+        pairs = zip(self.members, self.waves.of_members, strict=True)
+        rows = (TableRow(member, *each, wave) for member, wave in pairs for each in places[member.binding])
+        return sorted(rows, key=lambda row: (row.wave, row.variant))
+
+    @functools.cached_property
+    def runs(self) -> list[Run]:
+        """All that a step does, in order. The stages that share the products' scratch run once for each wave."""
+        stages, first = self.schedule.stages, self.waves.first_stage
+        order = [
+            *itertools.product([None], stages[:first]),
+            *itertools.product(range(self.waves.count), stages[first:]),
+        ]
+        runs = []
+        for wave, stage in order:
+            variants = stage.work if isinstance(stage, Pass) and MODEL not in stage.work else range(len(self.variants))
+            if rows := [i for i, row in enumerate(self.rows) if wave in (None, row.wave) and row.variant in variants]:
+                runs.append(Run(stage, range(rows[0], rows[-1] + 1), wave or 0, self.schedule.when(stage)))
+        return runs
+
+    @property
+    def runs_once_started(self) -> list[Run]:
+        """Those that may have something to do when every flag is set."""
+
+        def leaf(node: Node) -> float | None:
+            return 1.0 if node.op == "load" and node.attribute.kind == "flag" else None
+
+        return [run for run in self.runs if evaluate([run.when], leaf)[0] in (None, True)]
+
+    @functools.cached_property
+    def _variants_of(self) -> dict[Binding, list[Variant]]:
+        return {binding: self._compiled(binding) for binding in self.bindings}
+
+    def _compiled(self, binding: Binding) -> list[Variant]:
+        if self.target in ("numpy", "xla"):
+            # The reference is not optimized, so that comparing a backend with it tests the passes too.
+            return [Variant(optimize(binding.program) if self.target == "xla" else binding.program)]
+        programs = parts_of(localize(binding.program, binding.sharded_axes, binding.has_unit_matrices))
+        return [Variant(program, scope_of(program, binding.walked_shape(program))) for program in programs]
+
+
+@functools.lru_cache(maxsize=512)
+def parts_of(program: Program) -> tuple[Program, ...]:
+    """Kernels take a prelude as a variant of its own."""
+    return (program,) if program.prelude is None else (program.prelude, replace(program, prelude=None))
+
+
+@functools.lru_cache(maxsize=128)
+def native_schedule(unit: Unit, has_layouts: bool = True, scopes: tuple[Level, ...] | None = None) -> Schedule:
+    """Of a unit of localized programs. `scopes` has each one's `geometry.scope_of`, by default for a plain matrix."""
+    if any(program.access is not Access.DENSE for program in unit.variants):
+        # A bad row id cannot raise on a device, so there it skips the step.
+        is_valid = apply("ne", make("hyper", (), ROWS_VALID, Level.MODEL), 0)
+        unit = replace(unit, applied=apply("and", unit.applied, is_valid))
+    scopes = scopes or tuple(map(scope_of, unit.variants))
+    return Schedule(unit, fuse(schedule(unit).stages, scopes), scopes, has_layouts)

@@ -11,13 +11,13 @@ import itertools
 import keyword
 import math
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 from optgen.emit.render import Names
+from optgen.emit.statements import Loop, Statement, in_spec_order, lay_out, rolled, temporary, variables
 from optgen.ir.branches import ALWAYS, When, in_blocks, needed_when
 from optgen.ir.labels import Labels
 from optgen.ir.node import (
@@ -93,7 +93,7 @@ _MODULE_NAMES = """math np jnp computed_once f32 f64 u32 tensor model batch rows
 named positions repeated block_max product sum_of sum_squares_of amax_of amin_of touched rounded keeping_nan
 whole_shape shard_of across_shards eigh qr svd solve_triangular diagonal argsort take eye places only_if branch"""
 RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_MODULE_NAMES.split()])
-_WIDEST = 7  # names and numbers in one expression, past which a part of it gets a line of its own
+_WIDEST_LINE = 112
 
 
 def quoted(text: str) -> str:
@@ -123,6 +123,29 @@ def _reduced_extremes(roots: Sequence[Node]) -> frozenset[Node]:
     """Each `min` and `max` of arrays that XLA may fuse into a reduction or a product, where it drops their NaNs."""
     extremes = find(find(roots, [*REDUCTIONS, *COSTLY_OPS]), ["min", "max"])
     return frozenset(node for node in extremes if not node.level.within(Level.TENSOR))
+
+
+def _side_by_side(reads: Iterable[Statement]) -> list[str]:
+    """Assignments that do not depend on each other, as many to a line as fit."""
+
+    def joined(row: Sequence[Statement]) -> str:
+        return f"{', '.join(each.variable for each in row)} = {', '.join(each.text for each in row)}"
+
+    rows: list[list[Statement]] = []
+    for read in reads:
+        if not rows or len(joined([*rows[-1], read])) > _WIDEST_LINE:
+            rows.append([])
+        rows[-1].append(read)
+    return list(map(joined, rows))
+
+
+def _lines(steps: Iterable[Statement | Loop]) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Loop):
+            yield from [f"for _ in range({step.rounds}):", *(f"    {line}" for line in _lines(step.body))]
+        else:
+            yield from [f"# {step.quote}"] * bool(step.quote)
+            yield f"{step.variable} = {step.text}"
 
 
 class Body(NamedTuple):
@@ -159,30 +182,35 @@ class Printer:
         return printer._body(roots, set())
 
     def _body(self, roots: Sequence[Node], split: set[Node]) -> Body:
-        statements, last_use = self._statements(roots, split)
-        names = Names(RESERVED)
-        holders: dict[str, list[Node]] = {}
-        variables: dict[Node, str] = {}
-        lines = []
-        for when, run in itertools.groupby(enumerate(statements), lambda each: self.needs[each[1]]):
-            block = {}
-            for index, node in run:
-                text = self._definition(node, variables).text
-                text = f"{self.use('computed_once')}({text})" if node in split else text
-                # As in the spec, a name passes to its next value once the earlier one is no longer read.
-                wanted = self._wanted_name(node)
-                earlier = holders.setdefault(wanted, [])
-                spent = next((holder for holder in earlier if last_use[holder] <= index and when == ALWAYS), None)
-                if spent is None:
-                    variables[node] = names.fresh(wanted)
-                    earlier.append(node)
-                else:
-                    variables[node] = variables[spent]
-                    earlier[earlier.index(spent)] = node
-                block[node] = f"{variables[node]} = {text}"
-            results = [variables[node] for node in block if last_use[node] > index]
-            lines += self._under(when, list(block.values()), results, variables)
-        return Body(lines, [self._code(root, variables).text for root in roots])
+        needs, is_leaf = self.needs, self.given.__contains__
+        tests = {node: [test.condition for case in when for test in case] for node, when in needs.items()}
+        apart = {node for node, when in needs.items() if when != ALWAYS}
+        nodes = in_blocks(needs) if apart else in_spec_order(roots, self.labels, is_leaf)
+        crossing = {x for node in nodes if not is_leaf(node) for x in node.arguments if needs[x] != needs[node]}
+        layout = lay_out(nodes, roots, self.labels, is_leaf, split | crossing, tests)
+        arguments = {node: name for node in layout.nodes if node not in apart and (name := self._argument(node))}
+        names = variables(layout, self._wanted_name, Names(self._reserved()).fresh, arguments, apart)
+
+        def statement(node: Node) -> Statement:
+            text = self._definition(node, names).text
+            text = f"{self.use('computed_once')}({text})" if node in split else text
+            return Statement(layout.quotes.get(node), names[node], text)
+
+        lines, end = [], 0
+        for when, run in itertools.groupby(layout.nodes, needs.__getitem__):
+            block = list(run)
+            end += len(block)
+            leaves = list(itertools.takewhile(lambda node: is_leaf(node) or not node.arguments, block))
+            body = [*_side_by_side(map(statement, leaves)), *_lines(rolled(map(statement, block[len(leaves) :])))]
+            lines += self._under(when, body, [names[node] for node in block if layout.last_use[node] >= end], names)
+        return Body(lines, [self._code(root, names).text for root in roots])
+
+    def _reserved(self) -> Collection[str]:
+        return RESERVED
+
+    def _argument(self, node: Node) -> str | None:
+        """The function's argument that holds this leaf, if one does."""
+        return None
 
     def _under(self, when: When, lines: list[str], results: list[str], variables: Mapping[Node, str]) -> list[str]:
         """The lines, made to run only when they are needed. Later lines read the `results`."""
@@ -203,30 +231,6 @@ class Printer:
         text = self._spread(text, value.level, operand.level)
         return f"({text}).reshape(tensor.param.size // {BLOCK}, {BLOCK})[:, 0]" if operand.block > 1 else text
 
-    def _arguments(self, node: Node) -> tuple[Node, ...]:
-        return () if node in self.given else node.arguments
-
-    def _statements(self, roots: Sequence[Node], split: set[Node]) -> tuple[list[Node], dict[Node, int]]:
-        """The nodes that get a line, and the last line that reads each."""
-        nodes = sorted(self.needs, key=lambda node: bool(self._arguments(node)))
-        tested = {node: [test.condition for case in self.needs[node] for test in case] for node in nodes}
-        nodes = in_blocks(self.needs) if any(tested.values()) else nodes
-        uses = Counter([*roots, *(x for node in nodes for x in (*self._arguments(node), *tested[node]))])
-        named = split | {x for node in nodes for x in self._arguments(node) if self.needs[x] != self.needs[node]}
-        parts: dict[Node, list[Node]] = {}  # the variables and constants in a node's expression
-        statements: list[Node] = []
-        last_use: dict[Node, int] = {}
-        for node in nodes:
-            read = [part for argument in self._arguments(node) for part in parts[argument]]
-            is_inlined = (
-                read and uses[node] == 1 and node not in self.labels and len(read) <= _WIDEST and node not in named
-            )
-            parts[node] = read if is_inlined else [node]
-            if not is_inlined and node.op != "const":
-                last_use.update(dict.fromkeys([*read, *tested[node]], len(statements)))
-                statements.append(node)
-        return statements, last_use | {part: len(statements) for root in roots for part in parts[root]}
-
     def _wanted_name(self, node: Node) -> str:
         if node in self.labels:
             return self.labels[node].name
@@ -238,9 +242,7 @@ class Printer:
             return "length" if node.attribute.kind == "extent" else str(node.attribute.kind)
         if node in self.given:
             return "total"
-        return (
-            "position" if node.op == "position" else {Type.REAL: "t", Type.BOOL: "holds", Type.BITS: "bits"}[node.type]
-        )
+        return "position" if node.op == "position" else temporary(node, {})
 
     def _code(self, node: Node, variables: Mapping[Node, str]) -> Code:
         return Code(variables[node]) if node in variables else self._definition(node, variables)
@@ -256,9 +258,21 @@ class Printer:
         if node.op in OPS:
             is_branch = self.xp == "np" and any(self._may_be_skipped(x, node) for x in node.arguments[1:])
             return self._choice(node, arguments) if is_branch else self._elementwise(node, arguments)
+        if node.op in ("matmul", "rounded") and self._rounds_nothing(node):
+            if node.op == "rounded":
+                return arguments[0]
+            if self.xp == "np":
+                return Code(f"{arguments[0].within(Binds.PRODUCT)} @ {arguments[1].within(Binds.UNARY)}", Binds.PRODUCT)
+            return Code(f"{self.use('product')}({arguments[0].text}, {arguments[1].text}, {self._cast(node.level)})")
         if node.op == "part":
             return Code(self._converted(f"{arguments[0].text}[{node.attribute}]", self.dtype, node.level))
         return Code(self._structural(node, [argument.text for argument in arguments]))
+
+    def _rounds_nothing(self, node: Node) -> bool:
+        """Whether a product's factors are whole matrices that already have `matmul_dtype`, as its result does."""
+        levels = argument_levels(node)
+        are_whole = levels == tuple(argument.level for argument in node.arguments)
+        return self.matmul_dtype == self.dtype and are_whole and all(x.is_fine for x in (node.level, *levels))
 
     def _constant(self, value: float, type: Type) -> Code:
         if type is Type.BITS:
@@ -272,11 +286,14 @@ class Printer:
     def _cast(self, level: Level) -> str:
         return "np.float64" if self.on_host else _CASTS[self._dtype(level)]
 
+    def _matmul_dtype(self) -> str:
+        return quoted(self.matmul_dtype)
+
     def _leaf(self, node: Node) -> str:
         owner = "" if self.on_host else "model." if node.level == Level.MODEL else "tensor."
         if node.op == "hyper":
             path = "".join(f"[{index}]" for index in node.attribute.path)
-            return f"{self._cast(node.level)}({owner}hypers[{quoted(node.attribute.name)}]{path})"
+            return f"{self._cast(node.level)}({self._hyper(node.attribute.name, owner)}{path})"
         if node.op == "named":
             return f"{self.use('named')}(name, [{', '.join(map(quoted, node.attribute))}])"
         if node.op == "position":
@@ -307,9 +324,15 @@ class Printer:
         text = f"{self.use('positions')}({self.xp}, tensor, {half}, {self._whole_shape()}{ids}{shard})"
         return f"{self.use('repeated')}({text}, tensor)" if half and self.has_repeats else text
 
-    def _load(self, operand: Operand, owner: str) -> str:
+    def _hyper(self, name: str, owner: str) -> str:
+        return f"{owner}hypers[{quoted(name)}]"
+
+    def _array(self, operand: Operand, owner: str) -> str:
         holder = {"state": "state", "input": "inputs"}.get(operand.role)
-        text = f"{owner}{holder}[{quoted(operand.name)}]" if holder else f"tensor.{operand.role}"
+        return f"{owner}{holder}[{quoted(operand.name)}]" if holder else f"tensor.{operand.role}"
+
+    def _load(self, operand: Operand, owner: str) -> str:
+        text = self._array(operand, owner)
         if operand.block > 1:
             text = f"{text}.repeat({BLOCK}, axis=1).reshape(tensor.param.shape)"
         cast = "u32" if operand.type is Type.BITS else self._cast(operand.level)
@@ -420,10 +443,10 @@ class Printer:
             kinds = tuple(kind for kind, bits in crossed.items() if reduced & bits)
             return f"{self.use('across_shards')}({text}, tensor, {quoted(REDUCTIONS[node.op])}, {literal(kinds)})"
         if node.op == "matmul":
-            return f"{self._cast(node.level)}({self.use('product')}({x}, {others[0]}, {quoted(self.matmul_dtype)}))"
+            return f"{self._cast(node.level)}({self.use('product')}({x}, {others[0]}, {self._matmul_dtype()}))"
         if node.op == "rounded":
             cast = self._cast(node.level)
-            return f"{cast}({self.use('rounded')}({cast}({x}), {quoted(self.matmul_dtype)}))"
+            return f"{cast}({self.use('rounded')}({cast}({x}), {self._matmul_dtype()}))"
         if node.op in MATRIX_OPS and node.op not in PRODUCT_OPS:
             return self._linear_algebra(node, [x, *others])
         if node.op == "block_max":

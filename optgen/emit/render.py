@@ -40,24 +40,37 @@ def render(template: str, /, **context: object) -> str:
     return _environment().get_template(template).render(context)
 
 
+def _spelled(character: str) -> str:
+    return character if character.isascii() else unicodedata.name(character, "_").split()[-1].lower()
+
+
 def ascii_identifier(text: str) -> str:
     """Spells other scripts out, so that `β1` becomes `beta1`, and turns whatever else is there into underscores."""
-    spelled = "".join(c if c.isascii() else unicodedata.name(c, "_").split()[-1].lower() for c in text)
-    name = re.sub(r"[^A-Za-z0-9]+", "_", spelled).strip("_")
+    name = re.sub(r"[^A-Za-z0-9]+", "_", "".join(map(_spelled, text))).strip("_")
     return name if name[:1].isalpha() else f"x{name}"
+
+
+def comment_text(text: str) -> str:
+    """Printable ASCII, with nothing that could end a comment's line or carry it on to the next, in Python or C++."""
+    spelled = "".join(_spelled(c) if c.isalpha() else " " if c == "\t" else c for c in text)
+    return re.sub(r"[^ -~]|\\\s*$|\?(?=\?)", lambda match: f"<U+{ord(match[0][0]):04X}>", spelled)
 
 
 class Names:
     """Hands out distinct identifiers that look like the wanted ones."""
 
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self._taken = set(reserved)
+    def __init__(self, reserved: Iterable[str] = (), outer: Names | None = None) -> None:
+        """Those of an inner scope differ from all that the `outer` one hands out, before or after."""
+        self._taken, self._outer = set(reserved), outer
+        self._inside: set[str] = set()
         self._counts: dict[str, int] = {}
 
     def fresh(self, wanted: str) -> str:
         name = base = ascii_identifier(wanted)
-        while name in self._taken:
+        while name in self._taken or name in self._inside or (self._outer and name in self._outer._taken):
             self._counts[base] = self._counts.get(base, 1) + 1
             name = f"{base}_{self._counts[base]}"
         self._taken.add(name)
+        if self._outer:
+            self._outer._inside.add(name)
         return name

@@ -44,7 +44,8 @@ def test_an_expression_prints_as_it_was_written(expression):
 
 def test_the_spec_s_names_pass_from_value_to_value():
     source = export_module(spec_of("hyper β = 0.5\nstate m = 0\nm = β * m + grad\nparam -= m"), "numpy", {})
-    assert "    m = f32(beta) * m + grad\n    param = param - m\n" in source
+    lines = ["# m = beta * m + grad", "m = f32(beta) * m + grad", "# param -= m", "param = param - m"]
+    assert "".join(f"    {line}\n" for line in lines) in source
 
 
 @flavors

@@ -65,7 +65,7 @@ def rounded(x: Array, dtype: str) -> Array:
 
 
 def product(a: Array, b: Array, dtype: str) -> Array:
-    wide = f64 if dtype == "float64" else f32
+    wide = f64 if np.dtype(dtype) == np.float64 else f32
     return jnp.matmul(rounded(a, dtype), rounded(b, dtype), precision="highest", preferred_element_type=wide)
 
 

@@ -17,6 +17,8 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "max": ("a", "b"),
     "clip": ("x", "lo", "hi"),
     "lerp": ("a", "b", "t"),
+    "same_sign": ("a", "b"),
+    "split_decay": ("change",),
     "named": ("patterns",),
     **dict.fromkeys(("normal", "uniform", "zeros", "eye"), ("m", "n")),
     **dict.fromkeys(("eigh", "qr", "triu", "diagonal"), ("A",)),

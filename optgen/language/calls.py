@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from optgen.language import builtins, syntax
 from optgen.language.diagnostics import Diagnostic, Faults, listing, suggest
 from optgen.language.limits import MAX_CALL_DEPTH, MAX_INLINED_DEPTH, MAX_INLINED_SIZE
+from optgen.language.spec import Rule
 
-Owner = syntax.Function | syntax.Optimizer
+Owner = syntax.Function | Rule
 
 
 @dataclass(frozen=True)
 class CallSite:
     call: syntax.Call
-    callee: syntax.Function
+    callee: Owner
     depth: int  # of the call in its body's tree
     in_loop: bool
 
@@ -64,6 +65,27 @@ def check_arguments(call: syntax.Call, callee: syntax.Function | None, faults: F
         faults.add("arity", f"this call of `{name}` lacks {listing(missing, 'and')}", call.span, form)
 
 
+def check_rule_arguments(call: syntax.Call, rule: Rule, is_wrapped: bool, faults: Faults) -> None:
+    """A rule takes one gradient, and its settings by keyword. A wrapper passes on those that it does not give."""
+    name = call.function.text
+    if len(call.arguments) != 1:
+        span = call.arguments[1].span if call.arguments else call.span
+        message = f"`{name}` takes one gradient, and its settings by keyword"
+        faults.add("arity", message, span, f"the form is `{name}(grad, SETTING=VALUE)`")
+    given: dict[str, syntax.Keyword] = {}
+    for keyword in call.keywords:
+        word = keyword.name.text
+        if word not in rule.settings:
+            known = listing(rule.settings, "and") if rule.settings else "none"
+            help = suggest(word, rule.settings) or f"it has {known}"
+            faults.add("unknown-keyword", f"`{rule.name.text}` has no setting `{word}`", keyword.name.span, help)
+        elif (first := given.setdefault(word, keyword)) is not keyword:
+            faults.add_duplicate(f"`{word}` is given twice", keyword.span, first.span)
+    missing = [word for word, setting in rule.settings.items() if setting.required and word not in given]
+    if missing and not is_wrapped:
+        faults.add("arity", f"this call of `{name}` lacks {listing(missing, 'and')}", call.span)
+
+
 def stateless_alias(call: syntax.Call) -> Iterator[Diagnostic]:
     if call.alias:
         message = f"`{call.function.text}` keeps no state for `as` to name"
@@ -104,7 +126,8 @@ def _recursion(cycle: Sequence[Owner], footprints: Mapping[Owner, Footprint]) ->
 
 def _check_state(site: CallSite, state: syntax.State | None, is_repeated: bool) -> Iterator[Diagnostic]:
     if state is None:
-        yield from stateless_alias(site.call)
+        # An optimizer may gain a state, and a wrapper cannot know whether its rule has one.
+        yield from () if isinstance(site.callee, Rule) else stateless_alias(site.call)
         return
     name, notes = site.call.function.text, ((state.span, "the state is declared here"),)
     if site.in_loop:

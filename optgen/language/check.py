@@ -10,46 +10,50 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from optgen.language import builtins, constants, syntax
-from optgen.language.calls import CallSite, Footprint, Owner, check_arguments, check_call_graph, stateless_alias
-from optgen.language.declarations import SettingDeclaration, read_settings
+from optgen.language.calls import (
+    CallSite,
+    Footprint,
+    Owner,
+    check_arguments,
+    check_call_graph,
+    check_rule_arguments,
+    stateless_alias,
+)
+from optgen.language.declarations import SettingDeclaration
 from optgen.language.diagnostics import Faults, listing, suggest
 from optgen.language.names import Names
-from optgen.language.spec import Setting
+from optgen.language.rules import Namespace, Rules
+from optgen.language.spec import OWN_NAMES, Rule, Setting
 from optgen.language.syntax import Name, Span
 
-Namespace = Mapping[str, syntax.Function]  # the defs that one file can call
-
 _WRITABLE = ("param", "grad")
-_RULE_ONLY = syntax.View | syntax.Evaluate | syntax.Report | syntax.Skip | syntax.Yield
+_RULE_ONLY = syntax.Evaluate | syntax.Report | syntax.Skip | syntax.Yield
 _READS_TENSOR = (*builtins.REDUCTIONS, "named", "normal", "uniform", "zeros", "eye")
 
 
-def check(
-    main: syntax.Module, namespaces: Mapping[syntax.Module, Namespace], step_options: Mapping[str, Setting] | None
-) -> tuple[dict[str, Setting], dict[syntax.Call, syntax.Function]]:
-    """The settings of `main`'s optimizer, and the def behind each call in all files.
-
-    `namespaces` covers `main` and every file that it imports. `step_options` is None when `main` defines them.
-    """
-    faults = Faults()
-    _check_optimizer_count(main, faults)
-    settings = read_settings(main.optimizers[0], step_options or (), faults) if main.optimizers else {}
-    footprints: dict[Owner, Footprint] = {}
-    for module, functions in namespaces.items():
-        owners: tuple[Owner, ...] = (*module.functions, *main.optimizers[:1]) if module is main else module.functions
-        for owner in owners:
-            footprints[owner] = _Body(owner, functions, settings, step_options, faults).check()
+def check(main: Rule | None, rules: Rules) -> dict[syntax.Call, Owner]:
+    """Checks every def of every file and every rule that is called, and gives the def or rule behind each call."""
+    faults, settings = rules.faults, main.settings if main else {}
+    bodies: dict[Owner, Namespace] = {
+        function: names for module, names in rules.namespaces.items() for function in module.functions
+    }
+    for function, names in bodies.items():
+        rules.resolve_calls(function.body, names)
+    footprints = {
+        owner: _Body(owner, names, settings, rules).check() for owner, names in (bodies | rules.visible).items()
+    }
     faults.extend(check_call_graph(footprints))
     faults.raise_any()
-    return settings, {site.call: site.callee for footprint in footprints.values() for site in footprint.sites}
+    return {site.call: site.callee for footprint in footprints.values() for site in footprint.sites}
 
 
-def _check_optimizer_count(main: syntax.Module, faults: Faults) -> None:
+def main_optimizer(main: syntax.Module, faults: Faults) -> syntax.Optimizer | None:
     if not main.optimizers:
         help = "a rule starts with `optimizer NAME:`"
         faults.add("no-optimizer", "this file defines no optimizer", replace(main.span, end=0), help)
     for other in main.optimizers[1:]:
         faults.add_duplicate("a file holds one optimizer", other.name.span, main.optimizers[0].name.span)
+    return main.optimizers[0] if main.optimizers else None
 
 
 def _bound_names(statement: syntax.Syntax) -> list[Name]:
@@ -66,24 +70,24 @@ def _bound_names(statement: syntax.Syntax) -> list[Name]:
 class _Body:
     """Follows every path through one optimizer or def."""
 
-    def __init__(
-        self,
-        owner: Owner,
-        functions: Namespace,
-        settings: Mapping[str, Setting],
-        step_options: Mapping[str, Setting] | None,
-        faults: Faults,
-    ) -> None:
+    def __init__(self, owner: Owner, functions: Namespace, settings: Mapping[str, Setting], rules: Rules) -> None:
         self.owner = owner
-        self.is_rule = isinstance(owner, syntax.Optimizer)
+        self.is_rule = isinstance(owner, Rule)
         self.rule_settings = settings
-        self.step_options = step_options
-        self.faults = faults
-        self.names = Names(functions, settings if self.is_rule else {})
+        self.rules = rules
+        self.step_options = rules.step_options
+        self.faults = rules.faults
         self.footprint = Footprint()
         self.bindings = {name.text: name.span for node in syntax.walk(owner.body) for name in _bound_names(node)}
+        self.names = Names(functions, self._readable(owner, functions) if isinstance(owner, Rule) else {})
         self.aliases: dict[str, Name] = {}
         self.in_loop = False
+
+    def _readable(self, rule: Rule, functions: Namespace) -> dict[str, Setting]:
+        """A wrapper cannot know what its rules call their settings, so every other meaning of a name comes first."""
+        declared = {node.name.text for node in syntax.walk(rule.body) if isinstance(node, SettingDeclaration)}
+        hidden = {*self.bindings, *functions, *builtins.FUNCTIONS} - declared
+        return {name: setting for name, setting in rule.settings.items() if name not in hidden}
 
     def check(self) -> Footprint:
         name = self.owner.name
@@ -110,7 +114,7 @@ class _Body:
                     self._expression(parameter.default, depth=1)
 
     def _block(self, block: syntax.Block, depth: int) -> None:
-        for statement in block:
+        for statement in (each for each in block if each not in self.rules.inherited):
             if self.names.returned:
                 self.faults.add("unreachable", "every path has returned before this line", statement.span)
                 return
@@ -130,7 +134,7 @@ class _Body:
             return "stands only in the optimizer, not in a `def`"
         if isinstance(statement, syntax.Return) and self.is_rule:
             return "stands only in a `def`; the optimizer assigns `param` instead"
-        if isinstance(statement, _RULE_ONLY | syntax.Return) and self.in_loop:
+        if isinstance(statement, _RULE_ONLY | syntax.View | syntax.Return) and self.in_loop:
             return "cannot stand in a loop"
         return ""
 
@@ -287,14 +291,22 @@ class _Body:
         callee = self.names.functions.get(call.function.text)
         if unresolved := list(self.names.check_callee(call.function)):
             self.faults.extend(unresolved)
+        elif isinstance(callee, syntax.Optimizer):
+            if rule := self.rules.called.get(call):
+                check_rule_arguments(call, rule, call in self.rules.wrapped, self.faults)
+                self.footprint.sites.append(CallSite(call, rule, depth, self.in_loop))
+        elif call.rules:
+            message = f"`{call.function.text}` is not a wrapper, so its result cannot be called"
+            self.faults.add("not-a-function", message, call.span, "a product needs its `*`")
         else:
             check_arguments(call, callee, self.faults)
             if callee:
                 self.footprint.sites.append(CallSite(call, callee, depth, self.in_loop))
             else:
                 self.faults.extend(stateless_alias(call))
-        if call.alias and (first := self.aliases.setdefault(call.alias.text, call.alias)) is not call.alias:
-            self.faults.add_duplicate(f"two calls are named `{first.text}`", call.alias.span, first.span)
+        alias = call.alias
+        if alias and alias.text != OWN_NAMES and (first := self.aliases.setdefault(alias.text, alias)) is not alias:
+            self.faults.add_duplicate(f"two calls are named `{first.text}`", alias.span, first.span)
         levels = [] if callee else [keyword for keyword in call.keywords if keyword.name.text == "per"]
         for keyword in levels:
             self._level(keyword.value)

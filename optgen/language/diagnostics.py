@@ -6,7 +6,7 @@ import contextlib
 import difflib
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from optgen.errors import Error
 from optgen.language.limits import MAX_ERRORS
@@ -23,6 +23,12 @@ class Diagnostic:
     span: Span
     help: str = ""
     notes: tuple[tuple[Span, str], ...] = ()
+
+    def __post_init__(self) -> None:
+        """A fault inside a bundled file points at the user's call, since that is what the user can change."""
+        if call := self.span.call:
+            object.__setattr__(self, "notes", ((replace(self.span, call=None), "it arises here"), *self.notes))
+            object.__setattr__(self, "span", call)
 
     def __str__(self) -> str:
         gutter = max(len(str(locate(span)[0])) for span, _ in ((self.span, ""), *self.notes))

@@ -19,13 +19,14 @@ class SpecFileError(Error, ValueError):
 class Folder:
     """A directory of specs, and the path under which diagnostics show it."""
 
-    def __init__(self, directory: Traversable, shown: str) -> None:
+    def __init__(self, directory: Traversable, shown: str, is_bundled: bool = False) -> None:
         self.directory = directory
+        self.is_bundled = is_bundled
         self.prefix = "" if shown == "." else shown.removesuffix("/") + "/"
 
     @staticmethod
     def bundled(*parts: str) -> Folder:
-        return Folder(bundled("specs").joinpath(*parts), "/".join(("specs", *parts)))
+        return Folder(bundled("specs").joinpath(*parts), "/".join(("specs", *parts)), is_bundled=True)
 
     def names(self) -> tuple[str, ...]:
         try:
@@ -38,7 +39,8 @@ class Folder:
         path = self.prefix + file
         try:
             with (self.directory / file).open("r", encoding="utf-8-sig") as stream:
-                return Source(path, stream.read(MAX_FILE_SIZE + 1))  # enough for the parser to refuse it
+                text = stream.read(MAX_FILE_SIZE + 1)  # enough for the parser to refuse it
+            return Source(path, text, self.is_bundled)
         except UnicodeDecodeError:
             raise SpecFileError(f"`{path}` is not UTF-8 text; save it as UTF-8") from None
         except OSError as error:

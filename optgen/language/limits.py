@@ -7,6 +7,7 @@ MAX_BLOCK_DEPTH = 40  # each `elif` is one level
 MAX_PARAMETERS = 64
 MAX_IMPORT_DEPTH = 16
 MAX_CALL_DEPTH = 16
+MAX_RULES = 64  # that one spec calls; a wrapper counts once for each set of rules that it is applied to
 MAX_INLINED_DEPTH = 150  # blocks and expressions together, through every call
 MAX_INLINED_SIZE = 200_000  # statements and expressions, with every call inlined
 MAX_ERRORS = 20  # the search for faults ends once it has this many

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from optgen.language import builtins, syntax
+from optgen.language import builtins
 from optgen.language.diagnostics import Diagnostic, suggest
+from optgen.language.rules import Namespace
 from optgen.language.spec import Setting
 from optgen.language.syntax import Name, Span
 
@@ -33,7 +34,7 @@ _SPELLINGS = {
 
 @dataclass
 class Names:
-    functions: Mapping[str, syntax.Function]
+    functions: Namespace
     settings: Mapping[str, Setting]
     assigned: set[str] = field(default_factory=set)  # on every path to here
     possible: dict[str, Span] = field(default_factory=dict)  # on some path to here

@@ -119,8 +119,8 @@ def _unquote(text: str) -> str:
 class _Builder(lark.Transformer[lark.Token, Syntax]):
     """A method for each rule of the grammar. Lark calls them as it reduces, so nothing here recurses."""
 
-    def optimizer(self, span: Span, _: Token, name: Name, _colon: Token) -> Syntax:
-        return syntax.Optimizer(span, name, "", ())
+    def optimizer(self, span: Span, _: Token, name: Name, *parts: object) -> Syntax:
+        return syntax.Optimizer(span, name, tuple(part for part in parts if isinstance(part, Name)), "", ())
 
     def function(self, span: Span, _: Token, name: Name, *parts: object) -> Syntax:
         parameters = tuple(part for part in parts if isinstance(part, syntax.Parameter))
@@ -139,7 +139,7 @@ class _Builder(lark.Transformer[lark.Token, Syntax]):
 
     def loop(self, span: Span, _: Token, variable: Name, _in: Token, over: Expression, _colon: Token) -> Syntax:
         match over:
-            case syntax.Call(function=Name(text="range"), arguments=(count,), keywords=(), alias=None):
+            case syntax.Call(function=Name(text="range"), arguments=(count,), keywords=(), alias=None, rules=()):
                 return syntax.For(span, variable, count, ())
         raise _error("bad-loop", "a loop runs over `range(COUNT)` only", over.span)
 
@@ -252,11 +252,16 @@ class _Builder(lark.Transformer[lark.Token, Syntax]):
 
     def call(self, span: Span, function: Name, *parts: Any) -> Syntax:
         *inside, alias = parts
+        last = max(index for index, part in enumerate(inside) if isinstance(part, Token) and part.kind == "(")
+        rules, inside = _expressions(inside[:last]), inside[last:]
+        if last and (not rules or any(isinstance(part, syntax.Keyword) for part in parts[:last])):
+            help = "a wrapper is called as `WRAPPER(RULE)(grad, SETTING=VALUE)`, and a product needs its `*`"
+            raise _error("syntax", "the first of two pairs of brackets holds rules alone", span, help)
         arguments = _expressions(inside)
         keywords = tuple(part for part in inside if isinstance(part, syntax.Keyword))
         if arguments and keywords and arguments[-1].span.start > keywords[0].span.start:
             raise _error("syntax", "a positional argument follows a keyword argument", arguments[-1].span)
-        return syntax.Call(span, function, arguments, keywords, alias)
+        return syntax.Call(span, function, arguments, keywords, alias, rules)
 
     def keyword(self, span: Span, name: Name, _: Token, value: Expression) -> Syntax:
         return syntax.Keyword(span, name, value)

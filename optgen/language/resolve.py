@@ -4,34 +4,49 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+import re
+import textwrap
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from optgen.errors import UsageError
-from optgen.language.check import check
-from optgen.language.diagnostics import nearest
+from optgen.language import combinations, syntax
+from optgen.language.check import check, main_optimizer
+from optgen.language.combinations import Combination, parse_combination
+from optgen.language.diagnostics import Diagnostic, SpecError, listing, nearest, suggest
 from optgen.language.files import SUFFIX, Folder, SpecFileError
-from optgen.language.imports import Importer
-from optgen.language.spec import LANGUAGE, Setting, Spec
-from optgen.language.syntax import Source
+from optgen.language.imports import CATALOGUE, LIBRARIES, Importer
+from optgen.language.rules import Rules, optimizer_named
+from optgen.language.spec import LANGUAGE, Rule, Setting, Spec
+from optgen.language.syntax import Name, Source
+
+_WRAPPERS = LIBRARIES + "wrappers"
 
 
 def catalogue() -> tuple[str, ...]:
     return Folder.bundled().names()
 
 
-def load_spec(name_or_path: str | os.PathLike[str]) -> Spec:
-    """The spec with this name in the catalogue, or the one in this file."""
-    if not isinstance(name_or_path, str | os.PathLike):
-        raise UsageError(f"expected a spec's name or path, not {type(name_or_path).__name__}")
-    if isinstance(name_or_path, str) and name_or_path in catalogue():
-        return _catalogue_spec(name_or_path)
-    path = Path(os.fsdecode(name_or_path))
-    folder = Folder(path.parent, path.parent.as_posix())
-    if not os.path.exists(path) or os.path.isdir(path):
-        raise _not_found(path, folder)
-    return _resolve(folder.read(path.name), Importer({}, folder), step_options().settings)
+@functools.cache
+def wrappers() -> dict[str, syntax.Optimizer]:
+    """The bundled ones, by name."""
+    return _wrappers(Importer({}))
+
+
+def load_spec(spec: str | os.PathLike[str]) -> Spec:
+    """The spec for a catalogue name, a path, a combination such as "cautious(lion)", or text with a line break."""
+    if not isinstance(spec, str | os.PathLike):
+        raise UsageError(f"expected a spec's name, path or text, not {type(spec).__name__}")
+    if isinstance(spec, str) and spec in catalogue():
+        return _catalogue_spec(spec)
+    if isinstance(spec, str) and not os.path.isfile(spec):
+        if "\n" in spec or "\r" in spec:
+            return spec_from_text(textwrap.dedent(re.sub(r"\r\n?", "\n", spec)))
+        if "(" in spec and not spec.endswith(SUFFIX):
+            return _load_combination(spec)
+    source, folder = _read(Path(os.fsdecode(spec)))
+    return _resolve(source, Importer({}, folder), step_options().settings)
 
 
 def spec_from_text(
@@ -45,7 +60,12 @@ def spec_from_text(
         language = LANGUAGE if libraries is None else 1
     if language > LANGUAGE:
         raise UsageError(f"{path} is in version {language} of the language, and this optgen reads up to {LANGUAGE}")
-    return replace(_resolve(Source(path, text), Importer(libraries or {}), step_options().settings), language=language)
+    importer = Importer(libraries or {})
+    if path == combinations.PATH:
+        spec = _combine(parse_combination(text), importer, lambda part: part.text.removesuffix(SUFFIX))
+    else:
+        spec = _resolve(Source(path, text), importer, step_options().settings)
+    return replace(spec, language=language)
 
 
 @functools.cache
@@ -56,15 +76,83 @@ def step_options() -> Spec:
 
 @functools.cache
 def _catalogue_spec(name: str) -> Spec:
-    folder = Folder.bundled()
-    return _resolve(folder.read(name + SUFFIX), Importer({}, folder), step_options().settings)
+    return _resolve(Folder.bundled().read(name + SUFFIX), Importer({}), step_options().settings)
+
+
+def _read(path: Path) -> tuple[Source, Folder]:
+    folder = Folder(path.parent, path.parent.as_posix())
+    if not os.path.exists(path) or os.path.isdir(path):
+        raise _not_found(path, folder)
+    return folder.read(path.name), folder
 
 
 def _resolve(source: Source, importer: Importer, step_settings: Mapping[str, Setting] | None) -> Spec:
-    main = importer.load(source)
-    settings, callees = check(main, importer.namespaces, step_settings)
-    (optimizer,) = main.optimizers
-    return Spec(optimizer.name.text, optimizer.docstring, optimizer.body, settings, callees, source, importer.sources)
+    module = importer.load(source)
+    rules = Rules(importer.namespaces, step_settings)
+    optimizer = main_optimizer(module, rules.faults)
+    if optimizer and optimizer.parameters:
+        help = _how_to_apply(source.path, optimizer)
+        raise SpecError(Diagnostic("arity", f"`{optimizer.name.text}` is a wrapper", optimizer.span, help))
+    return _checked(rules.make(optimizer) if optimizer else None, rules, source, importer)
+
+
+def _checked(rule: Rule | None, rules: Rules, source: Source, importer: Importer) -> Spec:
+    callees = check(rule, rules)
+    assert rule is not None
+    name, wrapped = rule.name.text, frozenset(rules.wrapped)
+    return Spec(name, rule.docstring, rule.body, rule.settings, callees, wrapped, source, importer.sources)
+
+
+def _load_combination(text: str) -> Spec:
+    importer = Importer({})
+
+    def read(part: Name) -> str:
+        """Each of the user's files gets a numbered prefix, so that the spec's texts rebuild it without any path."""
+        source, folder = _read(Path(part.text))
+        prefix = f"{sum(not each.is_bundled for each in importer.folders.values()) + 1}/"
+        key = prefix + re.sub(r"[^\w.-]", "_", Path(part.text).name.removesuffix(SUFFIX))
+        importer.folders[prefix], importer.sources[key] = folder, source
+        return key
+
+    return _combine(parse_combination(text), importer, read)
+
+
+def _combine(combination: Combination, importer: Importer, key_of_file: Callable[[Name], str]) -> Spec:
+    rules = Rules(importer.namespaces, step_options().settings)
+    bundled = _wrappers(importer)
+
+    def find(part: Name, is_wrapper: bool) -> tuple[syntax.Optimizer, str]:
+        """The part's optimizer, and how the spec's own text names it."""
+        is_listed = part.text in importer.keys(CATALOGUE)
+        if part.text in bundled and (is_wrapper or not is_listed):
+            return bundled[part.text], part.text
+        if is_wrapper and not is_listed and part.text.isidentifier() and not os.path.isfile(part.text):
+            help = suggest(part.text, bundled) or f"write {listing(bundled)}, or the path of your own"
+            raise SpecError(Diagnostic("not-a-rule", f"there is no wrapper `{part.text}`", part.span, help))
+        key = CATALOGUE + part.text if is_listed else key_of_file(part)
+        optimizer = main_optimizer(importer.load_key(key), rules.faults)
+        rules.faults.raise_any()
+        assert optimizer is not None
+        return optimizer, part.text if is_listed else key + SUFFIX
+
+    def build(tree: syntax.Expression) -> tuple[Rule, str, str]:
+        """The rule, its text, and its name."""
+        part, arguments = (tree.function, tree.arguments) if isinstance(tree, syntax.Call) else (tree, ())
+        assert isinstance(part, Name)
+        optimizer, text = find(part, bool(arguments))
+        optimizer_named(part, len(arguments), {part.text: optimizer})
+        if not arguments:
+            return rules.make(optimizer), text, optimizer.name.text
+        inner, texts, names = zip(*map(build, arguments), strict=True)
+        return rules.make(optimizer, inner), f"{text}({', '.join(texts)})", "_".join((optimizer.name.text, *names))
+
+    rule, text, name = build(combination)
+    spec = _checked(rule, rules, Source(combinations.PATH, text), importer)
+    return replace(spec, name=name)
+
+
+def _wrappers(importer: Importer) -> dict[str, syntax.Optimizer]:
+    return {optimizer.name.text: optimizer for optimizer in importer.load_key(_WRAPPERS).optimizers}
 
 
 def _not_found(path: Path, folder: Folder) -> SpecFileError:
@@ -75,4 +163,10 @@ def _not_found(path: Path, folder: Folder) -> SpecFileError:
     near = nearest(path.stem, known)
     fault = f"there is no file `{path}`" if looks_like_file else f"`{path}` is neither in the catalogue nor a file"
     help = f"did you mean `{known[near]}`?" if near else "`optgen list` shows the catalogue"
+    if str(path) in wrappers():
+        fault, help = f"`{path}` is a wrapper", _how_to_apply(str(path), wrappers()[str(path)])
     return SpecFileError(f"{fault}; {help}")
+
+
+def _how_to_apply(name: str, wrapper: syntax.Optimizer) -> str:
+    return f"name it with its rules, as in `{name}({', '.join('adamw' for _ in wrapper.parameters)})`"

@@ -11,6 +11,8 @@ from optgen.language import syntax
 # Version 1, of optgen 0.1, broadcast a reduction's argument to the whole tensor. Its compiled packages still do.
 LANGUAGE = 2
 
+OWN_NAMES = "self"  # `f(...) as self` saves the states of a call under their own names
+
 Constant = bool | int | float | str | tuple["Constant", ...] | None
 
 
@@ -57,12 +59,20 @@ class Setting:
 
 
 @dataclass(frozen=True, eq=False)
+class Rule(syntax.Optimizer):
+    """An optimizer that is ready to be called. A wrapper has been given its rules, and has their settings too."""
+
+    settings: Mapping[str, Setting]
+
+
+@dataclass(frozen=True, eq=False)
 class Spec:
     name: str
     docstring: str
     body: syntax.Block
     settings: Mapping[str, Setting]
-    callees: Mapping[syntax.Call, syntax.Function]  # the calls of a `def`, in every file; the rest are built in
+    callees: Mapping[syntax.Call, syntax.Function | Rule]  # in every file; the other calls are of built-in functions
+    wrapped: frozenset[syntax.Call]  # the wrappers' calls of their rules, which pass on the settings not given
     source: syntax.Source
     libraries: Mapping[str, syntax.Source]  # every imported file, by module name
     language: int = LANGUAGE  # the version that it was written in

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 class Source:
     path: str
     text: str = field(repr=False)
+    is_bundled: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Span:
     source: Source
     start: int
     end: int
+    call: Span | None = field(default=None, compare=False)  # for a place in a bundled file, the user's call of it
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,10 +88,13 @@ class Keyword(Syntax):
 
 @dataclass(frozen=True, eq=False)
 class Call(Syntax):
+    """`function(arguments, keywords) as alias`, or for a wrapper `function(rules)(arguments, keywords) as alias`."""
+
     function: Name
     arguments: tuple[Expression, ...]
     keywords: tuple[Keyword, ...]
     alias: Name | None
+    rules: tuple[Expression, ...] = ()
 
 
 Expression = Literal | Name | Tuple | Index | Unary | Binary | IsNone | Conditional | Call
@@ -225,6 +230,7 @@ class Import(Syntax):
 @dataclass(frozen=True, eq=False)
 class Optimizer(Syntax):
     name: Name
+    parameters: tuple[Name, ...]  # the rules that it wraps
     docstring: str
     body: Block
 

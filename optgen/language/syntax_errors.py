@@ -46,7 +46,7 @@ _FOREIGN_STATEMENTS = {
     **dict.fromkeys(("let", "var", "const", "float", "auto"), "a local needs no declaration: write `NAME = VALUE`"),
 }
 _FORMS = {
-    "optimizer": "optimizer NAME:",
+    "optimizer": "optimizer NAME:` or `optimizer NAME(rule):",
     "def": "def NAME(a, b=DEFAULT):",
     "for": "for _ in range(COUNT):",
     "from": "from MODULE import NAME, NAME",
@@ -118,6 +118,8 @@ def _likely_fix(tokens: Sequence[Token], position: int, expected: Set[str]) -> s
     if token.kind in _SYMBOL_FIXES:
         return _SYMBOL_FIXES[token.kind]
     if token.kind == ".":
+        if following.text in ("T", "t", "mT"):
+            return f"write `transpose({previous.text if previous.kind == 'NAME' else 'x'})`"
         if following.text in builtins.FUNCTIONS:
             return f"functions stand alone: write `{following.text}(x)`"
         return "there are no attributes or modules: write the name alone"

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from optgen.ir.node import COLUMNS, FALSE, LEVELS, ROWS, TRUE, Level, Node, Operand, const, fact
+from optgen.ir.ops import MATRIX_OPS
 from optgen.ir.program import whole_length
 from optgen.language import builtins, syntax
-from optgen.language.spec import Spec
+from optgen.language.spec import OWN_NAMES, Rule, Spec
+from optgen.lowering.calls import call_rule, inline
 from optgen.lowering.functions import call_builtin
 from optgen.lowering.products import matmul
 from optgen.lowering.scope import Frame, Scope, Side
-from optgen.lowering.shapes import apply
+from optgen.lowering.shapes import apply, bare, broadcast
 from optgen.lowering.values import Shape, Unusable, Value, describe, fault, from_constant, number, truth, whole_number
 
 MAX_EXPRESSIONS = 50_000  # after inlining and unrolling
@@ -62,6 +64,10 @@ def _nested(value: Value) -> Iterator[Value]:
         yield item
 
 
+def _tells_axes_apart(value: Node) -> bool:
+    return value.op in MATRIX_OPS or not (value.level == Level.ELEMENT or value.level.within(Level.TENSOR))
+
+
 class Expressions:
     def __init__(self, scope: Scope, run_block: Callable[[syntax.Block], Value]) -> None:
         self.scope = scope
@@ -86,6 +92,8 @@ class Expressions:
         self.spend(tree.span)
         outer, self.scope.span = self.scope.span, tree.span
         value = self._value(tree)
+        if isinstance(value, Node) and _tells_axes_apart(value):
+            self.scope.use_matrices()
         self.scope.span = outer
         if isinstance(value, Unusable):
             raise fault("unusable-value", f"this value cannot be used: {value.reason}", tree.span)
@@ -170,7 +178,8 @@ class Expressions:
         if tree.operator == "@":
             return matmul(self.scope, left, right)
         if tree.operator in _ARITHMETIC:
-            return self.scope.apply(_ARITHMETIC[tree.operator], left, right)
+            result = self.scope.apply(_ARITHMETIC[tree.operator], left, right)
+            return broadcast(self.scope.sums.get(bare(result), result), result.level)
         return self.scope.apply(_ORDERING[tree.operator], *((left, right) if "<" in tree.operator else (right, left)))
 
     def _equal(self, left: Value, right: Value, tree: syntax.Binary) -> Node:
@@ -196,12 +205,18 @@ class Expressions:
             arguments = [(self.value(x), x.span) if x else (None, tree.span) for x in trees]
             return call_builtin(self.scope, name, arguments, level_named(per, Level.TENSOR), site)
 
-        given = dict(zip((p.name.text for p in function.parameters), tree.arguments, strict=False)) | keywords
         saved_as = tree.alias.text if tree.alias else name if ordinal == 1 else f"{name}.{ordinal}"
-        callee = Frame(frame.spec, function.body, prefix=f"{frame.prefix}{saved_as}.", site=site)
+        prefix = frame.prefix if tree.alias and saved_as == OWN_NAMES else f"{frame.prefix}{saved_as}."
+        callee = Frame(frame.spec, function.body, prefix=prefix, site=site)
+        if isinstance(function, Rule):
+            gradient = self.number(tree.arguments[0])
+            settings = {key: self.value(argument) for key, argument in keywords.items()}
+            return call_rule(self.scope, tree, function, callee, gradient, settings, self._run_block)
+
+        given = dict(zip((p.name.text for p in function.parameters), tree.arguments, strict=False)) | keywords
         names: dict[str, Value | Operand] = {key: self.value(argument) for key, argument in given.items()}
         for parameter in function.parameters:
             if parameter.name.text not in given and parameter.default is not None:
                 names[parameter.name.text] = self.scope.within(callee, functools.partial(self.value, parameter.default))
         callee.names = names
-        return self.scope.within(callee, lambda: self._run_block(function.body))
+        return inline(self.scope, tree, callee, self._run_block)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from optgen.ir import noise
+from optgen.ir.change import split_decay, without_divisors
 from optgen.ir.node import FALSE, Level, Node, find, make
 from optgen.ir.ops import Type
 from optgen.language import builtins
@@ -13,9 +14,9 @@ from optgen.lowering.matrices import MATRIX_FUNCTIONS, Argument
 from optgen.lowering.products import rounded, transpose
 from optgen.lowering.reductions import reduce
 from optgen.lowering.scope import Scope
-from optgen.lowering.shapes import apply
+from optgen.lowering.shapes import apply, bare, broadcast
 from optgen.lowering.sizes import shaped
-from optgen.lowering.values import Value, describe, fault, number
+from optgen.lowering.values import Value, describe, fault, nonnegative_hypers, number
 
 
 def call_builtin(scope: Scope, name: str, arguments: Sequence[Argument], per: Level, site: tuple[int, ...]) -> Value:
@@ -39,6 +40,10 @@ def call_builtin(scope: Scope, name: str, arguments: Sequence[Argument], per: Le
         return transpose(scope, x)
     if name == "rounded":
         return rounded(scope, x)
+    if name == "same_sign":
+        return _same_sign(scope, x, *others)
+    if name == "split_decay":
+        return tuple(broadcast(part, x.level) for part in split_decay(bare(x), scope.weights, scope.gradients))
     if name == "rsqrt":
         return apply("div", 1, apply("sqrt", x))
     if name == "sigmoid":
@@ -57,6 +62,13 @@ def _noise(scope: Scope, name: str, sizes: Sequence[Argument], stream: str) -> N
     value = (noise.normal if name == "normal" else noise.uniform)(stream, level)
     scope.origins.update(dict.fromkeys(find([value], ["place"]), scope.span))
     return value
+
+
+def _same_sign(scope: Scope, *values: Node) -> Node:
+    """Leaves out the divisors that cannot change a sign, so that a mask of Adam's update does not read its variance."""
+    nonnegative = nonnegative_hypers(scope.frame.spec)
+    a, b = (broadcast(without_divisors(bare(x), nonnegative), x.level) for x in values)
+    return apply("lt", 0, scope.apply("mul", a, apply("sign", b)))
 
 
 def _lerp(scope: Scope, start: Node, end: Node, weight: Node) -> Node:

@@ -36,14 +36,23 @@ from optgen.language.resolve import step_options
 from optgen.language.settings import Configuration, Structure, all_settings, input_names, numbers_of
 from optgen.language.spec import Constant, Spec
 from optgen.lowering.expressions import MAX_EXPRESSIONS, Expressions, level_named
-from optgen.lowering.scope import Decide, Frame, Provisional, Requirement, Scope
+from optgen.lowering.scope import EVALUATE, Decide, Frame, Provisional, Requirement, Scope
 from optgen.lowering.shapes import bare, broadcast
-from optgen.lowering.values import Shape, Unusable, Value, describe, fault, from_constant, number, truth, whole_number
+from optgen.lowering.values import (
+    Shape,
+    Unusable,
+    Value,
+    describe,
+    fault,
+    from_constant,
+    nonnegative_hypers,
+    number,
+    truth,
+    whole_number,
+)
 
 MAX_ROUNDS = 1000  # of one loop
 MAX_VARIANTS = 64  # that `lower_every_shape` returns
-
-_EVALUATE = Operand("state", "evaluate", Level.ELEMENT, "")  # a slot for `evaluate`, so that branches merge it
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,9 +150,8 @@ class _Lowering:
         self.scope.recorders.append(self)
         self.expressions = Expressions(self.scope, self.block)
         self.states: dict[str, Operand] = {}
-        self._claims: dict[str, tuple[str, syntax.Span]] = {}  # by each name that a state may be saved under
+        self._claims: dict[str, tuple[str, syntax.Span, Frame]] = {}  # by each name that a state may be saved under
         self.starts: dict[Operand, Node] = {}
-        self.weights = {load(self.scope.param)}
         self.evaluation_gathers: list[Node] = []
         self.skipped = FALSE
         self.reports: dict[str, Node] = {}
@@ -177,7 +185,7 @@ class _Lowering:
             apply("not", self.skipped),
             self.reports,
             scope.contributions,
-            scope.view,
+            scope.matrix_views[0] if scope.matrix_views else scope.view,
             scope.guards,
             self.labels,
         )
@@ -191,20 +199,20 @@ class _Lowering:
             requirements,
             evaluation,
             self.starts,
-            frozenset(self.weights),
-            frozenset(hyper.name for hyper in hypers if hyper.interval and hyper.interval.lower >= 0),
+            frozenset(scope.weights),
+            nonnegative_hypers(self.spec),
             {number: float(x) for hyper in hypers for number, x in numbers_of(hyper.name, hyper.default)},
             scope.origins,
         )
 
     def _evaluation(self, program: Program) -> Program | None:
-        if _EVALUATE not in self.scope.current:
+        if EVALUATE not in self.scope.current:
             return None
-        param, value = load(self.scope.param), self.scope.current[_EVALUATE]
+        param, value = load(self.scope.param), self.scope.current[EVALUATE]
         shares = [program.contributions[gather] for gather in self.evaluation_gathers]
         states = (node.attribute for node in find([value, *shares], ["load"]) if node.attribute.role == "state")
         # A state has a value of its own once its flag is set, or without a flag once a step has applied.
-        flags = dict.fromkeys(self.states.get(s.name + FLAG_SUFFIX, STEP) for s in states if s != _EVALUATE)
+        flags = dict.fromkeys(self.states.get(s.name + FLAG_SUFFIX, STEP) for s in states if s != EVALUATE)
         is_ready = self.scope.all_of([truth(load(flag)) for flag in flags])
         evaluation = replace(
             program,
@@ -213,7 +221,7 @@ class _Lowering:
             reports={},
             contributions={gather: program.contributions[gather] for gather in self.evaluation_gathers},
         )
-        return evaluation.substituted({load(_EVALUATE): param})
+        return evaluation.substituted({load(EVALUATE): param})
 
     def block(self, statements: syntax.Block) -> Value:
         """Runs the statements, and gives what they return."""
@@ -255,7 +263,7 @@ class _Lowering:
             case syntax.Report():
                 self._need_static_path("a report", statement.span)
                 value = self._fit(expressions.number(statement.value), Level.MODEL, "a report", statement.value.span)
-                self.reports[statement.name.text] = value
+                self.reports[scope.frame.prefix + statement.name.text] = value
                 self._assign(statement.name, broadcast(value, Level.MODEL), statement.span)
             case syntax.Skip():
                 reached = self._fit(scope.all_of(scope.conditions), Level.MODEL, "`skip`", statement.span)
@@ -274,8 +282,7 @@ class _Lowering:
         operand = scope.frame.names.get(target.text, {"param": scope.param, "grad": scope.grad}.get(target.text))
         if isinstance(operand, Operand):
             value = scope.current[operand] = self._fit(number(value, span), operand.level, f"`{target.text}`", span)
-            if operand == scope.param:
-                self.weights.add(value)
+            (scope.weights if operand == scope.param else scope.gradients).add(value)
         else:
             scope.frame.names[target.text] = value
             value = bare(value) if isinstance(value, Node) else value
@@ -345,17 +352,20 @@ class _Lowering:
         self._label(bare(scope.read(operand)), statement.name, statement.initial.span)
 
     def _claim(self, name: str, span: syntax.Span) -> None:
-        """Keeps two states from sharing an array. One file may declare the same state in several branches."""
+        """Keeps two states from sharing an array. One body may declare the same state in several branches."""
         if name.startswith("param."):
             message = f"`{name}` is a name for the weights' own state"
             raise fault("duplicate-state", message, span, "rename the function")
         for saved in (name, name + FLAG_SUFFIX, name + SCALE_SUFFIX):
-            other, first = self._claims.setdefault(saved, (name, span))
+            other, first, frame = self._claims.setdefault(saved, (name, span, self.scope.frame))
             if other != name:
                 message = f"the states `{other}` and `{name}` would both be saved as `{saved}`"
                 raise fault("duplicate-state", message, span, "rename one of them")
-            if first.source.path != span.source.path:
+            if frame.spec is not self.scope.frame.spec:
                 raise fault("duplicate-state", f"a step option has a state `{name}` too", first, "choose another name")
+            if frame.site != self.scope.frame.site:
+                message = f"another state is saved as `{name}` too"
+                raise fault("duplicate-state", message, span, "give a call that is `as self` a name of its own")
 
     def _for(self, statement: syntax.For) -> None:
         frame = self.scope.frame
@@ -373,7 +383,7 @@ class _Lowering:
     def _view(self, statement: syntax.View) -> None:
         scope, span = self.scope, statement.shape.span
         self._need_static_path("`view`", statement.span)
-        if scope.tensor_used or scope.view is not None:
+        if scope.tensor_used:
             raise fault("late-view", "`view` must come once, before any use of the tensor", statement.span)
         value = self.expressions.value(statement.shape)
         lengths = [bare(number(length, span)) for length in (value if isinstance(value, tuple) else (value,))]
@@ -405,9 +415,9 @@ class _Lowering:
             is_gone = isinstance(value, Provisional) or (isinstance(value, Node) and not scope.is_static(value))
             return gone if is_gone else value
 
-        inputs = [name for name, setting in scope.frame.spec.settings.items() if setting.kind == "input"]
-        names = {name: between_steps(value) for name, value in scope.frame.names.items()}
-        frame = replace(scope.frame, names=names | dict.fromkeys(inputs, gone))
+        inputs = dict.fromkeys(input_names(self.spec) & scope.frame.settings.keys(), gone)
+        values = {**scope.frame.settings, **inputs, **scope.frame.names}
+        frame = replace(scope.frame, names={name: between_steps(value) for name, value in values.items()})
         current, step, states = scope.current, scope.step, len(self.states)
         scope.current, scope.step, gathers = {}, load(STEP), len(scope.contributions)
         value = scope.within(frame, lambda: self.expressions.number(statement.value))
@@ -416,4 +426,4 @@ class _Lowering:
         if load(scope.grad) in find([value, *shares], ["load"]) or len(self.states) > states:
             raise fault("unusable-value", gone.reason, statement.value.span)
         self.evaluation_gathers += list(scope.contributions)[gathers:]
-        scope.current, scope.step = current | {_EVALUATE: value}, step
+        scope.current, scope.step = current | {EVALUATE: value}, step

@@ -34,6 +34,8 @@ Decide = Callable[[Node], bool | None]
 Side = Callable[[], Value]
 Result = TypeVar("Result")
 
+EVALUATE = Operand("state", "evaluate", Level.ELEMENT, "")  # a slot for `evaluate`, so that branches merge it
+
 
 @dataclass(frozen=True)
 class Requirement:
@@ -83,7 +85,11 @@ class Scope(Builder):
         self.current: dict[Operand, Node] = {}  # the operands assigned so far
         self.conditions: list[Node] = []  # those above this point that only the step can settle
         self.view: tuple[Node, ...] | None = None
+        self.matrix_views: list[tuple[Node, ...] | None] = []  # those under which rows and columns were told apart
         self.tensor_used = False
+        self.weights = {load(self.param)}  # every value that `param` has held
+        self.gradients: set[Node] = set()  # every value that `grad` or a state has been given
+        self.sums: dict[Node, Node] = {}  # for the weights plus a called rule's change, that rule's own new weights
         self.guards: dict[Node, bool | None] = {}
         self.requirements: list[Requirement] = []
         self.contributions: dict[Node, Node] = {}
@@ -123,6 +129,16 @@ class Scope(Builder):
         if left is not right:
             message = f"{clash} unless {length_text(length)} equals {length_text(other)}"
             self.requirements.append(Requirement(apply("eq", left, right), message, self.span))
+
+    def use_matrices(self) -> None:
+        """The step sees each tensor in one shape, so every call that tells rows from columns has to agree on it."""
+        if self.view not in self.matrix_views:
+            self.matrix_views.append(self.view)
+            views = self.matrix_views[0], self.view
+            equal = [apply("eq", *(whole_length(view, length) for view in views)) for length in (ROWS, COLUMNS)]
+            if len(self.matrix_views) > 1:
+                message = "the rules must agree on a tensor's rows and columns, but they view it differently"
+                self.requirements.append(Requirement(self.all_of(equal), message, self.span))
 
     def read(self, operand: Operand) -> Node:
         self.tensor_used |= not operand.level.within(Level.TENSOR)

@@ -9,7 +9,8 @@ from optgen.ir.node import FALSE, TRUE, Level, Node, const, join, load, make, re
 from optgen.ir.ops import Type
 from optgen.ir.program import MODEL_STEP, STEP
 from optgen.language.diagnostics import Diagnostic, SpecError
-from optgen.language.spec import Constant
+from optgen.language.settings import all_settings
+from optgen.language.spec import Constant, Spec
 from optgen.language.syntax import Span
 from optgen.lowering.shapes import apply, bare
 
@@ -39,6 +40,12 @@ def from_constant(value: Constant) -> Value:
     if isinstance(value, int | float):
         return const(value)
     return tuple(map(from_constant, value)) if isinstance(value, tuple) else value
+
+
+def nonnegative_hypers(spec: Spec) -> frozenset[str]:
+    """Those whose ranges say so."""
+    hypers = all_settings(spec, "hyper").values()
+    return frozenset(hyper.name for hyper in hypers if hyper.interval and hyper.interval.lower >= 0)
 
 
 def describe(value: Value) -> str:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from optgen.ir.change import difference
 from optgen.ir.node import FALSE, Hyper, Level, Node, Operand, apply, const, in_order, load, rewrite
 from optgen.ir.program import Program
 
@@ -67,45 +68,8 @@ def with_delta(program: Program, dtype: str) -> Program:
     param = next(operand for operand in stores if operand.role == "param")
     old, new = load(param), stores.pop(param)
     # A 16-bit weight is already rounded, and the difference of the two is what lands `apply_updates` on it.
-    delta = _difference(new, old) if param.dtype == program.dtype else apply("sub", new, old)
+    delta = difference(new, old) if param.dtype == program.dtype else apply("sub", new, old)
     if param.dtype == program.dtype and new is not old and new in in_order(stores.values()):
         # A state that has seen the new weight, as a compensated sum does, is right only if the delta lands on it.
         delta = apply("select", apply("eq", apply("add", old, delta), new), delta, apply("sub", new, old))
     return replace(program, stores={Operand("state", DELTA, Level.ELEMENT, dtype): delta, **stores})
-
-
-def _difference(new: Node, old: Node) -> Node:
-    """`new - old`, with `old` cancelled in the algebra: in floats, the update would lose all that rounding it does."""
-    deltas = {old: _ZERO}  # for the values that carry `old` on
-    scalings = {old: 0}  # how often it was multiplied on the way; the least scaled term of a sum is the weights
-    finite_old = apply("select", apply("isfinite", old), old, 0)  # an infinite weight stays so as it decays
-
-    def delta(node: Node) -> Node:
-        return deltas[node] if node in deltas else apply("sub", node, old)
-
-    for node in in_order([new]):
-        carriers = {"add": node.arguments, "mul": node.arguments, "sub": node.arguments[:1]}.get(node.op, ())
-        if node.op in ("select", "min", "max"):
-            carriers = node.arguments[-2:]
-        carrier = min((x for x in carriers if x in deltas), key=scalings.__getitem__, default=None)
-        if carrier is None:
-            continue
-        other = node.arguments[node.arguments[0] is carrier]
-        if node.op in ("add", "sub") and carrier is not old and other.level.within(Level.TENSOR):
-            continue  # adding a large number and taking it away again is a way to round
-        scalings[node] = scalings[carrier] + (node.op == "mul")
-        if node.op == "mul":
-            shrinkage = apply("mul", finite_old, apply("sub", other, 1))
-            scaled = _ZERO if deltas[carrier] is _ZERO else apply("mul", deltas[carrier], other)
-            deltas[node] = scaled if other is const(1) else _sum("add", scaled, shrinkage)
-        elif node.op in ("add", "sub"):
-            deltas[node] = _sum(node.op, deltas[carrier], other)
-        else:
-            deltas[node] = apply(node.op, *node.arguments[:-2], *map(delta, carriers))
-    return delta(new)
-
-
-def _sum(op: str, left: Node, right: Node) -> Node:
-    if left is _ZERO:
-        return right if op == "add" else apply("neg", right)
-    return apply(op, left, right)

@@ -81,7 +81,7 @@ def test_a_cycle_through_the_main_file_is_named(tmp_path):
         ("a\0b/c", "there is no file"),
         ("wide.opt", "`wide.opt` is not UTF-8 text"),
         ("imports_folder.opt", "cannot read `helpers.opt`"),
-        (None, "expected a spec's name or path, not NoneType"),
+        (None, "expected a spec's name, path or text, not NoneType"),
     ],
 )
 def test_files_that_cannot_be_loaded(tmp_path, monkeypatch, given, message):

@@ -1,0 +1,194 @@
+"""Optimizers as things to call: each with the rules that it wraps filled in, and with all of its settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from optgen.language import syntax
+from optgen.language.declarations import read_settings
+from optgen.language.diagnostics import Diagnostic, Faults, SpecError, listing, suggest
+from optgen.language.limits import MAX_RULES
+from optgen.language.spec import Interval, Rule, Setting, format_constant
+
+Namespace = Mapping[str, syntax.Function | syntax.Optimizer]  # what one file or body can call
+
+
+class Rules:
+    """Makes a `Rule` of each optimizer that a spec calls."""
+
+    def __init__(
+        self, namespaces: Mapping[syntax.Module, Namespace], step_options: Mapping[str, Setting] | None
+    ) -> None:
+        """`namespaces` covers every file. `step_options` is None for the spec that defines them."""
+        self.namespaces = namespaces
+        self.step_options = step_options
+        self.faults = Faults()
+        self.visible: dict[Rule, Namespace] = {}  # what each rule can call
+        self.called: dict[syntax.Call, Rule] = {}
+        self.wrapped: set[syntax.Call] = set()  # the wrappers' calls of their rules
+        self.inherited: set[syntax.Statement] = set()  # the wrappers' copies of their rules' `default` lines
+        self._made: dict[tuple[syntax.Optimizer, tuple[Rule, ...]], Rule] = {}
+        self._started = 0
+
+    def make(self, optimizer: syntax.Optimizer, rules: tuple[Rule, ...] = ()) -> Rule:
+        if isinstance(optimizer, Rule):
+            return optimizer
+        if (optimizer, rules) not in self._made:
+            self._started += 1
+            if self._started > MAX_RULES:
+                message = f"the spec is made of more than {MAX_RULES} rules"
+                raise SpecError(Diagnostic("too-large", message, optimizer.name.span))
+            self._made[optimizer, rules] = self._make(optimizer, rules)
+        return self._made[optimizer, rules]
+
+    def _make(self, optimizer: syntax.Optimizer, rules: tuple[Rule, ...]) -> Rule:
+        given = {name.text: rule for name, rule in zip(optimizer.parameters, rules, strict=True)}
+        if len(given) < len(rules):
+            self.faults.add("duplicate", "two of the wrapper's rules have one name", optimizer.span)
+        names = {**next(names for module, names in self.namespaces.items() if optimizer in module.optimizers), **given}
+        body = _copy(optimizer.body) if rules else optimizer.body
+        calls = {
+            call: rule
+            for call, rule in self.resolve_calls(body, names).items()
+            if any(
+                isinstance(node, syntax.Name) and node.text in given
+                for node in syntax.walk((call.function, call.rules))
+            )
+        }
+        self.wrapped.update(calls)
+        settings = _with_inherited(read_settings(optimizer, self.step_options or (), self.faults), calls, self.faults)
+        defaults = tuple(map(replace, _inherited_defaults(body, calls)))
+        self.inherited.update(defaults)
+        rule = Rule(
+            optimizer.span, optimizer.name, optimizer.parameters, optimizer.docstring, body + defaults, settings
+        )
+        self.visible[rule] = names
+        return rule
+
+    def resolve_calls(self, body: syntax.Block, names: Namespace) -> dict[syntax.Call, Rule]:
+        """The rule behind each of the body's calls of an optimizer."""
+        calls = [node for node in syntax.walk(body) if isinstance(node, syntax.Call)]
+        applications = set(syntax.walk(tuple(call.rules for call in calls)))
+        for call in calls:
+            if call not in applications and isinstance(names.get(call.function.text), syntax.Optimizer):
+                with self.faults.catching():
+                    self.called[call] = self._applied(call.function, call.rules, names)
+        return {call: self.called[call] for call in calls if call in self.called}
+
+    def _applied(self, name: syntax.Name, rules: tuple[syntax.Expression, ...], names: Namespace) -> Rule:
+        optimizer = optimizer_named(name, len(rules), names)
+        return self.make(optimizer, tuple(self._argument(rule, names) for rule in rules))
+
+    def _argument(self, rule: syntax.Expression, names: Namespace) -> Rule:
+        match rule:
+            case syntax.Name():
+                return self._applied(rule, (), names)
+            case syntax.Call(keywords=(), alias=None, rules=()):
+                return self._applied(rule.function, rule.arguments, names)
+        raise SpecError(Diagnostic("not-a-rule", "expected an optimizer, or a wrapper with its rules", rule.span))
+
+
+def _copy(body: syntax.Block) -> syntax.Block:
+    """A wrapper's calls reach other rules each time that it is applied, so each application has its own tree."""
+    copies: dict[int, syntax.Syntax] = {}
+
+    def copied(value: Any) -> Any:
+        return tuple(map(copied, value)) if isinstance(value, tuple) else copies.get(id(value), value)
+
+    for node in reversed(list(syntax.walk(body))):
+        if id(node) not in copies:  # a chained comparison shares its operands
+            copies[id(node)] = type(node)(**{field.name: copied(getattr(node, field.name)) for field in fields(node)})
+    return tuple(map(copied, body))
+
+
+def optimizer_named(name: syntax.Name, count: int, names: Namespace) -> syntax.Optimizer:
+    """The optimizer with this name, once sure that it wraps `count` rules."""
+    found = names.get(name.text)
+    if not isinstance(found, syntax.Optimizer):
+        help = suggest(name.text, (key for key, each in names.items() if isinstance(each, syntax.Optimizer)))
+        raise SpecError(Diagnostic("not-a-rule", f"`{name.text}` is not an imported optimizer", name.span, help))
+    wanted = () if isinstance(found, Rule) else tuple(parameter.text for parameter in found.parameters)
+    if len(wanted) == count:
+        return found
+    if not wanted:
+        raise SpecError(Diagnostic("arity", f"`{name.text}` is not a wrapper, so it takes no rules", name.span))
+    message = f"`{name.text}` wraps {len(wanted)} rule{'s' * (len(wanted) > 1)}, but is given {count}"
+    raise SpecError(Diagnostic("arity", message, name.span, f"the form is `{name.text}({', '.join(wanted)})`"))
+
+
+def _with_inherited(
+    own: Mapping[str, Setting], calls: Mapping[syntax.Call, Rule], faults: Faults
+) -> dict[str, Setting]:
+    """A wrapper's settings, and then those of its rules that its calls do not give."""
+    settings = dict(own)
+    for call, rule in calls.items():
+        given = {keyword.name.text for keyword in call.keywords}
+        for name, setting in rule.settings.items():
+            first = settings.get(name)
+            # `hyper lr` with no default stands for the rule's, even where the call gives the rule another value.
+            if name not in given or (first and first.required):
+                with faults.catching():
+                    settings[name] = _merged(first, setting) if first else setting
+    return settings
+
+
+def _inherited_defaults(own: syntax.Block, calls: Mapping[syntax.Call, Rule]) -> Iterator[syntax.Default]:
+    """The `default` lines of a wrapper's rules. The first for a name holds, unless the call gives what it reads."""
+    taken = {statement.name.text for statement in own if isinstance(statement, syntax.Default)}
+    for call, rule in calls.items():
+        given = {keyword.name.text for keyword in call.keywords}
+        for default in (statement for statement in rule.body if isinstance(statement, syntax.Default)):
+            read = {node.text for node in syntax.walk(default.value) if isinstance(node, syntax.Name)}
+            if default.name.text not in taken and not read & given:
+                taken.add(default.name.text)
+                yield default
+
+
+def _merged(first: Setting, second: Setting) -> Setting:
+    """One setting that suits both declarations. It has the first default that both accept."""
+    interval = _overlap(first.interval, second.interval)
+    choices = first.choices or second.choices
+    if first.choices and second.choices:
+        choices = tuple(choice for choice in first.choices if choice in second.choices)
+    merged = replace(first, interval=interval, choices=choices, comment=first.comment or second.comment)
+    defaults = [each.default for each in (first, second) if not each.required]
+    forms = {_form(first.kind, default) for default in defaults if default is not None}
+    accepted = [default for default in defaults if _accepts(merged, default)]
+    if (first.kind, first.level) != (second.kind, second.level) or len(forms) > 1 or (defaults and not accepted):
+        message = f"`{first.name}` cannot be one setting: it is {_describe(first)}, and also {_describe(second)}"
+        help = "write an optimizer that calls one of the rules and gives it this setting under another name"
+        raise SpecError(
+            Diagnostic("clashing-settings", message, second.span, help, ((first.span, "the first is here"),))
+        )
+    return replace(merged, default=accepted[0], required=False) if accepted else merged
+
+
+def _overlap(first: Interval | None, second: Interval | None) -> Interval | None:
+    if first is None or second is None:
+        return first or second
+    lower, upper = max(first.lower, second.lower), min(first.upper, second.upper)
+    return Interval(lower, upper, lower in first and lower in second, upper in first and upper in second)
+
+
+def _form(kind: str, default: object) -> object:
+    if kind == "option":
+        return type(default)
+    return len(default) if isinstance(default, tuple) else None
+
+
+def _accepts(setting: Setting, value: Any) -> bool:
+    if setting.choices is not None:
+        return value in setting.choices
+    numbers = value if isinstance(value, tuple) else (value,)
+    return setting.interval is None or all(number is None or number in setting.interval for number in numbers)
+
+
+def _describe(setting: Setting) -> str:
+    if setting.kind == "input":
+        return f"an input per {setting.level}"
+    kind = "a hyper" if setting.kind == "hyper" else "an option"
+    limits = listing(map(format_constant, setting.choices)) if setting.choices else setting.interval
+    default = "" if setting.required else f" of {format_constant(setting.default)}"
+    return f"{kind}{default}{f' in {limits}' if limits else ''}"

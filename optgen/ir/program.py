@@ -98,6 +98,12 @@ class Program:
         return [operand for operand in self.states if operand.level != Level.MODEL]
 
     @functools.cached_property
+    def model_effects(self) -> frozenset[object]:
+        """What it stores, reports and decides for the whole model."""
+        stores = (store for store in self.stores.items() if store[0].level == Level.MODEL)
+        return frozenset([*stores, *self.reports.items(), *{self.applied} - {TRUE}])
+
+    @functools.cached_property
     def has_products(self) -> bool:
         """Whether it has matrix operations, or matrices of another shape than the tensor."""
         nodes = in_order(self.roots)

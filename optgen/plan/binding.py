@@ -16,10 +16,9 @@ from optgen.ir.program import Access, Program, axis_bit, operand_shape
 from optgen.lowering.lazy import EXCEPT_EMA, averaging_every_row, sparse_access
 from optgen.lowering.lower import Lowered
 from optgen.plan.settings import RuntimeSettings
+from optgen.plan.sorting import MAX_TABLE_ROWS
 from optgen.plan.specialize import FLOATS, Specialized, Storage, has_blocks, specialize
 from optgen.plan.tensors import HOST, Layout, RowsSignature, Shard, TensorType, dense_strides
-
-MAX_TABLE_ROWS = 2**32 - 1
 
 
 class Buffer(NamedTuple):

@@ -1,7 +1,7 @@
 """The launch plan: how a tensor's elements are divided among CUDA blocks or CPU tasks, here both called chunks.
 
 It depends on shapes alone, so a reduction adds in the same order on every run, with any number of threads. A
-package for C holds these sizes as C++ that `emit/sizes.py` prints from this source, so they use only what it knows.
+package for C holds these sizes as C++ that `emit/c_api/sizes.py` prints from here, so they use only what it knows.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from optgen.dtypes import itemsize
 from optgen.ir.node import Level, find
-from optgen.ir.ops import REDUCTIONS
+from optgen.ir.ops import BLOCK, REDUCTIONS
 from optgen.ir.program import Access, Program
 
 THREADS = 256  # of a CUDA block
@@ -29,6 +29,7 @@ DIRECTORY_ROWS = 32  # rows of a table to each entry of its directory
 # The levels whose passes have chunks of their own, and the levels that fold partial results.
 CHUNKED = (Level.ELEMENT, Level.ROW, Level.COLUMN, Level.MATRIX)
 FOLDED = (Level.TENSOR, Level.ROW, Level.COLUMN, Level.MATRIX)
+_ELEMENTS_PER_THREAD = 2**17  # Less is done sooner than a thread wakes, above all beside a spinning BLAS pool.
 _MOST_ROW_TILES = 256  # bounds the partial results of a column
 _LONGEST_WHOLE_ROW = 2**16  # A longer row is worth sharing among chunks, though that takes a second pass.
 _LARGEST_WHOLE_MATRIX = 32  # rows and columns, so that it is one tile
@@ -95,6 +96,11 @@ def has_blocks(program: Program) -> bool:
     return any(operand.block > 1 for operand in program.operands)
 
 
+def fits_blocks(is_tiled: bool, slice_length: int, columns: int) -> bool:
+    """Whether 8-bit blocks stay inside the slices of axis 0, and inside the rows if the rule tells rows apart."""
+    return slice_length % BLOCK == 0 and (not is_tiled or columns % BLOCK == 0)
+
+
 class Geometry(NamedTuple):
     """A tensor as (batch, rows, columns). Without tiles it is one row; a sparse one has a row for each id or slice."""
 
@@ -126,8 +132,8 @@ class Geometry(NamedTuple):
         """How many CUDA threads fold one value's partial results."""
         if level == Level.TENSOR:
             return THREADS
-        parts = max(self.rows, self.columns) if level == Level.MATRIX else self.parts(Level.ELEMENT, level)
-        return min(power_of_two(parts // 8), THREADS)
+        terms = max(self.rows, self.columns) if level == Level.MATRIX else self.parts(Level.ELEMENT, level)
+        return min(power_of_two(terms // 8), THREADS)
 
     def chunks(self, level: Level) -> int:
         if level == Level.ELEMENT:
@@ -159,5 +165,4 @@ def geometry_of(walk: Walk, batch: int, rows: int, columns: int) -> Geometry:
 
 
 def most_threads(elements: int) -> int:
-    """Less work for each is done sooner than a thread wakes, above all beside a spinning BLAS pool."""
-    return max(elements // 2**17, 1)
+    return max(elements // _ELEMENTS_PER_THREAD, 1)

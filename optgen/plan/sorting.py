@@ -9,6 +9,8 @@ from typing import NamedTuple
 from optgen.ir.program import Access
 from optgen.plan.geometry import DIRECTORY_ROWS, MERGE_COLUMNS, SORT_TILE, THREADS, WARP, ceil_div, power_of_two
 
+MAX_IDS = 2**31 - 1
+MAX_TABLE_ROWS = 2**32 - 1
 _MOST_JOINED_TILES = 32  # Each id searches every tile, so past this a radix sort is worth its launches.
 _MOST_MERGE_BLOCKS = 2**16  # for each table; that fills any GPU, and a block can take several strips of columns
 
@@ -33,6 +35,11 @@ class SortLaunch(NamedTuple):
 def capacity_for(id_count: int) -> int:
     """The ids that a plan has room for, so that batches of similar size share one."""
     return max(power_of_two(id_count), 256)
+
+
+def has_room(planned: int, needed: int) -> bool:
+    """Whether a plan of one capacity serves a batch of another, without much waste."""
+    return needed <= planned and planned <= 4 * needed
 
 
 def sort_bytes(is_cuda: bool, access: Access, capacity: int, table_rows: int, row_bytes: int) -> SortBytes:

@@ -12,13 +12,13 @@ from optgen.ir.collapse import collapse
 from optgen.ir.formats import Format, choose_formats
 from optgen.ir.narrow import narrow
 from optgen.ir.node import TRUE, Operand, apply, load
-from optgen.ir.ops import BLOCK
 from optgen.ir.products import split_products
 from optgen.ir.program import Access, Program
 from optgen.ir.shard import shard
 from optgen.ir.simplify import simplify
 from optgen.lowering.lazy import split_lazy
 from optgen.lowering.lower import Lowered
+from optgen.plan.geometry import fits_blocks
 
 FLOATS = ("float64", "float32", "bfloat16", "float16")
 
@@ -41,8 +41,7 @@ class Storage:
 
 
 def has_blocks(program: Program, shape: tuple[int, ...], viewed: tuple[int, ...]) -> bool:
-    """Whether blocks stay inside the slices of axis 0, and inside the rows if the rule tells rows apart."""
-    return math.prod(shape[1:]) % BLOCK == 0 and (not program.is_tiled or math.prod(viewed[-1:]) % BLOCK == 0)
+    return fits_blocks(program.is_tiled, math.prod(shape[1:]), math.prod(viewed[-1:]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,7 +82,11 @@ class Step:
 
     def variant_of(self, binding: Binding) -> int:
         """Among the unit's."""
-        return self.variants[self._variants_of[binding][-1]]
+        return self.variants_of(binding)[-1]
+
+    def variants_of(self, binding: Binding) -> list[int]:
+        """That of its prelude, if kernels run one, and then its own."""
+        return [self.variants[each] for each in self._variants_of[binding]]
 
     @functools.cached_property
     def variants(self) -> dict[Variant, int]:

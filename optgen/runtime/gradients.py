@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from optgen.errors import ArrayError, UsageError
-from optgen.plan.sorting import capacity_for
+from optgen.plan.sorting import MAX_IDS, capacity_for, has_room
 from optgen.plan.tensors import Layout, RowsSignature, dense_strides
 from optgen.rows import Rows
 from optgen.runtime.libraries.base import Library, Locator, refuse_freed
 from optgen.runtime.tensor import Tensor
 
-MAX_IDS = 2**31 - 1
 _LARGEST_OFFSET = 2**40  # a freed array's address is just its offset, so only a lower one needs a closer look
 
 
@@ -168,7 +167,7 @@ def covers(planned: Hashable, given: Hashable) -> bool:
     if given is None or given == planned:
         return True
     if isinstance(given, RowsSignature) and isinstance(planned, RowsSignature):
-        return given[1:] == planned[1:] and given.capacity <= planned.capacity <= 4 * given.capacity
+        return given[1:] == planned[1:] and has_room(planned.capacity, given.capacity)
     if type(given) is type(planned) is tuple and isinstance(given[0], RowsSignature):  # with inputs
         return given[1:] == planned[1:] and covers(planned[0], given[0])
     return False

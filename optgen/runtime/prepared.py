@@ -11,7 +11,7 @@ import numpy as np
 
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
-from optgen.ir.node import TRUE, Hyper, Level, Node, find
+from optgen.ir.node import Hyper, Level, Node, find
 from optgen.ir.program import Program
 from optgen.lowering.scope import Requirement
 from optgen.lowering.variants import enforce
@@ -34,14 +34,8 @@ def needed_positions(members: Sequence[Member]) -> list[set[int]]:
     """Sets of members that act on the model level in a way of their own, so that it matters if a whole set sits out."""
     by_effects: dict[Hashable, set[int]] = {}
     for member in members:
-        by_effects.setdefault(_model_effects(member.program), set()).add(member.position)
+        by_effects.setdefault(member.program.model_effects, set()).add(member.position)
     return [positions for effects, positions in by_effects.items() if effects and len(by_effects) > 1]
-
-
-@functools.lru_cache(maxsize=512)
-def _model_effects(program: Program) -> frozenset[object]:
-    stores = (store for store in program.stores.items() if store[0].level == Level.MODEL)
-    return frozenset([*stores, *program.reports.items(), *{program.applied} - {TRUE}])
 
 
 class SharedHypers:

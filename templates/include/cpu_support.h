@@ -1,5 +1,14 @@
 // All that a rule's CPU kernels need. The file that includes this has said which parts, and how long its tables are.
 
+// A fused multiply-add would round a value differently from one loop to the next, and fast math breaks the tests for NaN.
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
+#error "optgen's kernels need IEEE arithmetic: build this file without -ffast-math"
+#elif defined(__clang__)
+#pragma clang fp contract(off)
+#elif defined(OPTGEN_NAMESPACE)  // optgen's own builds give the flag
+#pragma GCC optimize("fp-contract=off")
+#endif
+
 #include <limits.h>  // for __GLIBC__
 
 // Declared here, and not by <cmath>, to say that glibc has vector forms of them.

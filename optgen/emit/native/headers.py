@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from optgen.bundled import bundled
+from optgen.emit.c_api.sizes import sizes_text
 from optgen.emit.native.tables import LAUNCH, SPARSE_TENSOR, STEP, TENSOR, Field
 from optgen.emit.render import render
 from optgen.ir.ops import BLOCK
@@ -31,6 +32,8 @@ def header(name: str) -> str:
     if name == "tables.h":
         constants = {"BLOCK": BLOCK, "PADDING_ID": PADDING_ID, **{key: getattr(geometry, key) for key in _GEOMETRY}}
         return render("include/tables.h.j2", **_Shared(constants)._asdict())
+    if name == "sizes.h":
+        return render("include/sizes.h.j2", sizes=sizes_text())
     return (bundled("templates") / "include" / name).read_text(encoding="utf-8")
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from optgen.emit.render import Names
+from optgen.emit.statements import Loop, Statement, in_spec_order, lay_out, rolled, temporary, variables
 from optgen.ir.labels import Labels
 from optgen.ir.node import Node
 from optgen.ir.ops import Type
@@ -81,7 +82,19 @@ _CALLS = {
 }
 _QUICK_CALLS = {"div": "quick_divide", "sqrt": "quick_sqrt", "multiply_add": "fmaf"}
 SPELLED = frozenset({*_INFIX, *_PREFIX, *_CALLS, "select"})
-_LONGEST_INLINED = 72
+# C++'s keywords, the macros of the usual systems that look like names, and what a pass's own code has or calls.
+_TAKEN = """alignas alignof and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class
+co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default
+delete do double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable
+namespace new noexcept not not_eq nullptr operator or or_eq and private protected public register reinterpret_cast
+requires restrict return short signed sizeof static static_assert static_cast struct switch template this thread_local
+throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
+errno i386 linux math_errhandling stderr stdin stdout unix near far small interface
+add are_fast array_of arrays as_number at bfloat16 block block_end block_max blocks buffer choose compute decode encode
+float16 folded from_pattern guess held hyper i64 identity in infinity is_fast is_set is_skipped item lane lane_end
+load map_lanes not_a_number operand parts_of position positions raise_lanes read read_row read_scales real reduction
+round share square tables tensor u32 u64 write write_scale"""
+_RESERVED = frozenset([*_TAKEN.split(), *_CALLS.values(), *_QUICK_CALLS.values()])
 _WIDEST_LINE = 112
 
 
@@ -106,8 +119,9 @@ def literal(node: Node, dtype: str) -> Code:
 
 
 def identifier(names: Names, wanted: str) -> str:
-    """The trailing underscore keeps a spec's names apart from keywords, macros and the kernels' own names."""
-    return names.fresh(wanted) + "_"
+    """A trailing underscore keeps a name apart from keywords, the kernels' own names and macros."""
+    name = names.fresh(wanted)
+    return name + "_" * (name in _RESERVED or name == "I" or (len(name) > 1 and not name.islower()))
 
 
 def declared(variables: Iterable[tuple[str, str]]) -> list[str]:
@@ -138,39 +152,51 @@ class WorkCode:
 
 
 class Statements:
-    """Writes nodes out in order. One gets a variable if the spec named it, or it is used twice, or it is long."""
+    """The C++ that computes some values, in a scope of its own."""
 
     def __init__(self, dtype: str, names: Names, labels: Labels, is_quick: bool = False) -> None:
         """`is_quick` allows a GPU's approximate division and root, and its fused multiply-add."""
         self.lines: list[str] = []
         self._quick_calls = _QUICK_CALLS if is_quick else {}
-        self._dtype, self._names, self._labels = dtype, names, labels
+        self._dtype, self._names, self._labels = dtype, Names(outer=names), labels
         self._codes: dict[Node, Code] = {}
+        self._loads: dict[Node, tuple[str, str]] = {}
 
     def bind(self, node: Node, text: str) -> None:
         self._codes[node] = Code(text)
 
-    def declare(self, node: Node, text: str, wanted: str) -> None:
-        name = identifier(self._names, wanted)
+    def fix(self, node: Node, text: str, wanted: str) -> None:
+        """Reads a value into a constant, on a line that comes before all others."""
+        self.bind(node, name := identifier(self._names, wanted))
         self.lines.append(f"const {VALUE_TYPES[node.type]} {name} = {text};")
-        self.bind(node, name)
 
-    def compute(self, nodes: Iterable[Node], roots: Iterable[Node]) -> None:
-        """`nodes` come after their arguments; those that are already bound are left as they are."""
-        pending = [node for node in nodes if node not in self._codes]
-        uses = Counter([*roots, *(argument for node in pending for argument in node.arguments)])
-        for node in pending:
-            if node.op == "const":
-                continue
-            code = self._codes[node] = self._operation(node)
-            if node in self._labels or uses[node] > 1 or len(code.text) > _LONGEST_INLINED:
-                self.declare(node, code.text, self._labels[node].name if node in self._labels else "t")
+    def declare(self, node: Node, text: str, wanted: str) -> None:
+        """Says how to read a value. All are read before anything is computed."""
+        self._loads[node] = text, wanted
+
+    def compute(self, roots: Sequence[Node]) -> None:
+        def wanted(node: Node) -> str:
+            return self._loads[node][1] if node in self._loads else temporary(node, self._labels)
+
+        is_leaf = {*self._codes, *self._loads}.__contains__
+        layout = lay_out(in_spec_order(roots, self._labels, is_leaf), roots, self._labels, is_leaf)
+        # A value that is bound keeps its name to itself, by asking for one that no other value has.
+        bound = {node: code.text for node, code in self._codes.items()}
+        names = variables(layout, lambda x: "" if x in bound else wanted(x), partial(identifier, self._names), bound)
+        self._codes |= {node: Code(name) for node, name in names.items()}
+        types = {names[node]: VALUE_TYPES[node.type] for node in layout.nodes if node not in bound}
+        loads = [names[node] for node in layout.nodes if node in self._loads]
+        texts = {names[node]: self._loads[node][0] for node in layout.nodes if node in self._loads}
+        self.lines += declared((types.pop(name), f"{name} = {texts[name]}") for name in loads)
+        computed = (node for node in layout.nodes if node not in bound and node not in self._loads)
+        steps = rolled(Statement(layout.quotes.get(x), names[x], self._operation(x).text) for x in computed)
+        self.lines += _lines(steps, types)
 
     def text(self, node: Node) -> str:
         return self._code(node).text
 
     def _code(self, node: Node) -> Code:
-        return literal(node, self._dtype) if node.op == "const" else self._codes[node]
+        return literal(node, self._dtype) if node.op == "const" else self._codes.get(node) or self._operation(node)
 
     def _operation(self, node: Node) -> Code:
         arguments = [self._code(argument) for argument in node.arguments]
@@ -187,3 +213,20 @@ class Statements:
             # A call has both sides computed first, which leaves a loop with no branch to stop it vectorising.
             return Code(f"choose({', '.join(argument.text for argument in arguments)})")
         return Code(f"{_CALLS[node.op]}({', '.join(argument.text for argument in arguments)})")
+
+
+def _lines(steps: Sequence[Statement | Loop], undeclared: dict[str, str]) -> Iterator[str]:
+    """`undeclared` has the type of each variable, until that is declared."""
+    for step in steps:
+        if isinstance(step, Loop):
+            body = [f"    {line}".rstrip() for line in _lines(step.body, {})]
+            yield from declared((undeclared.pop(name), name) for name in _assigned(step) if name in undeclared)
+            yield from [f"REPEAT({step.rounds}) {{", *body, "}"]
+            continue
+        if step.quote:
+            yield f"// {step.quote}"
+        yield f"{undeclared.pop(step.variable, '')} {step.variable} = {step.text};".lstrip()
+
+
+def _assigned(step: Statement | Loop) -> list[str]:
+    return [step.variable] if isinstance(step, Statement) else [name for each in step.body for name in _assigned(each)]

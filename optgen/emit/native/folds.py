@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, Statements, WorkCode, literal
 from optgen.emit.native.tables import Slots, Tables
 from optgen.emit.render import Names
-from optgen.ir.labels import Labels
+from optgen.emit.statements import described
 from optgen.ir.node import TRUE, Level, Node, Operand, const
 from optgen.ir.ops import IDENTITIES, REDUCTIONS, Type
-from optgen.ir.printer import describe_leaf
 from optgen.ir.schedule import MODEL, Fold
 
 
@@ -21,12 +20,6 @@ class FoldCode(WorkCode):
     shares: list[str]  # at the model level: what a tensor of each variant adds to each reduction
     absent: list[str]  # what to do for a slot of a sparse batch that stands for no row
     body: list[str]
-
-
-def name_of(node: Node, labels: Labels) -> str:
-    if node in labels:
-        return labels[node].name
-    return describe_leaf(node) if node.op in ("load", "hyper", "fact") else f"{node.level} value"
 
 
 def reduction_entry(node: Node, slots: Slots) -> str:
@@ -62,12 +55,11 @@ class _Writer:
     def code(self, name: str) -> FoldCode:
         tables, variant, fold, statements = self._tables, self._variant, self._fold, self._statements
         commits = {operand: value for operand, value in fold.stores.items() if operand.role == "state"}
-        nodes = fold.nodes()
-        for node in nodes:
+        for node in fold.nodes():
             if node.op != "const" and (source := self._source(node)) is not None:
                 cast = source if node.type is Type.REAL else f"{VALUE_TYPES[node.type]}({source})"
-                statements.declare(node, cast, name_of(node, self._labels))
-        statements.compute(nodes, fold.roots)
+                statements.declare(node, cast, described(node, self._labels))
+        statements.compute(fold.roots)
 
         body = statements.lines
         body += [f"{exported(tables, variant, node, 'item.index')} = {statements.text(node)};" for node in fold.exports]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from optgen.emit.native.expressions import Statements, identifier
 from optgen.emit.render import Names
+from optgen.emit.statements import temporary
 from optgen.ir.labels import Labels
 from optgen.ir.node import Level, Node, in_order
 from optgen.ir.ops import Type
@@ -106,9 +107,9 @@ class BodyWriter:
         # Every lane is read before any is written, since on the CPU both go straight to the arrays.
         needed = {*roots, *(argument for node in nodes for argument in node.arguments)}
         sources = [(node, source) for node, source in self._sources.items() if node in needed]
-        for node, source in sorted(sources, key=lambda pair: not pair[1].is_per_block):
-            statements.declare(node, source.text, source.name)
-        statements.compute(nodes, roots)
+        for node, source in sources:
+            (statements.fix if source.is_per_block else statements.declare)(node, source.text, source.name)
+        statements.compute(roots)
         return statements, sum(source.is_per_block for _, source in sources)
 
     def _apply(self, effects: Sequence[Effect]) -> None:
@@ -139,11 +140,11 @@ class BodyWriter:
                 function = f"[](real x, real y) {{ return {node.op}({arguments}); }}"
                 after.append(f"map_lanes({name}, {second}, at.count, {function});")
             text = f"{name}[{'block' if is_per_block else 'lane'}]"
-            self._sources[node] = Source(text, self._labels[node].name if node in self._labels else "t", is_per_block)
+            self._sources[node] = Source(text, temporary(node, self._labels), is_per_block)
         self._body.loops.append(Loop(statements.lines[:shared], statements.lines[shared:], after))
 
     def _array(self, node: Node, length: str) -> str:
-        name = identifier(self._names, "carried")
+        name = identifier(self._names, f"carried {temporary(node, self._labels)}")
         # Booleans as words too: a loop over lanes of one byte would not vectorise with the rest.
         self._body.arrays.append(f"{'real' if node.type is Type.REAL else 'u32'} {name}[{length}];")
         return name

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, WorkCode, declared, identifier
-from optgen.emit.native.folds import exported, name_of, reduction_entry
+from optgen.emit.native.folds import exported, reduction_entry
 from optgen.emit.native.lanes import Body, BodyWriter, Effect, Source
 from optgen.emit.native.occupancy import occupancy
 from optgen.emit.native.tables import Tables
 from optgen.emit.render import Names
+from optgen.emit.statements import described
 from optgen.ir.contract import contract
 from optgen.ir.cut import Sweep
 from optgen.ir.guess import guess
@@ -138,7 +139,7 @@ class _Writer:
         self._sources[node] = Source(f"position[{node.attribute}][lane]", ("low", "high")[node.attribute])
 
     def _import(self, node: Node) -> None:
-        wanted, type = name_of(node, self._labels), VALUE_TYPES[node.type]
+        wanted, type = described(node, self._labels), VALUE_TYPES[node.type]
         if node.level.within(Level.TENSOR):
             name = self._scalars[node] = identifier(self._names, wanted)
             cast = "is_set" if node.type is Type.BOOL else type

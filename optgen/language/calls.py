@@ -11,13 +11,13 @@ from optgen.language.diagnostics import Diagnostic, Faults, listing, suggest
 from optgen.language.limits import MAX_CALL_DEPTH, MAX_INLINED_DEPTH, MAX_INLINED_SIZE
 from optgen.language.spec import Rule
 
-Owner = syntax.Function | Rule
+Routine = syntax.Function | Rule  # what has a body, and can be called
 
 
 @dataclass(frozen=True)
 class CallSite:
     call: syntax.Call
-    callee: Owner
+    callee: Routine
     depth: int  # of the call in its body's tree
     in_loop: bool
 
@@ -92,18 +92,18 @@ def stateless_alias(call: syntax.Call) -> Iterator[Diagnostic]:
         yield Diagnostic("needless-alias", message, call.alias.span, f"remove `as {call.alias.text}`")
 
 
-def check_call_graph(footprints: Mapping[Owner, Footprint]) -> Iterator[Diagnostic]:
+def check_call_graph(footprints: Mapping[Routine, Footprint]) -> Iterator[Diagnostic]:
     """Visit callees before their callers, and grow each footprint by those of its callees."""
-    graph: dict[Owner, list[Owner]] = {
-        owner: [site.callee for site in footprint.sites] for owner, footprint in footprints.items()
+    graph: dict[Routine, list[Routine]] = {
+        routine: [site.callee for site in footprint.sites] for routine, footprint in footprints.items()
     }
     try:
         order = list(graphlib.TopologicalSorter(graph).static_order())
     except graphlib.CycleError as error:
         yield _recursion(error.args[1][::-1], footprints)
         return
-    for owner in order:
-        footprint = footprints[owner]
+    for routine in order:
+        footprint = footprints[routine]
         seen: set[syntax.Call] = set()
         for site in footprint.sites:
             inlined = footprints[site.callee]
@@ -118,9 +118,9 @@ def check_call_graph(footprints: Mapping[Owner, Footprint]) -> Iterator[Diagnost
                 return
 
 
-def _recursion(cycle: Sequence[Owner], footprints: Mapping[Owner, Footprint]) -> Diagnostic:
+def _recursion(cycle: Sequence[Routine], footprints: Mapping[Routine, Footprint]) -> Diagnostic:
     call = next(site.call for site in footprints[cycle[0]].sites if site.callee is cycle[1])
-    message = f"`{cycle[0].name.text}` calls itself: {' -> '.join(owner.name.text for owner in cycle)}"
+    message = f"`{cycle[0].name.text}` calls itself: {' -> '.join(routine.name.text for routine in cycle)}"
     return Diagnostic("recursion", message, call.span, "calls are inlined; repeat with `for _ in range(COUNT):`")
 
 

@@ -9,19 +9,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from optgen.language import builtins, constants, syntax
+from optgen.language import builtins, syntax
 from optgen.language.calls import (
     CallSite,
     Footprint,
-    Owner,
+    Routine,
     check_arguments,
     check_call_graph,
     check_rule_arguments,
     stateless_alias,
 )
-from optgen.language.declarations import SettingDeclaration
+from optgen.language.declarations import SettingDeclaration, evaluate_constant
 from optgen.language.diagnostics import Faults, listing, suggest
-from optgen.language.names import Names
+from optgen.language.names import NamesInScope
 from optgen.language.rules import Namespace, Rules
 from optgen.language.spec import OWN_NAMES, Rule, Setting
 from optgen.language.syntax import Name, Span
@@ -31,16 +31,16 @@ _RULE_ONLY = syntax.Evaluate | syntax.Report | syntax.Skip | syntax.Yield
 _READS_TENSOR = (*builtins.REDUCTIONS, "named", "normal", "uniform", "zeros", "eye")
 
 
-def check(main: Rule | None, rules: Rules) -> dict[syntax.Call, Owner]:
+def check(main: Rule | None, rules: Rules) -> dict[syntax.Call, Routine]:
     """Checks every def of every file and every rule that is called, and gives the def or rule behind each call."""
     faults, settings = rules.faults, main.settings if main else {}
-    bodies: dict[Owner, Namespace] = {
+    bodies: dict[Routine, Namespace] = {
         function: names for module, names in rules.namespaces.items() for function in module.functions
     }
     for function, names in bodies.items():
         rules.resolve_calls(function.body, names)
     footprints = {
-        owner: _Body(owner, names, settings, rules).check() for owner, names in (bodies | rules.visible).items()
+        routine: _Body(routine, names, settings, rules).check() for routine, names in (bodies | rules.visible).items()
     }
     faults.extend(check_call_graph(footprints))
     faults.raise_any()
@@ -70,16 +70,16 @@ def _bound_names(statement: syntax.Syntax) -> list[Name]:
 class _Body:
     """Follows every path through one optimizer or def."""
 
-    def __init__(self, owner: Owner, functions: Namespace, settings: Mapping[str, Setting], rules: Rules) -> None:
-        self.owner = owner
-        self.is_rule = isinstance(owner, Rule)
+    def __init__(self, routine: Routine, functions: Namespace, settings: Mapping[str, Setting], rules: Rules) -> None:
+        self.routine = routine
+        self.is_rule = isinstance(routine, Rule)
         self.rule_settings = settings
         self.rules = rules
         self.step_options = rules.step_options
         self.faults = rules.faults
         self.footprint = Footprint()
-        self.bindings = {name.text: name.span for node in syntax.walk(owner.body) for name in _bound_names(node)}
-        self.names = Names(functions, self._readable(owner, functions) if isinstance(owner, Rule) else {})
+        self.bindings = {name.text: name.span for node in syntax.walk(routine.body) for name in _bound_names(node)}
+        self.names = NamesInScope(functions, self._readable(routine, functions) if isinstance(routine, Rule) else {})
         self.aliases: dict[str, Name] = {}
         self.in_loop = False
 
@@ -90,10 +90,10 @@ class _Body:
         return {name: setting for name, setting in rule.settings.items() if name not in hidden}
 
     def check(self) -> Footprint:
-        name = self.owner.name
-        if isinstance(self.owner, syntax.Function):
-            self._parameters(self.owner.parameters)
-        self._block(self.owner.body, depth=1)
+        name = self.routine.name
+        if isinstance(self.routine, syntax.Function):
+            self._parameters(self.routine.parameters)
+        self._block(self.routine.body, depth=1)
         if self.is_rule and "param" not in self.bindings:
             help = "end it with an update such as `param -= lr * grad`"
             self.faults.add("no-update", f"`{name.text}` never assigns `param`", name.span, help)
@@ -110,7 +110,7 @@ class _Body:
             self._declare(parameter.name)
             if parameter.default:
                 with self.faults.catching():
-                    constants.evaluate(parameter.default)
+                    evaluate_constant(parameter.default)
                     self._expression(parameter.default, depth=1)
 
     def _block(self, block: syntax.Block, depth: int) -> None:
@@ -259,24 +259,11 @@ class _Body:
             return self.names.settings[node.text].kind == "input"
         return isinstance(node, Name) and (node.text in self.names.possible or node.text in builtins.VALUES)
 
-    def _expression(self, expression: syntax.Expression, depth: int) -> None:
+    def _expression(self, expression: syntax.Syntax, depth: int) -> None:
         self._visit(depth)
-        operands: tuple[syntax.Expression, ...] = ()
-        match expression:
-            case Name():
-                self._read(expression)
-            case syntax.Call():
-                operands = self._call(expression, depth)
-            case syntax.Tuple():
-                operands = expression.items
-            case syntax.Index():
-                operands = expression.value, expression.index
-            case syntax.Unary() | syntax.IsNone():
-                operands = (expression.operand,)
-            case syntax.Binary():
-                operands = expression.left, expression.right
-            case syntax.Conditional():
-                operands = expression.condition, expression.then, expression.otherwise
+        if isinstance(expression, Name):
+            self._read(expression)
+        operands = self._call(expression, depth) if isinstance(expression, syntax.Call) else syntax.children(expression)
         for operand in operands:
             self._expression(operand, depth + 1)
 

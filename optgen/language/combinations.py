@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from optgen.language import syntax
-from optgen.language.diagnostics import Diagnostic, SpecError
+from optgen.language.diagnostics import fault
 from optgen.language.limits import MAX_CALL_DEPTH, MAX_FILE_SIZE
 from optgen.language.syntax import Name, Source, Span
 
@@ -22,15 +22,13 @@ def parse_combination(text: str) -> Combination:
     """A `Name` holds a catalogue name or a path, and a `Call` applies a wrapper to its arguments."""
     source = Source(PATH, text)
     if len(text) > MAX_FILE_SIZE:
-        raise SpecError(
-            Diagnostic("too-large", f"this is longer than {MAX_FILE_SIZE:,} characters", Span(source, 0, 0))
-        )
+        raise fault("too-large", f"this is longer than {MAX_FILE_SIZE:,} characters", Span(source, 0, 0))
     tokens = list(_tokens(source))[::-1]
 
     def take(*marks: str | None, wanted: str) -> tuple[str | None, Name]:
         if tokens[-1][0] not in marks:
             help = "write `WRAPPER(RULE)`, and put a path that has brackets or commas in quotes"
-            raise SpecError(Diagnostic("syntax", f"expected {wanted}", tokens[-1][1].span, help))
+            raise fault("syntax", f"expected {wanted}", tokens[-1][1].span, help)
         return tokens.pop()
 
     def part(depth: int) -> Combination:
@@ -38,7 +36,7 @@ def parse_combination(text: str) -> Combination:
         if tokens[-1][0] != "(":
             return name
         if depth >= MAX_CALL_DEPTH:
-            raise SpecError(Diagnostic("too-deep", f"wrappers are nested more than {MAX_CALL_DEPTH} deep", name.span))
+            raise fault("too-deep", f"wrappers are nested more than {MAX_CALL_DEPTH} deep", name.span)
         rules: list[Combination] = []
         mark, last = tokens.pop()
         while mark != ")":

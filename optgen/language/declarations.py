@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+import operator
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from optgen.language import builtins, syntax
-from optgen.language.constants import evaluate, evaluate_number
-from optgen.language.diagnostics import Diagnostic, Faults, SpecError, suggest
+from optgen.language.diagnostics import Faults, fault, suggest
 from optgen.language.lex import trailing_comment
 from optgen.language.spec import Constant, Interval, Setting
 
 SettingDeclaration = syntax.Hyper | syntax.Option | syntax.Input
+
+_ARITHMETIC: dict[str, Callable[[float, float], float]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "%": operator.mod,
+    "**": operator.pow,
+}
 
 
 def read_settings(optimizer: syntax.Optimizer, step_options: Collection[str], faults: Faults) -> dict[str, Setting]:
@@ -60,34 +70,73 @@ def _complete(setting: Setting, node: SettingDeclaration) -> Setting:
 
 
 def _interval(node: syntax.Range) -> Interval:
-    lower, upper = float(evaluate_number(node.lower)), float(evaluate_number(node.upper))
+    lower, upper = float(_number(node.lower)), float(_number(node.upper))
     interval = Interval(lower, upper, node.includes_lower, node.includes_upper)
     if lower >= upper and lower not in interval:
-        raise SpecError(Diagnostic("bad-range", f"no number is in {interval}", node.span))
+        raise fault("bad-range", f"no number is in {interval}", node.span)
     return interval
 
 
 def _hyper_value(node: syntax.Expression, interval: Interval | None) -> Constant:
-    value = evaluate(node)
+    value = evaluate_constant(node)
     for item in value if isinstance(value, tuple) else (value,):
         if isinstance(item, bool | str | tuple):
             help = "" if isinstance(item, tuple) else "a boolean or a string makes an `option`"
-            raise SpecError(
-                Diagnostic("wrong-type", "a hyper is a number, `none`, or a tuple of them", node.span, help)
-            )
+            raise fault("wrong-type", "a hyper is a number, `none`, or a tuple of them", node.span, help)
         if item is not None and interval and item not in interval:
-            raise SpecError(Diagnostic("bad-default", f"the default {item:g} is not in {interval}", node.span))
+            raise fault("bad-default", f"the default {item:g} is not in {interval}", node.span)
     return value
 
 
 def _option_value(node: syntax.Expression, choices: tuple[Constant, ...] | None = None) -> Constant:
-    value = evaluate(node)
+    value = evaluate_constant(node)
     if isinstance(value, float) or (isinstance(value, tuple) and not all(isinstance(item, str) for item in value)):
         message = "an option is a boolean, an integer, a string, a list of strings or `none`"
-        raise SpecError(
-            Diagnostic("wrong-type", message, node.span, "other numbers, and tuples of them, make a `hyper`")
-        )
+        raise fault("wrong-type", message, node.span, "other numbers, and tuples of them, make a `hyper`")
     if value is not None and choices and not any(type(value) is type(c) and value == c for c in choices):
         help = suggest(value, (c for c in choices if isinstance(c, str))) if isinstance(value, str) else ""
-        raise SpecError(Diagnostic("bad-default", "the default is not among the choices", node.span, help))
+        raise fault("bad-default", "the default is not among the choices", node.span, help)
     return value
+
+
+def evaluate_constant(expression: syntax.Expression) -> Constant:
+    """Raises a SpecError for anything but literals, `inf`, `pi`, arithmetic and tuples."""
+    match expression:
+        case syntax.Literal():
+            return expression.value
+        case syntax.Name() if expression.text in builtins.CONSTANTS:
+            return builtins.CONSTANTS[expression.text]
+        case syntax.Tuple():
+            return tuple(map(evaluate_constant, expression.items))
+        case syntax.Unary(operator="-"):
+            return -_number(expression.operand)
+        case syntax.Unary(operator="+"):
+            return _number(expression.operand)
+        case syntax.Binary() if expression.operator in _ARITHMETIC:
+            return _arithmetic(expression)
+    help = "only literals, `inf`, `pi`, arithmetic and tuples may stand here"
+    if isinstance(expression, syntax.Name):
+        help = suggest(expression.text, (*builtins.CONSTANTS, "true", "false", "none")) or help
+    raise fault("not-constant", "this is not a constant", expression.span, help)
+
+
+def _number(expression: syntax.Expression) -> float:
+    value = evaluate_constant(expression)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise fault("wrong-type", "expected a number", expression.span)
+    return value
+
+
+def _arithmetic(expression: syntax.Binary) -> float:
+    left, right = _number(expression.left), _number(expression.right)
+    apply = _ARITHMETIC[expression.operator]
+    try:
+        # Floats go first: they overflow at once where a power of integers would fill the memory.
+        estimate = apply(float(left), float(right))
+        if not isinstance(estimate, complex) and not math.isnan(estimate):
+            result = apply(left, right)
+            if math.isfinite(result) or math.isinf(left) or math.isinf(right):
+                return result
+    except ArithmeticError:
+        pass
+    raise fault("bad-constant", "this is undefined, or too large for a float", expression.span)

@@ -52,6 +52,11 @@ class SpecError(Error, ValueError):
         return text if len(self.diagnostics) < MAX_ERRORS else f"{text}\n\nstopped after {MAX_ERRORS} errors"
 
 
+def fault(code: str, message: str, span: Span, help: str = "") -> SpecError:
+    """The error to raise where one fault ends the search for more."""
+    return SpecError(Diagnostic(code, message, span, help))
+
+
 class Faults:
     """Gathers the faults of one stage so that they are raised together, or as soon as there are too many."""
 
@@ -82,7 +87,7 @@ class Faults:
 
     def raise_any(self) -> None:
         if self._found:
-            raise SpecError(*sorted(self._found, key=lambda fault: (fault.span.source.path, fault.span.start)))
+            raise SpecError(*sorted(self._found, key=lambda each: (each.span.source.path, each.span.start)))
 
 
 def nearest(name: str, candidates: Iterable[str]) -> str | None:

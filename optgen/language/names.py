@@ -33,7 +33,7 @@ _SPELLINGS = {
 
 
 @dataclass
-class Names:
+class NamesInScope:
     functions: Namespace
     settings: Mapping[str, Setting]
     assigned: set[str] = field(default_factory=set)  # on every path to here
@@ -41,10 +41,10 @@ class Names:
     declared: dict[str, Span] = field(default_factory=dict)  # what a path may do once, on some path to here
     returned: bool = False  # on every path to here
 
-    def branch(self) -> Names:
+    def branch(self) -> NamesInScope:
         return replace(self, assigned=set(self.assigned), possible=dict(self.possible), declared=dict(self.declared))
 
-    def join(self, other: Names) -> Names:
+    def join(self, other: NamesInScope) -> NamesInScope:
         """The names where two paths meet. One that has returned does not arrive."""
         if self.returned or other.returned:
             return other if self.returned else self

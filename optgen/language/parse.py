@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from optgen.language import syntax
-from optgen.language.diagnostics import Diagnostic, Faults, SpecError
+from optgen.language.diagnostics import Faults, SpecError, fault
 from optgen.language.lex import BLOCK_WORDS, Line, logical_lines
 from optgen.language.limits import MAX_BLOCK_DEPTH, MAX_FILE_SIZE
 from optgen.language.parse_line import Else, parse_line
@@ -17,7 +17,7 @@ from optgen.language.syntax import Source, Span, Syntax
 def parse(source: Source) -> syntax.Module:
     if len(source.text) > MAX_FILE_SIZE:
         message = f"this file is longer than {MAX_FILE_SIZE:,} characters"
-        raise SpecError(Diagnostic("too-large", message, Span(source, 0, 0)))
+        raise fault("too-large", message, Span(source, 0, 0))
     parser = _Parser()
     module = parser.module(source)
     parser.faults.raise_any()

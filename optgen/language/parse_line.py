@@ -7,7 +7,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
 
@@ -15,7 +15,7 @@ import lark
 
 from optgen.cache import cached_bytes
 from optgen.language import syntax
-from optgen.language.diagnostics import Diagnostic, SpecError
+from optgen.language.diagnostics import SpecError, fault
 from optgen.language.lex import LITERAL_WORDS, Line, Token
 from optgen.language.limits import MAX_EXPRESSION_DEPTH, MAX_NODES_PER_TOKEN, MAX_PARAMETERS
 from optgen.language.syntax import Expression, Name, Span, Syntax
@@ -80,17 +80,11 @@ def _check_size(root: Syntax, line: Line) -> None:
         node, depth = pending.pop()
         if depth > MAX_EXPRESSION_DEPTH:
             message = f"this expression is more than {MAX_EXPRESSION_DEPTH} operations deep"
-            raise _error("too-deep", message, line.span, "split it over several assignments")
-        values = (getattr(node, field.name) for field in fields(node))
-        parts = (part for value in values for part in (value if isinstance(value, tuple) else (value,)))
-        children = [(part, depth + 1) for part in parts if isinstance(part, Syntax)]
+            raise fault("too-deep", message, line.span, "split it over several assignments")
+        children = [(child, depth + 1) for child in syntax.children(node)]
         if (budget := budget - len(children)) < 0:
-            raise _error("too-large", "too many nested chains of comparisons", line.span, "name the inner ones")
+            raise fault("too-large", "too many nested chains of comparisons", line.span, "name the inner ones")
         pending += children
-
-
-def _error(code: str, message: str, span: Span, help: str = "") -> SpecError:
-    return SpecError(Diagnostic(code, message, span, help))
 
 
 def _join(first: Syntax | Token, last: Syntax | Token) -> Span:
@@ -117,7 +111,14 @@ def _unquote(text: str) -> str:
 
 @lark.v_args(wrapper=_with_span)
 class _Builder(lark.Transformer[lark.Token, Syntax]):
-    """A method for each rule of the grammar. Lark calls them as it reduces, so nothing here recurses."""
+    """Makes the node for each rule of the grammar. Lark calls these as it reduces, so nothing here recurses."""
+
+    def __default__(self, rule: str, children: list[Any], meta: object) -> Any:
+        """A rule without a method has the name of its node, and that node's fields between its tokens."""
+        if rule.startswith("_"):  # Lark splices these into the rules that use them.
+            return lark.Tree(rule, children)
+        node = getattr(syntax, rule.title())
+        return _with_span(lambda *parts: node(*(x for x in parts if not isinstance(x, Token))), rule, children, meta)
 
     def optimizer(self, span: Span, _: Token, name: Name, *parts: object) -> Syntax:
         return syntax.Optimizer(span, name, tuple(part for part in parts if isinstance(part, Name)), "", ())
@@ -125,7 +126,7 @@ class _Builder(lark.Transformer[lark.Token, Syntax]):
     def function(self, span: Span, _: Token, name: Name, *parts: object) -> Syntax:
         parameters = tuple(part for part in parts if isinstance(part, syntax.Parameter))
         if len(parameters) > MAX_PARAMETERS:
-            raise _error("too-large", f"`{name.text}` has more than {MAX_PARAMETERS} parameters", name.span)
+            raise fault("too-large", f"`{name.text}` has more than {MAX_PARAMETERS} parameters", name.span)
         return syntax.Function(span, name, parameters, "", ())
 
     def parameter(self, span: Span, name: Name, _: Token | None, default: Expression | None) -> Syntax:
@@ -141,13 +142,10 @@ class _Builder(lark.Transformer[lark.Token, Syntax]):
         match over:
             case syntax.Call(function=Name(text="range"), arguments=(count,), keywords=(), alias=None, rules=()):
                 return syntax.For(span, variable, count, ())
-        raise _error("bad-loop", "a loop runs over `range(COUNT)` only", over.span)
+        raise fault("bad-loop", "a loop runs over `range(COUNT)` only", over.span)
 
     def imports(self, span: Span, _: Token, module: Name, *parts: object) -> Syntax:
         return syntax.Import(span, module, tuple(part for part in parts if isinstance(part, Name)))
-
-    def hyper(self, span: Span, _: Token, name: Name, default: Expression | None, range: syntax.Range | None) -> Syntax:
-        return syntax.Hyper(span, name, default, range)
 
     def interval(
         self, span: Span, _: Token, left: Token, lower: Expression, _comma: Token, upper: Expression, right: Token
@@ -158,38 +156,11 @@ class _Builder(lark.Transformer[lark.Token, Syntax]):
         self, span: Span, _: Token, name: Name, default: Expression | None, choices: Expression | None
     ) -> Syntax:
         if choices is not None and not (isinstance(choices, syntax.Tuple) and choices.items):
-            raise _error("bad-choices", "an option's choices are a list of values", choices.span, "write `in (A, B)`")
+            raise fault("bad-choices", "an option's choices are a list of values", choices.span, "write `in (A, B)`")
         return syntax.Option(span, name, default, choices)
-
-    def input(self, span: Span, _: Token, name: Name, level: Name | None) -> Syntax:
-        return syntax.Input(span, name, level)
-
-    def state(self, span: Span, _: Token, name: Name, initial: Expression, level: Name | None) -> Syntax:
-        return syntax.State(span, name, initial, level)
-
-    def default(self, span: Span, _: Token, name: Name, value: Expression) -> Syntax:
-        return syntax.Default(span, name, value)
-
-    def report(self, span: Span, _: Token, name: Name, value: Expression) -> Syntax:
-        return syntax.Report(span, name, value)
 
     def require(self, span: Span, _: Token, condition: Expression, _comma: Token, message: syntax.Literal) -> Syntax:
         return syntax.Require(span, condition, str(message.value))
-
-    def view(self, span: Span, _: Token, shape: Expression) -> Syntax:
-        return syntax.View(span, shape)
-
-    def evaluate(self, span: Span, _: Token, value: Expression) -> Syntax:
-        return syntax.Evaluate(span, value)
-
-    def result(self, span: Span, _: Token, value: Expression) -> Syntax:
-        return syntax.Return(span, value)
-
-    def skip(self, span: Span, _: Token) -> Syntax:
-        return syntax.Skip(span)
-
-    def run_rule(self, span: Span, _: Token) -> Syntax:
-        return syntax.Yield(span)
 
     def assign(self, span: Span, target: Expression, value: Expression) -> Syntax:
         pending = [target]
@@ -198,13 +169,13 @@ class _Builder(lark.Transformer[lark.Token, Syntax]):
             if isinstance(part, syntax.Tuple) and part.items:
                 pending.extend(part.items)
             elif not isinstance(part, Name):
-                raise _error("bad-target", "only names can be assigned", part.span)
+                raise fault("bad-target", "only names can be assigned", part.span)
         assert isinstance(target, Name | syntax.Tuple)
         return syntax.Assign(span, target, value)
 
     def update(self, span: Span, target: Expression, operator: Token, value: Expression) -> Syntax:
         if not isinstance(target, Name):
-            raise _error("bad-target", f"`{operator.text}` assigns one name", target.span)
+            raise fault("bad-target", f"`{operator.text}` assigns one name", target.span)
         return syntax.Assign(span, target, syntax.Binary(span, operator.text[0], replace(target), value))
 
     def last(self, span: Span, _: Token, node: Syntax) -> Syntax:
@@ -230,13 +201,13 @@ class _Builder(lark.Transformer[lark.Token, Syntax]):
 
     def is_none(self, span: Span, operand: Expression, _: Token, negation: Token | None, other: Expression) -> Syntax:
         if not isinstance(other, syntax.Literal) or other.value is not None:
-            raise _error("syntax", "`is` compares with `none` only", other.span, "compare values with `==` or `!=`")
+            raise fault("syntax", "`is` compares with `none` only", other.span, "compare values with `==` or `!=`")
         test = syntax.IsNone(span, operand)
         return syntax.Unary(span, "not", test) if negation else test
 
     def number(self, span: Span, token: Token) -> Syntax:
         if math.isinf(value := float(token.text)):
-            raise _error("bad-number", "this number is too large for a float", span, "infinity is `inf`")
+            raise fault("bad-number", "this number is too large for a float", span, "infinity is `inf`")
         digits = token.text.replace("_", "")
         # Leading zeros count towards Python's limit on the length of an integer.
         return syntax.Literal(span, int(digits.lstrip("0") or "0") if digits.isdigit() else value)
@@ -256,18 +227,12 @@ class _Builder(lark.Transformer[lark.Token, Syntax]):
         rules, inside = _expressions(inside[:last]), inside[last:]
         if last and (not rules or any(isinstance(part, syntax.Keyword) for part in parts[:last])):
             help = "a wrapper is called as `WRAPPER(RULE)(grad, SETTING=VALUE)`, and a product needs its `*`"
-            raise _error("syntax", "the first of two pairs of brackets holds rules alone", span, help)
+            raise fault("syntax", "the first of two pairs of brackets holds rules alone", span, help)
         arguments = _expressions(inside)
         keywords = tuple(part for part in inside if isinstance(part, syntax.Keyword))
         if arguments and keywords and arguments[-1].span.start > keywords[0].span.start:
-            raise _error("syntax", "a positional argument follows a keyword argument", arguments[-1].span)
+            raise fault("syntax", "a positional argument follows a keyword argument", arguments[-1].span)
         return syntax.Call(span, function, arguments, keywords, alias, rules)
-
-    def keyword(self, span: Span, name: Name, _: Token, value: Expression) -> Syntax:
-        return syntax.Keyword(span, name, value)
-
-    def index(self, span: Span, *parts: object) -> Syntax:
-        return syntax.Index(span, *_expressions(parts))
 
     def group(self, span: Span, _: Token, inner: Expression, _right: Token) -> Syntax:
         return replace(inner, span=span)

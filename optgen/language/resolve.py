@@ -14,7 +14,7 @@ from optgen.errors import UsageError
 from optgen.language import combinations, syntax
 from optgen.language.check import check, main_optimizer
 from optgen.language.combinations import Combination, parse_combination
-from optgen.language.diagnostics import Diagnostic, SpecError, listing, nearest, suggest
+from optgen.language.diagnostics import fault, listing, nearest, suggest
 from optgen.language.files import SUFFIX, Folder, SpecFileError
 from optgen.language.imports import CATALOGUE, LIBRARIES, Importer
 from optgen.language.rules import Rules, optimizer_named
@@ -92,7 +92,7 @@ def _resolve(source: Source, importer: Importer, step_settings: Mapping[str, Set
     optimizer = main_optimizer(module, rules.faults)
     if optimizer and optimizer.parameters:
         help = _how_to_apply(source.path, optimizer)
-        raise SpecError(Diagnostic("arity", f"`{optimizer.name.text}` is a wrapper", optimizer.span, help))
+        raise fault("arity", f"`{optimizer.name.text}` is a wrapper", optimizer.span, help)
     return _checked(rules.make(optimizer) if optimizer else None, rules, source, importer)
 
 
@@ -128,7 +128,7 @@ def _combine(combination: Combination, importer: Importer, key_of_file: Callable
             return bundled[part.text], part.text
         if is_wrapper and not is_listed and part.text.isidentifier() and not os.path.isfile(part.text):
             help = suggest(part.text, bundled) or f"write {listing(bundled)}, or the path of your own"
-            raise SpecError(Diagnostic("not-a-rule", f"there is no wrapper `{part.text}`", part.span, help))
+            raise fault("not-a-rule", f"there is no wrapper `{part.text}`", part.span, help)
         key = CATALOGUE + part.text if is_listed else key_of_file(part)
         optimizer = main_optimizer(importer.load_key(key), rules.faults)
         rules.faults.raise_any()
@@ -161,11 +161,11 @@ def _not_found(path: Path, folder: Folder) -> SpecFileError:
     looks_like_file = path.suffix or folder.prefix
     known = names | files if looks_like_file else files | names
     near = nearest(path.stem, known)
-    fault = f"there is no file `{path}`" if looks_like_file else f"`{path}` is neither in the catalogue nor a file"
+    problem = f"there is no file `{path}`" if looks_like_file else f"`{path}` is neither in the catalogue nor a file"
     help = f"did you mean `{known[near]}`?" if near else "`optgen list` shows the catalogue"
     if str(path) in wrappers():
-        fault, help = f"`{path}` is a wrapper", _how_to_apply(str(path), wrappers()[str(path)])
-    return SpecFileError(f"{fault}; {help}")
+        problem, help = f"`{path}` is a wrapper", _how_to_apply(str(path), wrappers()[str(path)])
+    return SpecFileError(f"{problem}; {help}")
 
 
 def _how_to_apply(name: str, wrapper: syntax.Optimizer) -> str:

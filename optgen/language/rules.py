@@ -8,7 +8,7 @@ from typing import Any
 
 from optgen.language import syntax
 from optgen.language.declarations import read_settings
-from optgen.language.diagnostics import Diagnostic, Faults, SpecError, listing, suggest
+from optgen.language.diagnostics import Diagnostic, Faults, SpecError, fault, listing, suggest
 from optgen.language.limits import MAX_RULES
 from optgen.language.spec import Interval, Rule, Setting, format_constant
 
@@ -39,7 +39,7 @@ class Rules:
             self._started += 1
             if self._started > MAX_RULES:
                 message = f"the spec is made of more than {MAX_RULES} rules"
-                raise SpecError(Diagnostic("too-large", message, optimizer.name.span))
+                raise fault("too-large", message, optimizer.name.span)
             self._made[optimizer, rules] = self._make(optimizer, rules)
         return self._made[optimizer, rules]
 
@@ -87,7 +87,7 @@ class Rules:
                 return self._applied(rule, (), names)
             case syntax.Call(keywords=(), alias=None, rules=()):
                 return self._applied(rule.function, rule.arguments, names)
-        raise SpecError(Diagnostic("not-a-rule", "expected an optimizer, or a wrapper with its rules", rule.span))
+        raise fault("not-a-rule", "expected an optimizer, or a wrapper with its rules", rule.span)
 
 
 def _copy(body: syntax.Block) -> syntax.Block:
@@ -108,14 +108,14 @@ def optimizer_named(name: syntax.Name, count: int, names: Namespace) -> syntax.O
     found = names.get(name.text)
     if not isinstance(found, syntax.Optimizer):
         help = suggest(name.text, (key for key, each in names.items() if isinstance(each, syntax.Optimizer)))
-        raise SpecError(Diagnostic("not-a-rule", f"`{name.text}` is not an imported optimizer", name.span, help))
+        raise fault("not-a-rule", f"`{name.text}` is not an imported optimizer", name.span, help)
     wanted = () if isinstance(found, Rule) else tuple(parameter.text for parameter in found.parameters)
     if len(wanted) == count:
         return found
     if not wanted:
-        raise SpecError(Diagnostic("arity", f"`{name.text}` is not a wrapper, so it takes no rules", name.span))
+        raise fault("arity", f"`{name.text}` is not a wrapper, so it takes no rules", name.span)
     message = f"`{name.text}` wraps {len(wanted)} rule{'s' * (len(wanted) > 1)}, but is given {count}"
-    raise SpecError(Diagnostic("arity", message, name.span, f"the form is `{name.text}({', '.join(wanted)})`"))
+    raise fault("arity", message, name.span, f"the form is `{name.text}({', '.join(wanted)})`")
 
 
 def _with_inherited(

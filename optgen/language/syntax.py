@@ -242,13 +242,20 @@ class Module(Syntax):
     optimizers: tuple[Optimizer, ...]
 
 
+def children(node: Syntax) -> list[Syntax]:
+    """The nodes directly under this one, from left to right."""
+    values = (getattr(node, each.name) for each in fields(node))
+    parts = (part for value in values for part in (value if isinstance(value, tuple) else (value,)))
+    return [part for part in parts if isinstance(part, Syntax)]
+
+
 def walk(tree: object) -> Iterator[Syntax]:
     """Every node in a tree or a tuple of trees, parents first and then from left to right."""
     pending = [tree]
     while pending:
         item = pending.pop()
-        if isinstance(item, tuple):
-            pending.extend(reversed(item))
-        elif isinstance(item, Syntax):
+        if isinstance(item, Syntax):
             yield item
-            pending.extend(getattr(item, child.name) for child in reversed(fields(item)))
+            pending.extend(reversed(children(item)))
+        elif isinstance(item, tuple):
+            pending.extend(reversed(item))

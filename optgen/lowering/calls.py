@@ -10,12 +10,12 @@ from optgen.ir.change import difference
 from optgen.ir.node import Level, Node, Operand, apply
 from optgen.ir.ops import Type
 from optgen.language import syntax
-from optgen.language.diagnostics import SpecError
+from optgen.language.diagnostics import SpecError, fault
 from optgen.language.settings import check_value
 from optgen.language.spec import Rule, Setting
 from optgen.lowering.scope import EVALUATE, Frame, Scope
 from optgen.lowering.shapes import bare, broadcast
-from optgen.lowering.values import Value, fault, from_constant, number
+from optgen.lowering.values import Value, from_constant, number
 
 Run = Callable[[syntax.Block], Value]
 

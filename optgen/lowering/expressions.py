@@ -11,13 +11,14 @@ from optgen.ir.node import COLUMNS, FALSE, LEVELS, ROWS, TRUE, Level, Node, Oper
 from optgen.ir.ops import MATRIX_OPS
 from optgen.ir.program import whole_length
 from optgen.language import builtins, syntax
+from optgen.language.diagnostics import fault
 from optgen.language.spec import OWN_NAMES, Rule, Spec
 from optgen.lowering.calls import call_rule, inline
 from optgen.lowering.functions import call_builtin
 from optgen.lowering.products import matmul
 from optgen.lowering.scope import Frame, Scope, Side
 from optgen.lowering.shapes import apply, bare, broadcast
-from optgen.lowering.values import Shape, Unusable, Value, describe, fault, from_constant, number, truth, whole_number
+from optgen.lowering.values import Shape, Unusable, Value, describe, from_constant, number, truth, whole_number
 
 MAX_EXPRESSIONS = 50_000  # after inlining and unrolling
 

@@ -9,6 +9,7 @@ from optgen.ir.change import split_decay, without_divisors
 from optgen.ir.node import FALSE, Level, Node, find, make
 from optgen.ir.ops import Type
 from optgen.language import builtins
+from optgen.language.diagnostics import fault
 from optgen.language.syntax import Span
 from optgen.lowering.matrices import MATRIX_FUNCTIONS, Argument
 from optgen.lowering.products import rounded, transpose
@@ -16,7 +17,7 @@ from optgen.lowering.reductions import reduce
 from optgen.lowering.scope import Scope
 from optgen.lowering.shapes import apply, bare, broadcast
 from optgen.lowering.sizes import shaped
-from optgen.lowering.values import Value, describe, fault, nonnegative_hypers, number
+from optgen.lowering.values import Value, describe, nonnegative_hypers, number
 
 
 def call_builtin(scope: Scope, name: str, arguments: Sequence[Argument], per: Level, site: tuple[int, ...]) -> Value:

@@ -24,9 +24,8 @@ from optgen.ir.node import (
 )
 from optgen.ir.ops import MATRIX_OPS, REDUCTIONS
 from optgen.ir.program import FLAG_SUFFIX, Access, Program
-from optgen.language.diagnostics import SpecError
+from optgen.language.diagnostics import SpecError, fault
 from optgen.lowering.lower import Lowered
-from optgen.lowering.values import fault
 
 EXCEPT_EMA = "except_ema"  # a value of `lazy`: the touched rows are stepped, and every row is averaged
 

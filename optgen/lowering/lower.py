@@ -31,7 +31,7 @@ from optgen.ir.node import (
 )
 from optgen.ir.program import FLAG_SUFFIX, MODEL_STEP, STEP, Program
 from optgen.language import syntax
-from optgen.language.diagnostics import SpecError
+from optgen.language.diagnostics import SpecError, fault
 from optgen.language.resolve import step_options
 from optgen.language.settings import Configuration, Structure, all_settings, input_names, numbers_of
 from optgen.language.spec import Constant, Spec
@@ -43,7 +43,6 @@ from optgen.lowering.values import (
     Unusable,
     Value,
     describe,
-    fault,
     from_constant,
     nonnegative_hypers,
     number,

@@ -1,9 +1,9 @@
 """`@` and what goes with it. A level gives the last two axes: a row value is (rows, 1), a column one (1, columns)."""
 
 from optgen.ir.node import ONE, Level, Node, make
+from optgen.language.diagnostics import fault
 from optgen.lowering.scope import Scope
 from optgen.lowering.shapes import bare, broadcast
-from optgen.lowering.values import fault
 
 
 def transpose(scope: Scope, x: Node) -> Node:

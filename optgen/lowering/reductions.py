@@ -5,10 +5,10 @@ import functools
 from optgen.ir.node import TRUE, Gather, Level, Node, const, in_order, make
 from optgen.ir.ops import IDENTITIES, PRODUCT_OPS, REDUCTIONS
 from optgen.ir.program import elements_per_value
+from optgen.language.diagnostics import fault
 from optgen.language.syntax import Span
 from optgen.lowering.scope import Scope
 from optgen.lowering.shapes import apply, bare, broadcast
-from optgen.lowering.values import fault
 
 
 def reduce(scope: Scope, name: str, x: Node, span: Span, per: Level, site: tuple[int, ...]) -> Node:

@@ -25,14 +25,14 @@ from optgen.ir.node import (
 )
 from optgen.ir.program import STEP, whole_length
 from optgen.language import syntax
-from optgen.language.diagnostics import SpecError
+from optgen.language.diagnostics import SpecError, fault
 from optgen.language.spec import LANGUAGE, Spec
 from optgen.lowering.shapes import apply, bare, broadcast, recast
-from optgen.lowering.values import Builder, Unusable, Value, fault
+from optgen.lowering.values import Builder, Unusable, Value
 
 Decide = Callable[[Node], bool | None]
 Side = Callable[[], Value]
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 EVALUATE = Operand("state", "evaluate", Level.ELEMENT, "")  # a slot for `evaluate`, so that branches merge it
 
@@ -262,7 +262,7 @@ class Scope(Builder):
         self.requirements += value.requirements
         return value.value
 
-    def within(self, frame: Frame, run: Callable[[], Result]) -> Result:
+    def within(self, frame: Frame, run: Callable[[], Returned]) -> Returned:
         outer, self.frame = self.frame, frame
         result = run()
         self.frame = outer

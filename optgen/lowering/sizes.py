@@ -4,10 +4,11 @@ import functools
 
 from optgen.ir.node import COLUMNS, ONE, ROWS, TRUE, Level, Node, apply, const, fact, in_order, length_text, rewrite
 from optgen.ir.program import whole_length
+from optgen.language.diagnostics import fault
 from optgen.language.syntax import Span
 from optgen.lowering.scope import Requirement, Scope
 from optgen.lowering.shapes import bare
-from optgen.lowering.values import Value, fault, number
+from optgen.lowering.values import Value, number
 
 _SIZE_OPS = ("const", "length", "add", "sub", "mul", "div", "mod", "min", "max", "floor", "ceil", "sqrt")
 _MOST_TERMS = 100  # in one size, once it is written out

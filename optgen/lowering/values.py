@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from optgen.ir.node import FALSE, TRUE, Level, Node, const, join, load, make, rewrite
+from optgen.ir.node import FALSE, TRUE, Level, Node, const, in_order, join, load, make, rewrite
 from optgen.ir.ops import Type
 from optgen.ir.program import MODEL_STEP, STEP
-from optgen.language.diagnostics import Diagnostic, SpecError
+from optgen.language.diagnostics import fault
 from optgen.language.settings import all_settings
 from optgen.language.spec import Constant, Spec
 from optgen.language.syntax import Span
@@ -28,10 +28,6 @@ class Unusable:
 
 
 Value = Node | str | tuple["Value", ...] | Shape | Unusable | None
-
-
-def fault(code: str, message: str, span: Span, help: str = "") -> SpecError:
-    return SpecError(Diagnostic(code, message, span, help))
 
 
 def from_constant(value: Constant) -> Value:
@@ -82,14 +78,9 @@ class Builder:
 
     def reads(self, root: Node) -> frozenset[str]:
         """Which of "hyper", "step", "shape" and "data" the value depends on."""
-        pending = [root]
-        while pending:
-            node = pending[-1]
-            missing = [argument for argument in node.arguments if argument not in self._reads]
-            if missing:
-                pending += missing
-            else:
-                self._reads[pending.pop()] = _own_reads(node).union(*map(self._reads.__getitem__, node.arguments))
+        for node in in_order([root], stop=self._reads.__contains__):
+            if node not in self._reads:
+                self._reads[node] = _own_reads(node).union(*map(self._reads.__getitem__, node.arguments))
         return self._reads[root]
 
     def is_static(self, node: Node) -> bool:

@@ -5,11 +5,11 @@ import weakref
 
 from optgen.ir.evaluate import Known
 from optgen.ir.node import Hyper, find
+from optgen.language.diagnostics import fault
 from optgen.language.settings import Configuration
 from optgen.language.spec import Spec
 from optgen.lowering.lower import Lowered, lower, lower_every_shape
 from optgen.lowering.scope import Requirement
-from optgen.lowering.values import fault
 
 _lowered: weakref.WeakKeyDictionary[Spec, dict[Configuration, list[Lowered]]] = weakref.WeakKeyDictionary()
 

@@ -20,7 +20,7 @@ from optgen.optax.dimension_numbers import ARGUMENT, with_dimension_numbers
 from optgen.optax.factory import Factory, decay_masks, make_factory, setting_names
 from optgen.optax.rule import Mask, Rule
 from optgen.optax.transformation import Transformation, transformation_of
-from optgen.optax.wrappers import with_hessian_estimates, with_longest_axes_last
+from optgen.optax.wrappers import with_hessian_estimates, with_longest_axes_last, with_loss_as_value, with_shared_bounds
 from optgen.plan.specialize import FLOATS
 
 Arguments = dict[str, Any]
@@ -82,6 +82,36 @@ def _schedule_free(arguments: Arguments) -> None:
         arguments["z_dtype"] = arguments.pop("state_dtype")
 
 
+def _schedule_free_sgd(arguments: Arguments) -> None:
+    _schedule_free(arguments)
+    arguments["b2"] = None
+
+
+def _dog(arguments: Arguments) -> None:
+    if not isinstance(pair := arguments["init_step"], tuple | list) or len(pair) != 2:
+        raise SettingError(f'`init_step` must be a pair such as ("heuristic", 1e-6), not {pair!r}')
+    arguments["init_step_type"], arguments["init_step"] = pair
+
+
+def _noisy_sgd(arguments: Arguments) -> None:
+    key, seed = arguments.pop("key"), arguments.pop("seed")
+    if key is not None and seed is not None:
+        raise SettingError("`key` and `seed` both choose the noise: give one")
+    if isinstance(key, jax.Array) and (key.ndim or jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+        key = jax.random.bits(key, dtype=jnp.uint32)
+    arguments["seed"] = next(each for each in (key, seed, 0) if each is not None)
+
+
+def _optimistic_adam(arguments: Arguments) -> None:
+    rate, optimism = arguments["learning_rate"], arguments.pop("optimism")
+    arguments.update(learning_rate=1.0, alpha=rate, beta=rate if optimism is None else optimism)
+
+
+def _polyak_sgd(arguments: Arguments) -> Wrapper:
+    arguments["learning_rate"] = arguments.pop("max_learning_rate")
+    return with_loss_as_value
+
+
 class Alias(NamedTuple):
     spec: str  # a name in the catalogue, or a file in specs/optax
     dtypes: Mapping[str, tuple[str, ...]] = {}  # the arguments that set a dtype, and for which states
@@ -90,16 +120,28 @@ class Alias(NamedTuple):
 
 _MU = {"mu_dtype": ("mu",)}
 ALIASES = {
-    **{name: Alias(name) for name in ("adabelief", "adadelta", "adamax", "adan", "lamb", "lars", "novograd", "yogi")},
-    **{name: Alias(f"{name}.opt") for name in ("adagrad", "prodigy", "radam", "rmsprop", "rprop")},
+    **{name: Alias(name) for name in ("acprop", "adabelief", "adadelta", "adamax", "adamaxw", "adan", "cocob")},
+    **{name: Alias(name) for name in ("dadapt_adamw", "dowg", "fromage", "lamb", "lars", "novograd", "sign_sgd")},
+    **{name: Alias(name) for name in ("optimistic_gradient_descent", "simplified_ademamix", "yogi")},
+    **{name: Alias(f"{name}.opt") for name in ("adagrad", "madgrad", "prodigy", "radam", "rmsprop", "rprop")},
+    **{name: Alias(name, adapt=lambda _: with_loss_as_value) for name in ("momo", "momo_adam")},
     **dict.fromkeys(("adam", "adamw", "nadam", "nadamw"), Alias("adamw.opt", _MU)),
     "adafactor": Alias("adafactor.opt", {"dtype_momentum": ("ema",)}, _adafactor),
     "ademamix": Alias("ademamix", {"mu_dtype": ("m1", "m2", "nu")}),
     "adopt": Alias("adopt", _MU),
+    "amsgrad": Alias("amsgrad", _MU),
+    "dog": Alias("dog", adapt=_dog),
     "lion": Alias("lion", _MU),
     "muon": Alias("muon.opt", _MU, _muon),
+    "noisy_sgd": Alias("noisy_sgd", adapt=_noisy_sgd),
+    "optimistic_adam": Alias("optimistic_adam", {"mu_dtype": ("adam_direction.m",)}, _optimistic_adam),
+    "optimistic_adam_v2": Alias("optimistic_adam", {"mu_dtype": ("adam_direction.m",)}),
+    "polyak_sgd": Alias("polyak_sgd", adapt=_polyak_sgd),
     "schedule_free_adamw": Alias("schedule_free_adamw.opt", {"z_dtype": ("z",)}, _schedule_free),
+    "schedule_free_sgd": Alias("schedule_free_adamw.opt", {"z_dtype": ("z",)}, _schedule_free_sgd),
     "sgd": Alias("sgd.opt", {"accumulator_dtype": ("trace",)}),
+    "signum": Alias("signum", {"accumulator_dtype": ("ema",)}),
+    "sm3": Alias("sm3", adapt=lambda _: with_shared_bounds),
     "sophia": Alias("sophia.opt", _MU, _sophia),
 }
 
@@ -109,9 +151,12 @@ def _spec(name: str) -> Spec:
     return load_spec(str(bundled("specs") / "optax" / name) if name.endswith(".opt") else name)
 
 
+def alias_spec(name: str) -> Spec:
+    return _spec(ALIASES[name].spec)
+
+
 def alias_factory(name: str) -> Factory:
-    alias = ALIASES[name]
-    spec = _spec(alias.spec)
+    alias, spec = ALIASES[name], alias_spec(name)
     original = inspect.signature(getattr(optax, name, None) or getattr(optax.contrib, name)).parameters
     known = set(setting_names(spec))
 

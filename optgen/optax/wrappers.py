@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -50,6 +50,40 @@ def with_longest_axes_last(inner: Transformation, shortest: int) -> Transformati
         lambda state, params: moved(inner.eval_params(state, moved(params, params)), params, back=True),
         lambda state, params: inner.convert_state(state, moved(params, params)),
     )
+
+
+def with_loss_as_value(inner: Transformation) -> Transformation:
+    """Takes the input `loss` under optax's name for it, too."""
+
+    def around(method: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
+        def call(grads: Any, state: Any, params: Any = None, *, value: Any = None, **extra: Any) -> tuple[Any, Any]:
+            return method(grads, state, params, **{"loss": value, **extra})
+
+        return call
+
+    return bundle(inner.init, around(inner.update), around(inner.step), inner.eval_params, inner.convert_state)
+
+
+def with_shared_bounds(inner: Transformation) -> Transformation:
+    """Loosens SM3's bounds after each step, from those of each matrix to one for each slice along each axis."""
+
+    def shared(x: Any, axes: Iterable[int]) -> Any:
+        bounds = (jnp.max(x, [other for other in range(x.ndim) if other != axis], keepdims=True) for axis in axes)
+        return jnp.broadcast_to(functools.reduce(jnp.minimum, bounds), x.shape) if x.ndim > 2 else x
+
+    def around(method: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
+        def call(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+            refuse_moved_shards(inner.partition_specs, grads if params is None else params, lambda _, s: len(s) > 2)
+            result, state = method(grads, state, params, **extra)
+            bounds = {
+                "row_max": jax.tree.map(lambda x: shared(x, range(x.ndim - 1)), state.tensors["row_max"]),
+                "column_max": jax.tree.map(lambda x: shared(x, [x.ndim - 1]), state.tensors["column_max"]),
+            }
+            return result, state._replace(tensors=state.tensors | bounds)
+
+        return call
+
+    return bundle(inner.init, around(inner.update), around(inner.step), inner.eval_params, inner.convert_state)
 
 
 def with_hessian_estimates(inner: Transformation, estimator: Any, interval: Any) -> Transformation:

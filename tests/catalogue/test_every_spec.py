@@ -8,9 +8,13 @@ import pytest
 import optgen
 from optgen.cli.listing import families
 from optgen.language.resolve import load_spec
+from optgen.language.settings import loss_input
 
 every_spec = pytest.mark.parametrize("name", optgen.catalogue())
-SETTINGS = {"nero": {"constraints": False}}  # The solution's rows are not balanced.
+SETTINGS = {
+    "dog": {"init_step": 1e-2},  # It would spend these few steps growing its rate.
+    "nero": {"constraints": False},  # The solution's rows are not balanced.
+}
 
 
 def least_squares_loss(name, rate_factor):
@@ -23,7 +27,8 @@ def least_squares_loss(name, rate_factor):
     opt = optgen.load(name)([weights], lr=lr, backend="numpy", **SETTINGS.get(name, {}))
     first = np.sum((inputs @ weights - targets) ** 2)
     for _ in range(60):
-        opt.step([inputs.T @ (inputs @ weights - targets)])
+        errors = inputs @ weights - targets
+        opt.step([inputs.T @ errors], **loss_input(opt.spec, np.sum(errors**2) / 2))
     opt.eval()
     return np.sum((inputs @ weights - targets) ** 2) / first
 
@@ -40,7 +45,7 @@ def test_a_rate_of_zero_keeps_everything_finite(name):
     """As on the first step of a warm-up."""
     opt = optgen.load(name)([np.ones((3, 2))], backend="numpy")
     for grad, overrides in ((0.0, {"lr": 0}), (1.0, {"lr": 0}), (1.0, {})):
-        opt.step([np.full((3, 2), grad)], **overrides)
+        opt.step([np.full((3, 2), grad)], **overrides, **loss_input(opt.spec, grad))
         assert all(np.isfinite(array).all() for array in (*opt.params, *opt.state[0].values()))
 
 

@@ -36,6 +36,7 @@ CHANGED = [
     ("lamb", MOMENTS | DECAY | {"eps_root": 0.1}),
     ("lars", NAMED_DECAY | {"trust_ratio_mask": MASK, "trust_coefficient": 0.3, "eps": 0.1, "nesterov": True}),
     ("lion", DECAY | {"b1": 0.6, "b2": 0.8}),
+    ("madgrad", {"momentum": 0.5, "weight_decay": 0.2, "eps": 0.1}),
     (
         "muon",
         NAMED_DECAY | {"ns_coeffs": "dion", "adaptive": True, "adam_learning_rate": 0.3, "adam_weight_decay": 0.1},
@@ -51,6 +52,38 @@ CHANGED = [
     ("sgd", {"momentum": 0.7, "nesterov": True}),
     ("sophia", MOMENTS | NAMED_DECAY | {"gamma": 3.0, "update_interval": 2, "clip_threshold": 5.0}),
     ("yogi", MOMENTS),
+]
+
+
+def falling(count):
+    """A schedule in float64. optax's own are in float32."""
+    return 0.1 / (1 + count.astype(float))
+
+
+LOSS_MODEL = {"learning_rate": lambda count: 30 * falling(count), "weight_decay": 0.2, "lower_bound": -1.0}
+# optax computes these in float64 throughout. Each is run with its defaults too.
+EXACT = [
+    ("acprop", MOMENTS | DECAY | {"eps_root": 0.1}),
+    ("adamaxw", MOMENTS | DECAY),
+    ("amsgrad", MOMENTS | {"eps_root": 0.1, "bias_correction_mu": False, "bias_correction_nu": False}),
+    ("cocob", DECAY | {"alpha": 3.0, "eps": 0.05}),
+    ("dadapt_adamw", NAMED_DECAY | {"learning_rate": 2.0, "betas": (0.5, 0.8), "eps": 0.03, "estim_lr0": 0.1}),
+    ("dog", DECAY | {"learning_rate": 0.9, "init_step": ("distance", 0.3), "eps": 0.1}),
+    ("dog", {"init_step": ("learning_rate", 0.3)}),
+    ("dowg", DECAY | {"learning_rate": 0.9, "init_estim_sq_dist": 0.3, "eps": 0.1}),
+    ("fromage", {"min_norm": 2.5}),
+    ("momo", LOSS_MODEL | {"beta": 0.6, "adapt_lower_bound": True}),
+    ("momo_adam", LOSS_MODEL | MOMENTS | {"adapt_lower_bound": True}),
+    ("noisy_sgd", {"eta": 0.0, "key": 3}),
+    ("optimistic_adam", MOMENTS | {"learning_rate": 0.1, "optimism": 0.3, "nesterov": False}),
+    ("optimistic_adam_v2", MOMENTS | {"alpha": 0.5, "beta": 2.0, "eps_root": 0.1}),
+    ("optimistic_gradient_descent", {"alpha": 0.5, "beta": 2.0}),
+    ("polyak_sgd", {"max_learning_rate": 0.2, "scaling": falling, "f_min": 2.5, "eps": 9.0, "variant": "sps+"}),
+    ("schedule_free_sgd", {"learning_rate": 0.1, "warmup_steps": 3, "b1": 0.7, "weight_decay": 0.2}),
+    ("sign_sgd", {}),
+    ("signum", {"beta": 0.5}),
+    ("simplified_ademamix", MOMENTS | DECAY | {"alpha": falling, "eps_root": 0.1}),
+    ("sm3", {"learning_rate": 0.1, "momentum": 0.5, "eps": 0.1}),
 ]
 
 
@@ -71,7 +104,8 @@ def trajectories(transformations, shapes, dtype):
     def trajectory(tx, params):
         def step(carry, grads):
             params, state = carry
-            updates, state = optax.with_extra_args_support(tx).update(grads, state, params, obj_fn=objective)
+            extra = {"obj_fn": objective, "value": 4 * optax.tree.sum(grads) ** 2 / 50}
+            updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **extra)
             return (optax.apply_updates(params, updates), state), updates
 
         return jax.lax.scan(step, (params, tx.init(params)), grads)[1]
@@ -97,7 +131,10 @@ def assert_same_updates(name, arguments, shapes=SHAPES, dtype="float64", toleran
 def test_every_catalogue_rule_that_optax_has_is_an_alias():
     wrappers = {"lookahead"}  # optax's takes another optimizer, and two sets of params
     assert {name for name in optgen.catalogue() if upstream(name)} - wrappers <= set(ALIASES)
-    assert {name for name, _ in CHANGED} == set(ALIASES) - {"nadam", "nadamw"}  # `adam` and `adamw`, with nesterov
+    assert {name for name, _ in CHANGED + EXACT} == set(ALIASES) - {
+        "nadam",
+        "nadamw",
+    }  # They only set nesterov.
 
 
 @pytest.mark.parametrize("name", sorted(ALIASES))
@@ -132,6 +169,41 @@ def test_defaults_match_optax(name):
 @pytest.mark.parametrize(("name", "arguments"), CHANGED, ids=[name for name, _ in CHANGED])
 def test_changed_arguments_match_optax(name, arguments):
     assert_same_updates(name, {"learning_rate": SCHEDULE} | arguments)
+
+
+def with_rate(name, rate):
+    return {} if name == "polyak_sgd" else {"learning_rate": rate}
+
+
+@pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
+@pytest.mark.parametrize(("name", "arguments"), EXACT, ids=[name for name, _ in EXACT])
+def test_rules_match_optax_to_the_precision_of_float64(name, arguments):
+    defaults = with_rate(name, 0.5) | (arguments if name == "noisy_sgd" else {})
+    for each in (with_rate(name, falling) | arguments, defaults):
+        assert_same_updates(name, each, tolerance=1e-11)
+
+
+def test_sm3_keeps_a_bound_for_each_slice_along_each_axis():
+    assert_same_updates("sm3", {"learning_rate": 0.1}, {"stack": (2, 3, 4), "kernel": (3, 2, 2, 3)}, tolerance=1e-11)
+    assert_same_updates("sm3", {"learning_rate": 0.1}, {"bias": (4,)}, tolerance=1e-11)
+
+
+def test_noisy_sgd_has_optax_s_variance_and_follows_its_key():
+    def noise(**key):
+        tx, zeros = optgen.optax.noisy_sgd(0.5, eta=4.0, gamma=2.0, **key), jnp.zeros(20_000)
+        first, state = tx.update(zeros, tx.init(zeros))
+        return np.stack([first, tx.update(zeros, state)[0]])
+
+    np.testing.assert_allclose(noise(key=1).std(axis=1), [1, 0.5], rtol=0.02)
+    np.testing.assert_array_equal(noise(key=1), noise(seed=1))
+    np.testing.assert_array_equal(noise(key=jax.random.key(1)), noise(key=jax.random.PRNGKey(1)))
+    assert not np.array_equal(noise(key=jax.random.key(1)), noise(key=jax.random.key(2)))
+
+
+def test_a_rule_that_needs_the_loss_says_so():
+    tx, params = optgen.optax.momo(), jnp.ones(3)
+    with pytest.raises(optgen.Error, match="loss"):
+        tx.update(params, tx.init(params), params)
 
 
 def test_adafactor_factors_the_two_longest_axes():
@@ -207,6 +279,9 @@ def test_mu_dtype_narrows_the_first_moment_alone():
         ("muon", {"muon_weight_dimension_numbers": Axes(), "stacked": True}, "cannot go with it"),
         ("muon", {"ns_coeffs": "unheard"}, "ns_coeffs"),
         ("sophia", {"verbose": True}, "verbose"),
+        ("dog", {"init_step": 1e-6}, "must be a pair"),
+        ("dog", {"init_step": ("radius", 1e-6)}, "radius"),
+        ("noisy_sgd", {"key": 1, "seed": 2}, "give one"),
         ("adam", {"mu_dtype": jnp.int8}, "mu_dtype"),
         ("adam", {"mu_dtype": jnp.bfloat16, "state_dtype": "int8"}, "state_dtype"),
         ("adam", {"weight_decay": 0.1}, "weight_decay"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import optgen
+from optgen.language.settings import loss_input
 from tests.support.formats import BFLOAT16, BLOCK
 
 STEPS, CHANGE = 2000, 500
@@ -26,10 +27,28 @@ SETTINGS = {
     # These gradients never turn back, so the estimate would grow without end: it starts high, and is held to a pace.
     "prodigy": {"d0": 1e-3, "d_coef": 0.1, "growth_rate": 1.001},
     **{name: {"d0": 1, "lr": 2e-4} for name in D_ADAPTATION},
+    "dadapt_adamw": {"estim_lr0": 1, "lr": 2e-4},
+    "dog": {"init_step": 1, "lr": 0.01},
+    "dowg": {"init_estim_sq_dist": 1, "lr": 0.01},
+    "cocob": {"alpha": 1e6},
+    # Once the gradients stop, these would follow a vanishing momentum until it underflows.
+    "signum": {"beta": 0.99},
+    "simplified_ademamix": {"betas": (0.95, 0.99), "lr": 1e-4},
     **{name: {"ns_steps": 1} for name in ("muon", "muon_adamw", "normuon")},  # for speed
 }
 # Tensors of one optimizer would share prodigy's estimate, and draw different noise in sgld.
-APART = ("prodigy", "sgld", *D_ADAPTATION)
+APART = (
+    "prodigy",
+    "dadapt_adamw",
+    "dog",
+    "dowg",
+    "momo",
+    "momo_adam",
+    "polyak_sgd",
+    "sgld",
+    "noisy_sgd",
+    *D_ADAPTATION,
+)
 
 
 @functools.cache
@@ -55,12 +74,12 @@ def paths(name):
         opts = [optimizer([param], **own) for param, (_, own) in zip(params, STORAGES, strict=True)]
     else:
         opts = [optimizer(params, GROUPS)]
-    found = [np.stack(params, dtype=np.float32)]
+    found, loss = [np.stack(params, dtype=np.float32)], loss_input(opts[0].spec, 1e3)
     for step, grad in enumerate(gradients()):
         inputs = {"hessian": 1e4 * grad**2 - 0.1} if name == "sophia" and step % 10 == 0 else {}
         for opt in opts:
             count = len(opt.params)
-            opt.step([grad] * count, **{key: [value] * count for key, value in inputs.items()})
+            opt.step([grad] * count, **{key: [value] * count for key, value in inputs.items()}, **loss)
         found.append(np.stack(params, dtype=np.float32))
     assert all(np.isfinite(np.float64(x)).all() for opt in opts for state in opt.state for x in state.values())
     return np.stack(found, axis=1, dtype=np.float64)

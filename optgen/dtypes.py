@@ -1,6 +1,8 @@
 """Dtypes by name. NumPy learns "bfloat16" from ml_dtypes, which can take half a second to import, so only on demand."""
 
+import contextlib
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,19 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         import ml_dtypes  # noqa: F401
 
     return np.dtype(name)
+
+
+def named_dtypes(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The name of each dtype of torch, NumPy or JAX that is given for a setting. Checkpoints can hold only the name."""
+    names = {}
+    for key in ("state_dtype", "matmul_dtype"):
+        value = settings.get(key)
+        if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
+            names[key] = str(value).removeprefix("torch.")
+        elif isinstance(value, np.dtype) or (isinstance(value, type) and hasattr(value, "dtype")):
+            with contextlib.suppress(TypeError, ValueError):  # What is no dtype is refused as any bad value is.
+                names[key] = np.dtype(value).name
+    return names
 
 
 def itemsize(name: str) -> int:

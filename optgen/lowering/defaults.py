@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from optgen.dtypes import named_dtypes
 from optgen.errors import UsageError
 from optgen.language import builtins, syntax
 from optgen.language.settings import all_settings, check_value, numbers_of, refuse_unknown
@@ -21,7 +22,7 @@ def resolve_live_settings(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any
     """For hypers that may yet change: a runtime setting that follows from them by the spec's default is left None."""
     settings = all_settings(spec, "hyper", "option")
     refuse_unknown(given, [*settings, *builtins.RUNTIME_SETTINGS], spec.name)
-    values = dict(given)
+    values = {**given, **named_dtypes(given)}
     for name, setting in settings.items():
         if setting.required and name not in given:
             raise UsageError(f"{spec.name} needs a value for `{name}`")

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from optgen.dtypes import named_dtypes
 from optgen.errors import SettingError
 from optgen.ir.node import Hyper
 from optgen.language.settings import Configuration, configuration_of, known_hypers
@@ -48,6 +49,7 @@ _CHOICES = {
 
 def check_runtime_settings(values: Mapping[str, Any]) -> RuntimeSettings:
     settings = {name: values.get(name, default) for name, default in RuntimeSettings._field_defaults.items()}
+    settings |= named_dtypes(settings)
     for name, choices in _CHOICES.items():
         if not isinstance(settings[name], str | int | float | None) or settings[name] not in choices:
             raise SettingError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {settings[name]!r}")

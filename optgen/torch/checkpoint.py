@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from optgen.checkpoint import check_complete, is_unset
+from optgen.dtypes import named_dtypes
 from optgen.errors import CheckpointError
 from optgen.ir.node import find, load
 from optgen.ir.program import FLAG_SUFFIX, STEP
@@ -76,7 +77,7 @@ def exported(
     result: Any = OrderedDict(
         state={key: entry for key, entry in state.items() if not isinstance(entry, dict) or entry},
         param_groups=[
-            {key: setting(value) for key, value in group.items()} | {name: {} for name in logged}
+            {key: setting(value) for key, value in group.items()} | named_dtypes(group) | {name: {} for name in logged}
             for group in saved["param_groups"]
         ],
     )

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from optgen.checkpoint import refusals
+from optgen.dtypes import named_dtypes
 from optgen.errors import ArrayError, Error, UsageError
 from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Spec
@@ -58,6 +59,7 @@ class Optimizer(torch.optim.Optimizer):
         if not hasattr(self, "_arguments"):
             raise UsageError("optgen.torch.Optimizer has no rule: use a class such as AdamW, or optgen.torch.load()")
         params, defaults = self._arguments.bind(args, kwargs)
+        defaults |= named_dtypes(defaults)
         zero = enclosing_zero()
         self._start(_Run(Settings(self._arguments), zero=zero and weakref.ref(zero), is_constructed=False), defaults)
         with translated():
@@ -71,6 +73,7 @@ class Optimizer(torch.optim.Optimizer):
             if "params" not in param_group:
                 raise UsageError('a parameter group needs the key "params"')
             self._arguments.resolve(self.defaults | param_group)
+            param_group |= named_dtypes(param_group)
             progress = (*PROGRESS, *logged_names(self.spec))
             if not param_group.keys().isdisjoint(progress):  # it has served another optimizer
                 param_group = {key: value for key, value in param_group.items() if key not in progress}

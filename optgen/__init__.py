@@ -8,6 +8,10 @@ from optgen.errors import ArrayError, BackendError, CheckpointError, Error, Sett
 from optgen.rows import PADDING_ID, Rows
 
 if TYPE_CHECKING:
+    from optgen import optax as optax
+    from optgen import schedules as schedules
+    from optgen import torch as torch
+    from optgen.against import compare
     from optgen.language.diagnostics import SpecError
     from optgen.language.resolve import catalogue
     from optgen.optimizer import Optimizer, load
@@ -24,6 +28,7 @@ __all__ = [
     "SpecError",
     "UsageError",
     "catalogue",
+    "compare",
     "load",
 ]
 
@@ -31,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Optimizer": "optimizer",
     "load": "optimizer",
+    "compare": "against",
     "SpecError": "language.diagnostics",
     "catalogue": "language.resolve",
 }

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from optgen.cli.options import dtype_option, settings_option
+from optgen.cli.options import dtype_option, parse_shape, settings_option
 from optgen.cli.output import format_count, format_size, print_table
 from optgen.errors import UsageError
 
@@ -34,7 +33,7 @@ def command(source: str, shape: str | None, name: str | None, settings: dict[str
         raise UsageError("--name describes one tensor: give its --shape too")
     spec = load_spec(source)
     values = resolve_settings(spec, open_settings(spec, settings))
-    explanations = explain(spec, values, dtype, None if shape is None else _parse_shape(shape), name or "weight")
+    explanations = explain(spec, values, dtype, None if shape is None else parse_shape(shape), name or "weight")
     for index, explanation in enumerate(explanations):
         if index:
             click.echo()
@@ -44,13 +43,6 @@ def command(source: str, shape: str | None, name: str | None, settings: dict[str
             where = f", where {explanation.condition}" if explanation.condition else ""
             click.secho(f"{spec.name}, {dtype}{f', shape {shape}' if shape else where}\n", bold=True)
             _print(explanation)
-
-
-def _parse_shape(text: str) -> tuple[int, ...]:
-    lengths = [length for length in re.split(r"[x,\s]+", text.strip("()[] ")) if length]
-    if not all(length.isdecimal() and len(length) < 20 for length in lengths):
-        raise UsageError(f"a shape is whole numbers, such as 768x3072, not `{text}`")
-    return tuple(map(int, lengths))
 
 
 def _print(explanation: Explanation) -> None:

@@ -57,18 +57,25 @@ def _schedule(name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
     return function(*arguments, **keywords)
 
 
-def _parse_settings(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+def parse_shape(text: str) -> tuple[int, ...]:
+    lengths = [length for length in re.split(r"[x,\s]+", text.strip("()[] ")) if length]
+    if not all(length.isdecimal() and len(length) < 20 for length in lengths):
+        raise UsageError(f"a shape is whole numbers, such as 768x3072, not `{text}`")
+    return tuple(map(int, lengths))
+
+
+def parse_settings(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
     settings = {}
     for text in texts:
         name, equals, value = text.partition("=")
         if not equals or not name.strip():
-            raise UsageError(f"--set takes NAME=VALUE, such as lr=3e-4, not `{text}`")
+            raise UsageError(f"{parameter.opts[0]} takes NAME=VALUE, such as lr=3e-4, not `{text}`")
         parsed = settings[name.strip()] = parse_value(value)
         # As one pattern, `[embed, head.weight]` would match nearly every name, and `embed,head.weight` none.
         if parsed == value and ("," in value or re.fullmatch(r"\s*\[[^\]]*\]\s*", value)):
             raise UsageError(
                 f"cannot tell whether `{value}` is a list or one string: quote each string for optgen as well as "
-                f"""for the shell, as in --set '{name}=["a.b", "c"]'"""
+                f"""for the shell, as in {parameter.opts[0]} '{name}=["a.b", "c"]'"""
             )
     return settings
 
@@ -78,7 +85,7 @@ settings_option = click.option(
     "settings",
     metavar="NAME=VALUE",
     multiple=True,
-    callback=_parse_settings,
+    callback=parse_settings,
     help="A hyper, option, step option or runtime setting, such as amsgrad=true or betas=0.9,0.95. Repeatable.",
 )
 dtype_option = click.option(

@@ -1,4 +1,4 @@
-"""Refreshes what the repository derives from the catalogue: generated/, tests/pinned/ and the catalogue's table."""
+"""Refreshes what the repository derives from the catalogue: generated/, tests/pinned/, the stubs and its table."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from optgen.language.resolve import load_spec
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
 from scripts.pinned import CASES, pinned_files
+from scripts.stubs import STUBS
 
 ROOT = Path(__file__).parent.parent
 CATALOGUE_PAGE = ROOT / "docs" / "catalogue.md"
@@ -58,6 +59,8 @@ def main() -> None:
     for name in CASES:
         for file, text in pinned_files(name).items():
             (PINNED / file).write_text(text, encoding="utf-8")
+    for adapter, stub in STUBS.items():
+        (ROOT / "optgen" / adapter / "__init__.pyi").write_text(stub(), encoding="utf-8")
     CATALOGUE_PAGE.write_text(catalogue_page(), encoding="utf-8")
 
 

@@ -6,6 +6,7 @@ from optgen.export import package_files
 from optgen.language.resolve import load_spec
 from scripts.pinned import CASES, pinned_files
 from scripts.regenerate import CATALOGUE_PAGE, GENERATED, PINNED, ROOT, catalogue_page
+from scripts.stubs import STUBS
 
 
 @pytest.mark.parametrize("name", GENERATED)
@@ -20,6 +21,14 @@ def test_generated_package_is_fresh(name):
 def test_hard_rules_emit_their_pinned_source(name):
     for file, text in pinned_files(name).items():
         assert (PINNED / file).read_text(encoding="utf-8") == text, "run `make generated`, and read the diff"
+
+
+@pytest.mark.parametrize("adapter", STUBS)
+def test_stub_is_fresh(adapter):
+    found, fresh = (ROOT / "optgen" / adapter / "__init__.pyi").read_text(encoding="utf-8"), STUBS[adapter]()
+    if found.partition("\n")[0] != fresh.partition("\n")[0]:
+        pytest.skip(f"the stub has the signatures of another version of {adapter}")
+    assert found == fresh, "run `make generated`"
 
 
 def test_catalogue_table_is_fresh():

@@ -1,16 +1,17 @@
-"""One thing to time: a rule, its settings and a workload, with the bytes that a step of it has to move."""
+"""One thing to time: a rule, its settings and a workload, with its random arrays and the bytes that a step moves."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from optgen.bench.workloads import Shape, Workload
-from optgen.dtypes import itemsize
+from optgen.dtypes import itemsize, numpy_dtype
 from optgen.language.diagnostics import SpecError
 from optgen.language.resolve import load_spec
 from optgen.language.settings import loss_input
@@ -18,15 +19,19 @@ from optgen.lowering.defaults import resolve_settings
 from optgen.plan.driver import plan
 from optgen.plan.settings import settings_of
 from optgen.plan.tensors import TensorType, typical_tensor
+from optgen.rows import Rows
 
-Step = Callable[[], object]
+_SCALE = 0.02
+_POOL = 2**20 + 7  # random numbers that the host repeats, since drawing a billion takes longer than timing them
+
+Stepper = Callable[[], object]  # each call takes a step
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
     role: Literal["optgen", "peer", "reference"]
-    build: Callable[[], Step]  # allocates the state
+    build: Callable[[], Stepper]  # allocates the state
     is_replay: bool = False  # of a CUDA graph
     steps_per_call: int = 1
     is_in_place: bool = False  # known to make no temporaries of the size of a tensor
@@ -34,7 +39,7 @@ class Contender:
 
 
 @dataclass(frozen=True)
-class Case:
+class BenchCase:
     source: str  # a catalogue name or a path
     rule: str  # the spec's name
     workload: Workload
@@ -63,11 +68,7 @@ class Case:
         return self.param_bytes * (3 if workload.gradients == "moving" else 2)
 
 
-def tensor_name(position: int) -> str:
-    return f"tensor{position}"
-
-
-def presence(workload: Workload) -> list[list[bool]]:
+def _presence(workload: Workload) -> list[list[bool]]:
     """Which tensors have a gradient, for each step of a cycle."""
     count = len(workload.shapes)
     if workload.gradients != "missing":
@@ -75,7 +76,7 @@ def presence(workload: Workload) -> list[list[bool]]:
     return [[position % 5 != step for position in range(count)] for step in range(5)]
 
 
-def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str, Any]) -> Case:
+def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str, Any]) -> BenchCase:
     """Leaves out the tensors whose shape the rule refuses, and raises if it refuses all. Sparse steps are lazy."""
     spec = load_spec(source)
     settings = {"lazy": True, **settings} if workload.ids else dict(settings)
@@ -83,7 +84,7 @@ def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str
     tensors: dict[Shape, TensorType] = {}
     refusals = []
     for shape in dict.fromkeys(workload.shapes):
-        tensor = typical_tensor(dtype, shape, tensor_name(0), is_sparse=bool(workload.ids))
+        tensor = typical_tensor(dtype, shape, "tensor0", is_sparse=bool(workload.ids))
         try:
             plan(spec, groups, [tensor], "cpu")
             tensors[shape] = tensor
@@ -99,13 +100,13 @@ def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str
     if workload.ids:
         moved = _sparse_bytes(workload, rates, itemsize(dtype), bool(settings["lazy"]))
     else:
-        shares = np.mean(presence(workload), axis=0).tolist()
+        shares = np.mean(_presence(workload), axis=0).tolist()
         moved = sum(
             share * rates[shape] * math.prod(shape) for share, shape in zip(shares, workload.shapes, strict=True)
         )
     state_bytes = sum(sizes[shape] for shape in workload.shapes)
     has_products = any(binding.program.has_products for binding in step.bindings)
-    return Case(source, spec.name, workload, dtype, settings, moved, state_bytes, has_products)
+    return BenchCase(source, spec.name, workload, dtype, settings, moved, state_bytes, has_products)
 
 
 def _sparse_bytes(workload: Workload, rates: Mapping[Shape, float], size: int, is_lazy: bool) -> float:
@@ -115,3 +116,73 @@ def _sparse_bytes(workload: Workload, rates: Mapping[Shape, float], size: int, i
         rows = len(np.unique(ids)) if is_lazy else shape[0]
         total += shape[1] * (rows * (rates[shape] - size) + len(ids) * size)
     return total
+
+
+class ParamsAndGrads(NamedTuple):
+    params: dict[str, Any]
+    grads: list[dict[str, Any]]  # for each step of a cycle
+
+
+def numpy_arrays(case: BenchCase) -> ParamsAndGrads:
+    random = _host_random(case.dtype)
+
+    def laid_out(shape: Shape) -> Any:
+        if case.workload.channels_last and len(shape) == 4:
+            return np.moveaxis(random((shape[0], *shape[2:], shape[1])), -1, 1)
+        return random(shape)
+
+    return _arrays(case, laid_out, np.asarray)
+
+
+def torch_arrays(case: BenchCase, device: str) -> ParamsAndGrads:
+    import torch
+
+    def random(shape: Shape) -> Any:
+        is_last = case.workload.channels_last and len(shape) == 4
+        layout = torch.channels_last if is_last else torch.contiguous_format
+        array = torch.empty(shape, dtype=getattr(torch, case.dtype), device=device, memory_format=layout)
+        return array.uniform_(-_SCALE, _SCALE)
+
+    return _arrays(case, random, functools.partial(torch.as_tensor, device=device))
+
+
+def jax_arrays(case: BenchCase, device: str) -> ParamsAndGrads:
+    import jax
+
+    target, random = jax.devices(device)[0], _host_random(case.dtype)
+    jax.config.update("jax_enable_x64", case.dtype == "float64")  # type: ignore[no-untyped-call]
+
+    def place(array: Any) -> Any:
+        return jax.device_put(array, target).copy()  # JAX cannot donate memory that it borrows from NumPy
+
+    return _arrays(case, lambda shape: place(random(shape)), place)
+
+
+def _host_random(dtype: str) -> Callable[[Shape], Any]:
+    generator = np.random.default_rng(0)
+    pool = generator.uniform(-_SCALE, _SCALE, 2 * _POOL).astype(numpy_dtype(dtype))
+
+    def random(shape: Shape) -> Any:
+        start = generator.integers(_POOL)
+        return np.resize(pool[start : start + min(math.prod(shape), _POOL)], shape)
+
+    return random
+
+
+def _arrays(case: BenchCase, random: Callable[[Shape], Any], place_ids: Callable[[Any], Any]) -> ParamsAndGrads:
+    workload = case.workload
+    names = [f"tensor{position}" for position in range(len(workload.shapes))]
+
+    def gradients() -> list[Any]:
+        if not workload.ids:
+            return list(map(random, workload.shapes))
+        tables = zip(workload.shapes, workload.draw_ids(), strict=True)
+        return [Rows(place_ids(ids), random((len(ids), *shape[1:]))) for shape, ids in tables]
+
+    cycle = _presence(workload)
+    sets = [gradients() for _ in cycle] if workload.gradients == "moving" else [gradients()] * len(cycle)
+    grads = [
+        {name: grad if is_present else None for name, grad, is_present in zip(names, each, present, strict=True)}
+        for each, present in zip(sets, cycle, strict=True)
+    ]
+    return ParamsAndGrads(dict(zip(names, map(random, workload.shapes), strict=True)), grads)

@@ -9,15 +9,14 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from optgen.bench.arrays import numpy_arrays, torch_arrays
-from optgen.bench.case import Case
+from optgen.bench.case import BenchCase, numpy_arrays, torch_arrays
 from optgen.bench.contenders import optimizer_step
 from optgen.bench.devices import find_device, optional_module
 
 _IMPORTED_ON_FIRST_USE = ("filelock", "jinja2", "platformdirs", "cuda.bindings.driver", "cuda.bindings.nvrtc")
 
 
-def measure_cold(case: Case, device_name: str) -> tuple[float, int]:
+def measure_cold(case: BenchCase, device_name: str) -> tuple[float, int]:
     """Milliseconds with an empty cache, imports aside; and bytes at the peak of building and stepping an optimizer."""
     with (
         tempfile.TemporaryDirectory(prefix="optgen-") as cache,
@@ -26,7 +25,7 @@ def measure_cold(case: Case, device_name: str) -> tuple[float, int]:
         return pool.submit(_measure, case, device_name, cache).result()
 
 
-def _measure(case: Case, device_name: str, cache: str) -> tuple[float, int]:
+def _measure(case: BenchCase, device_name: str, cache: str) -> tuple[float, int]:
     os.environ["OPTGEN_CACHE_DIR"] = cache
     device = find_device(device_name)
     for name in _IMPORTED_ON_FIRST_USE:
@@ -34,7 +33,7 @@ def _measure(case: Case, device_name: str, cache: str) -> tuple[float, int]:
     arrays = numpy_arrays(case) if device.name == "cpu" else torch_arrays(case, device.name)
 
     def run(steps: int) -> None:
-        step = optimizer_step(case, lambda: arrays, device.name)
+        step = optimizer_step(case, arrays, device.name)
         for _ in range(steps):
             step()
         device.synchronize()

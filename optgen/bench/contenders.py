@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from optgen.bench.arrays import Arrays, numpy_arrays, torch_arrays
-from optgen.bench.case import Case, Contender, Step
+from optgen.bench.case import BenchCase, Contender, ParamsAndGrads, Stepper
 from optgen.bench.devices import Device, optional_module
+from optgen.bench.peers import optax_peer
 from optgen.errors import BackendError, SettingError
 from optgen.language.diagnostics import listing
 from optgen.optimizer import load
@@ -41,21 +41,14 @@ class Lineup:
                 raise BackendError(f"timing this needs {module}, which is not installed")
 
 
-def optimizer_step(case: Case, shared: Callable[[], Arrays], backend: str) -> Step:
-    params, grads = shared()
+def optimizer_step(case: BenchCase, shared: ParamsAndGrads, backend: str) -> Stepper:
+    params, grads = shared
     optimizer, cycle = load(case.source)(params, **case.settings, backend=backend), itertools.cycle(grads)
     inputs = case.inputs
     return lambda: optimizer.step(next(cycle), **inputs)
 
 
-def shared_arrays(case: Case, device: Device) -> Callable[[], Arrays]:
-    """Made on first use. They are torch's wherever torch is installed, so that its optimizers can run on them too."""
-    if optional_module("torch") is None:
-        return functools.cache(functools.partial(numpy_arrays, case))
-    return functools.cache(functools.partial(torch_arrays, case, device.name))
-
-
-def contenders_of(case: Case, device: Device, lineup: Lineup, shared: Callable[[], Arrays]) -> Iterator[Contender]:
+def contenders_of(case: BenchCase, device: Device, lineup: Lineup, shared: ParamsAndGrads) -> Iterator[Contender]:
     """Those on the shared arrays come first."""
     interfaces = lineup.interfaces or tuple(_NEEDS)
     is_steady = case.workload.gradients == "steady"
@@ -65,7 +58,7 @@ def contenders_of(case: Case, device: Device, lineup: Lineup, shared: Callable[[
         from optgen.bench import with_torch
 
     for backend in lineup.backends or [device.name]:
-        builders: dict[str, Callable[..., Step]] = {}
+        builders: dict[str, Callable[..., Stepper]] = {}
         if backend != "xla" and "step" in interfaces:
             builders["opt.step"] = functools.partial(optimizer_step, case, shared, backend)
         if backend != "xla" and "torch" in interfaces and has_torch:
@@ -89,7 +82,8 @@ def contenders_of(case: Case, device: Device, lineup: Lineup, shared: Callable[[
         if "xla" in lineup.backends and "step" in interfaces:
             build = functools.partial(with_jax.optimizer_step, case, device.name)
             yield Contender("opt.step (xla)", "optgen", build, has_own_arrays=True)
+        looped = functools.partial(Contender, steps_per_call=with_jax.LOOP[device.name], has_own_arrays=True)
         if "optax" in interfaces:
-            yield with_jax.adapter_contender(case, device.name)
-        if "optax" in lineup.peers:
-            yield from with_jax.peer_contenders(case, device.name)
+            yield looped("optgen.optax", "optgen", functools.partial(with_jax.adapter_step, case, device.name))
+        if "optax" in lineup.peers and (factory := optax_peer(case)) is not None:
+            yield looped("optax", "peer", functools.partial(with_jax.peer_step, case, device.name, factory))

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from optgen.bench.case import Step
+from optgen.bench.case import Stepper
 from optgen.errors import BackendError
 
 
@@ -50,7 +50,7 @@ class Host:
             free = min(free, int(_read("/sys/fs/cgroup/memory.max")) - (int(held[1]) if held else 0))
         return free
 
-    def copier(self) -> Step:
+    def copier(self) -> Stepper:
         """Reads `copy_size` bytes and writes as many, on every core.
 
         In place, as a step does: a CPU would first read a separate target, and so seem slower than it is.
@@ -90,7 +90,7 @@ class Gpu:
         self._torch.cuda.empty_cache()
         return float(self._torch.cuda.mem_get_info()[0])
 
-    def copier(self) -> Step:
+    def copier(self) -> Stepper:
         source = self._torch.randn(self.copy_size // 4, device="cuda")
         target = self._torch.empty_like(source)
         return lambda: target.copy_(source)

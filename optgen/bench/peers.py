@@ -7,24 +7,15 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from optgen.bench.case import Case
+from optgen.bench.case import BenchCase
 from optgen.bench.devices import optional_module
 from optgen.errors import SettingError
 from optgen.language.builtins import RUNTIME_SETTINGS
 
 
 class Peer(NamedTuple):
-    module: str
-    attribute: str
+    path: str  # of its class
     arguments: Mapping[str, Any] = {}
-
-
-def _torch(name: str, **arguments: Any) -> Peer:
-    return Peer("torch.optim", name, arguments)
-
-
-def _timm(name: str, **arguments: Any) -> Peer:
-    return Peer("timm.optim", name, arguments)
 
 
 # Rules that differ from these only in details which cost nothing.
@@ -36,30 +27,34 @@ _ALIKE = {
 _MOMENTUM = ("classical_momentum", "declearn_momentum", "tpu_momentum")
 _TORCH_NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD"
 _DENSE = {
-    **{name.lower(): _torch(name) for name in _TORCH_NAMES.split()},
-    **dict.fromkeys(_MOMENTUM, _torch("SGD", momentum=0.9)),
-    "tpu_centered_rmsprop": _torch("RMSprop", centered=True, momentum=0.9),
-    "adabelief": _timm("AdaBelief", rectify=False),
-    "adan": _timm("Adan"),
-    "adopt": _timm("Adopt"),
-    "cautious_adamw": _timm("AdamWLegacy", caution=True),
-    "lamb": _timm("Lamb", max_grad_norm=None, always_adapt=True),
-    "lars": _timm("Lars", lr=1e-3, momentum=0.9, always_adapt=True),
-    "lion": _timm("Lion"),
-    "mars": _timm("Mars"),
-    "novograd": _timm("NvNovoGrad"),
+    **{name.lower(): Peer(f"torch.optim.{name}") for name in _TORCH_NAMES.split()},
+    **dict.fromkeys(_MOMENTUM, Peer("torch.optim.SGD", {"momentum": 0.9})),
+    "tpu_centered_rmsprop": Peer("torch.optim.RMSprop", {"centered": True, "momentum": 0.9}),
+    "adabelief": Peer("timm.optim.AdaBelief", {"rectify": False}),
+    "adan": Peer("timm.optim.Adan"),
+    "adopt": Peer("timm.optim.Adopt"),
+    "cautious_adamw": Peer("timm.optim.AdamWLegacy", {"caution": True}),
+    "lamb": Peer("timm.optim.Lamb", {"max_grad_norm": None, "always_adapt": True}),
+    "lars": Peer("timm.optim.Lars", {"lr": 1e-3, "momentum": 0.9, "always_adapt": True}),
+    "lion": Peer("timm.optim.Lion"),
+    "mars": Peer("timm.optim.Mars"),
+    "novograd": Peer("timm.optim.NvNovoGrad"),
 }
 _EIGHT_BIT = (
-    {name.lower(): Peer("flashoptim", f"Flash{name}") for name in ("Adam", "AdamW", "Lion", "SGD")},
-    {name.lower(): Peer("bitsandbytes.optim", f"{name}8bit") for name in ("Adam", "AdamW", "AdEMAMix", "Lion", "SGD")},
+    {name.lower(): Peer(f"flashoptim.Flash{name}") for name in ("Adam", "AdamW", "Lion", "SGD")},
+    {name.lower(): Peer(f"bitsandbytes.optim.{name}8bit") for name in ("Adam", "AdamW", "AdEMAMix", "Lion", "SGD")},
 )
-_SPARSE = {"adam": _torch("SparseAdam"), "adagrad": _torch("Adagrad"), "sgd": _torch("SGD")}
+_SPARSE = {
+    "adam": Peer("torch.optim.SparseAdam"),
+    "adagrad": Peer("torch.optim.Adagrad"),
+    "sgd": Peer("torch.optim.SGD"),
+}
 _FBGEMM = {"adam": "ADAM", "adagrad": "EXACT_ADAGRAD", "rowwise_adagrad": "EXACT_ROWWISE_ADAGRAD", "sgd": "EXACT_SGD"}
 # optax's lookahead wraps another optimizer, its sophia needs the loss, and its muon is Muon and AdamW together.
 _OPTAX_NAMES = {"lookahead": "", "sophia": "", "muon_adamw": "muon", "optimistic_adam": "optimistic_adam_v2"}
 
 
-def torch_peers(case: Case) -> Iterator[tuple[str, Callable[..., Any], Mapping[str, Any]]]:
+def torch_peers(case: BenchCase) -> Iterator[tuple[str, Callable[..., Any], Mapping[str, Any]]]:
     """The package, class and fixed arguments of each one that is installed."""
     rule = _ALIKE.get(case.rule, case.rule)
     if case.workload.ids:
@@ -68,15 +63,16 @@ def torch_peers(case: Case) -> Iterator[tuple[str, Callable[..., Any], Mapping[s
         tables = (_DENSE, *_EIGHT_BIT) if case.settings.get("state_dtype") == "int8" else (_DENSE,)
         peers = [table.get(rule) for table in tables]
     for peer in filter(None, peers):
-        if (found := getattr(optional_module(peer.module), peer.attribute, None)) is not None:
-            yield peer.module.partition(".")[0], found, peer.arguments
+        module, _, name = peer.path.rpartition(".")
+        if (found := getattr(optional_module(module), name, None)) is not None:
+            yield module.partition(".")[0], found, peer.arguments
 
 
-def fbgemm_rule(case: Case) -> str | None:
+def fbgemm_rule(case: BenchCase) -> str | None:
     return _FBGEMM.get(_ALIKE.get(case.rule, case.rule)) if case.workload.ids and case.settings["lazy"] else None
 
 
-def optax_peer(case: Case) -> Callable[..., Any] | None:
+def optax_peer(case: BenchCase) -> Callable[..., Any] | None:
     import optax
 
     rule = _ALIKE.get(case.rule, case.rule)
@@ -91,7 +87,7 @@ def optax_peer(case: Case) -> Callable[..., Any] | None:
     return found if inspect.isfunction(found) else None
 
 
-def rule_settings(case: Case) -> dict[str, Any]:
+def rule_settings(case: BenchCase) -> dict[str, Any]:
     """Those that a peer has to honour, apart from clipping, which goes in front of it."""
     return {name: value for name, value in case.settings.items() if name not in (*RUNTIME_SETTINGS, "max_grad_norm")}
 

@@ -22,7 +22,7 @@ class Timing:
 
 
 @dataclass
-class Result:
+class Measurement:
     spec: str
     workload: str
     dtype: str
@@ -78,7 +78,7 @@ class Summary:
     worst_times_floor: list[Ratio]
 
 
-def summarize(results: Sequence[Result], worst: int = 5) -> Iterator[Summary]:
+def summarize(results: Sequence[Measurement], worst: int = 5) -> Iterator[Summary]:
     timed = [(result, t) for result in results for t in result.timings if t.role == "optgen" and t.ms is not None]
     for name in dict.fromkeys(timing.name for _, timing in timed):
         own = [(result, timing) for result, timing in timed if timing.name == name]

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from optgen.bench.case import Case, Contender, Step, make_case
+from optgen.bench.case import BenchCase, Contender, Stepper, make_case, numpy_arrays, torch_arrays
 from optgen.bench.cold import measure_cold
-from optgen.bench.contenders import Lineup, contenders_of, shared_arrays
-from optgen.bench.devices import Device
-from optgen.bench.results import Result, Timing
+from optgen.bench.contenders import Lineup, contenders_of
+from optgen.bench.devices import Device, optional_module
+from optgen.bench.results import Measurement, Timing
 from optgen.bench.workloads import Workload
 from optgen.errors import BackendError, Error
 from optgen.language.resolve import load_spec
@@ -28,7 +28,7 @@ Progress = Callable[[str], None]
 @dataclass
 class _Entrant:
     timing: Timing
-    step: Step
+    step: Stepper
     calls: int  # in one turn
     steps_per_call: int = 1
     samples: list[float] = field(default_factory=list)
@@ -42,9 +42,9 @@ class Bench:
 
     def run(
         self, source: str, name: str, workload: Workload, dtype: str, settings: Mapping[str, Any], progress: Progress
-    ) -> Result:
+    ) -> Measurement:
         """A case that the rule refuses, or that is too large, comes back as skipped."""
-        result = Result(load_spec(source).name, name, dtype, settings)
+        result = Measurement(load_spec(source).name, name, dtype, settings)
         try:
             case = make_case(source, workload, dtype, settings)
         except Error as error:
@@ -64,10 +64,10 @@ class Bench:
             result.cold_first_step_ms, result.bytes_beyond_state = measure_cold(case, self._device.name)
         return result
 
-    def _time_all(self, case: Case, result: Result, progress: Progress) -> None:
+    def _time_all(self, case: BenchCase, result: Measurement, progress: Progress) -> None:
         """As many contenders at a time as fit in memory together."""
-        shared = shared_arrays(case, self._device)
-        shared()
+        # They are torch's wherever torch is installed, so that its optimizers can run on them too.
+        shared = torch_arrays(case, self._device.name) if optional_module("torch") else numpy_arrays(case)
         heat: list[_Entrant] = []
         for contender in contenders_of(case, self._device, self._lineup, shared):
             timing = Timing(contender.name, contender.role, contender.is_replay)
@@ -111,7 +111,7 @@ class Bench:
             if entrant.timing.skipped is None:
                 entrant.timing.ms = 1e3 * statistics.median(entrant.samples)
 
-    def _seconds(self, step: Step, calls: int) -> float:
+    def _seconds(self, step: Stepper, calls: int) -> float:
         self._device.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
@@ -120,7 +120,7 @@ class Bench:
         return (time.perf_counter() - start) / calls
 
 
-def _bytes_needed(case: Case, contender: Contender) -> float:
+def _bytes_needed(case: BenchCase, contender: Contender) -> float:
     """Peers are allowed two full-size states and as many temporaries, whatever the rule needs here."""
     if contender.role == "reference":
         return 0

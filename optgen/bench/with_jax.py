@@ -3,48 +3,38 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
 
 import optgen
-from optgen.bench.arrays import jax_arrays
-from optgen.bench.case import Case, Contender, Step
-from optgen.bench.peers import accepted, optax_peer, rule_settings
+from optgen.bench.case import BenchCase, Stepper, jax_arrays
+from optgen.bench.peers import accepted, rule_settings
 
 # On a GPU, dispatching a large tree from Python takes longer than its kernels, so the steps run in a jitted loop.
 # It is long enough that a dispatch of several milliseconds adds little to each step.
-_LOOP = {"cpu": 1, "cuda": 100}
+LOOP = {"cpu": 1, "cuda": 100}
 
 
-def optimizer_step(case: Case, device: str) -> Step:
+def optimizer_step(case: BenchCase, device: str) -> Stepper:
     params, (grads,) = jax_arrays(case, device)
     optimizer = optgen.load(case.source)(params, **case.settings)
     step = functools.partial(optimizer.step, grads, **case.inputs)
     return lambda: (step(), jax.block_until_ready(optimizer.params))  # type: ignore[no-untyped-call]
 
 
-def adapter_contender(case: Case, device: str) -> Contender:
-    def build() -> Step:
-        transformation = optgen.optax.load(case.source)(**_renamed(case.settings))
-        return _jitted(case, device, transformation.init, functools.partial(transformation.step, **case.inputs))
-
-    return Contender("optgen.optax", "optgen", build, steps_per_call=_LOOP[device], has_own_arrays=True)
-
-
-def peer_contenders(case: Case, device: str) -> Iterator[Contender]:
-    if (peer := optax_peer(case)) is not None:
-        build = functools.partial(_peer_step, case, device, peer)
-        yield Contender("optax", "peer", build, steps_per_call=_LOOP[device], has_own_arrays=True)
+def adapter_step(case: BenchCase, device: str) -> Stepper:
+    transformation = optgen.optax.load(case.source)(**_renamed(case.settings))
+    return _jitted(case, device, transformation.init, functools.partial(transformation.step, **case.inputs))
 
 
 def _renamed(settings: Any) -> dict[str, Any]:
     return {"learning_rate" if name == "lr" else name: value for name, value in settings.items()}
 
 
-def _peer_step(case: Case, device: str, peer: Callable[..., Any]) -> Step:
+def peer_step(case: BenchCase, device: str, peer: Callable[..., Any]) -> Stepper:
     settings = _renamed({"lr": 1e-3} | rule_settings(case))
     settings |= {f"b{index}": beta for index, beta in enumerate(settings.pop("betas", ()), 1)}
     transformation = peer(**accepted(peer, settings))
@@ -60,7 +50,7 @@ def _peer_step(case: Case, device: str, peer: Callable[..., Any]) -> Step:
     return _jitted(case, device, transformation.init, step)
 
 
-def _jitted(case: Case, device: str, init: Callable[[Any], Any], step: Callable[..., tuple[Any, Any]]) -> Step:
+def _jitted(case: BenchCase, device: str, init: Callable[[Any], Any], step: Callable[..., tuple[Any, Any]]) -> Stepper:
     params, (grads,) = jax_arrays(case, device)
     # Copied, since a state that starts as the params themselves could not be donated beside them.
     carry = params, jax.tree.map(lambda array: array.copy(), init(params))
@@ -72,9 +62,7 @@ def _jitted(case: Case, device: str, init: Callable[[Any], Any], step: Callable[
             fresh, _ = jax.lax.optimization_barrier((grads, index))  # type: ignore[no-untyped-call]
             return step(fresh, carry[1], carry[0])
 
-        return (
-            step(grads, carry[1], carry[0]) if _LOOP[device] == 1 else jax.lax.fori_loop(0, _LOOP[device], body, carry)
-        )
+        return step(grads, carry[1], carry[0]) if LOOP[device] == 1 else jax.lax.fori_loop(0, LOOP[device], body, carry)
 
     def call() -> None:
         nonlocal carry

@@ -11,27 +11,23 @@ from typing import Any
 import torch
 
 import optgen
-from optgen.bench.arrays import Arrays
-from optgen.bench.case import Case, Contender, Step
+from optgen.bench.case import BenchCase, Contender, ParamsAndGrads, Stepper
 from optgen.bench.devices import optional_module
 from optgen.bench.peers import accepted, fbgemm_rule, rule_settings, torch_peers
 from optgen.rows import Rows
 
 _FBGEMM = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
 
-Shared = Callable[[], Arrays]
-Parameters = dict[str, torch.nn.Parameter]
 
-
-def adapter_step(case: Case, shared: Shared, backend: str, **extra: Any) -> Step:
-    def make(params: Parameters) -> Step:
+def adapter_step(case: BenchCase, shared: ParamsAndGrads, backend: str, **extra: Any) -> Stepper:
+    def make(params: dict[str, torch.nn.Parameter]) -> Stepper:
         optimizer = optgen.torch.load(case.source)(list(params.items()), **case.settings, backend=backend, **extra)
         return functools.partial(optimizer.step, **case.inputs)
 
-    return _with_gradients(shared(), make)
+    return _with_gradients(shared, make)
 
 
-def replayed(build: Callable[[], Step]) -> Step:
+def replayed(build: Callable[[], Stepper]) -> Stepper:
     """Captures one step in a CUDA graph, after the warm-up on a side stream that torch asks for."""
     cuda: Any = torch.cuda
     step, stream, graph = build(), cuda.Stream(), cuda.CUDAGraph()
@@ -45,7 +41,9 @@ def replayed(build: Callable[[], Step]) -> Step:
     return lambda: (graph.replay(), step)  # the step owns the memory that the graph uses
 
 
-def peer_contenders(case: Case, shared: Shared, device: str, compiled: bool, replay: bool) -> Iterator[Contender]:
+def peer_contenders(
+    case: BenchCase, shared: ParamsAndGrads, device: str, compiled: bool, replay: bool
+) -> Iterator[Contender]:
     for package, peer, fixed in torch_peers(case):
         takes = inspect.signature(peer).parameters
         build = functools.partial(_peer_step, case, shared, peer, fixed)
@@ -56,13 +54,13 @@ def peer_contenders(case: Case, shared: Shared, device: str, compiled: bool, rep
                 modes.clear()  # there the default is foreach
             modes |= {f"torch {name}": {name: True} for name in names}
         for name, mode in modes.items():
-            yield Contender(name, "peer", functools.partial(build, mode))
+            yield Contender(name, "peer", functools.partial(build, **mode))
         if compiled and not case.workload.ids and package in ("torch", "timm"):
-            yield Contender(f"{package} compiled", "peer", functools.partial(build, {}, compiled=True))
+            yield Contender(f"{package} compiled", "peer", functools.partial(build, compiled=True))
         # Only those made for it, since a capture that fails can leave torch unable to go on.
         if replay and not case.workload.ids and package in ("torch", "timm") and {"capturable", "fused"} & set(takes):
             name, mode = list(modes.items())[-1]
-            captured = functools.partial(build, mode | ({"capturable": True} if "capturable" in takes else {}))
+            captured = functools.partial(build, **mode, **({"capturable": True} if "capturable" in takes else {}))
             yield Contender(f"{name}, replayed", "peer", functools.partial(replayed, captured), is_replay=True)
     if case.workload.ids:
         yield Contender("sorting the ids", "reference", functools.partial(_sort_step, shared))
@@ -72,14 +70,14 @@ def peer_contenders(case: Case, shared: Shared, device: str, compiled: bool, rep
 
 
 def _peer_step(
-    case: Case, shared: Shared, peer: Any, fixed: Mapping[str, Any], mode: Mapping[str, Any], compiled: bool = False
-) -> Step:
+    case: BenchCase, shared: ParamsAndGrads, peer: Any, fixed: Mapping[str, Any], compiled: bool = False, **mode: bool
+) -> Stepper:
     arguments = {**fixed, **accepted(peer, rule_settings(case)), **mode}
     if "master_weight_bits" in inspect.signature(peer).parameters and case.dtype == "float32":
         arguments["master_weight_bits"] = None  # FlashOptim refuses its default for float32 weights
     max_norm = case.settings.get("max_grad_norm")
 
-    def make(named: Parameters) -> Step:
+    def make(named: dict[str, torch.nn.Parameter]) -> Stepper:
         params = list(named.values())
         optimizer = peer(params, **arguments)
 
@@ -92,10 +90,10 @@ def _peer_step(
             torch.compiler.reset()  # or earlier cases would use up its allowance of recompilations
         return torch.compile(step) if compiled else step
 
-    return _with_gradients(shared(), make)
+    return _with_gradients(shared, make)
 
 
-def _with_gradients(arrays: Arrays, make: Callable[[Parameters], Step]) -> Step:
+def _with_gradients(arrays: ParamsAndGrads, make: Callable[[dict[str, torch.nn.Parameter]], Stepper]) -> Stepper:
     """Gives the optimizer parameters of its own over the shared memory, and before each step that step's gradients."""
     params = {name: torch.nn.Parameter(array) for name, array in arrays.params.items()}
     sets = [[_gradient(grad, params[name]) for name, grad in grads.items()] for grads in arrays.grads]
@@ -116,12 +114,12 @@ def _gradient(grad: Any, param: torch.Tensor) -> Any:
     return grad
 
 
-def _sort_step(shared: Shared) -> Step:
-    ids = [rows.indices for rows in shared().grads[0].values()]
+def _sort_step(shared: ParamsAndGrads) -> Stepper:
+    ids = [rows.indices for rows in shared.grads[0].values()]
     return lambda: list(map(torch.sort, ids))
 
 
-def _fbgemm_step(case: Case, shared: Shared, fbgemm: Any, rule: str, device: str) -> Step:
+def _fbgemm_step(case: BenchCase, shared: ParamsAndGrads, fbgemm: Any, rule: str, device: str) -> Stepper:
     """FBGEMM updates inside its backward pass, so this times that pass, over bags of one id."""
     accepted(None, {name: value for name, value in case.settings.items() if name != "lazy"})
     where = ("DEVICE", "CUDA") if device == "cuda" else ("HOST", "CPU")
@@ -131,7 +129,7 @@ def _fbgemm_step(case: Case, shared: Shared, fbgemm: Any, rule: str, device: str
         optimizer=fbgemm.OptimType[rule],
         weights_precision=fbgemm.SparseType.from_dtype(getattr(torch, case.dtype)),
     )
-    grads = shared().grads[0].values()
+    grads = shared.grads[0].values()
     ids = torch.cat([rows.indices for rows in grads])
     output = tables(ids, torch.arange(len(ids) + 1, device=device))
     gradient = torch.cat([rows.values for rows in grads], dim=1).to(output.dtype)

@@ -18,7 +18,7 @@ from optgen.errors import Error, UsageError
 from optgen.files import write_atomically
 
 if TYPE_CHECKING:
-    from optgen.bench.results import Result, Summary
+    from optgen.bench.results import Measurement, Summary
 
 _DEFAULT_WORKLOADS = {"cpu": ["resnet50", "tiny"], "cuda": ["models"]}
 _PACKAGES = ("numpy", "torch", "jax", "optax", "timm", "flashoptim", "bitsandbytes", "fbgemm_gpu")
@@ -88,7 +88,7 @@ def command(
     if everything and not backends:
         backends = [backend for backend in device.backends if backend != "xla" or optional_module("optax")]
     lineup = Lineup(interfaces, backends, [peer for peer in peers or PEERS if peer != "none"], compiled, replay)
-    results: list[Result] = []
+    results: list[Measurement] = []
 
     def save() -> None:
         if json_path is not None:
@@ -123,7 +123,7 @@ def _times(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.2f}x"
 
 
-def _print_result(result: Result) -> None:
+def _print_result(result: Measurement) -> None:
     if result.floor_ms is None or result.copy_bytes_per_second is None:
         click.echo(f"\n{result.label}: skipped: {result.skipped}")
         return

@@ -9,11 +9,10 @@ import torch
 from click.testing import CliRunner
 
 from optgen.bench import run
-from optgen.bench.arrays import numpy_arrays, torch_arrays
-from optgen.bench.case import make_case
+from optgen.bench.case import make_case, numpy_arrays, torch_arrays
 from optgen.bench.contenders import Lineup, contenders_of
 from optgen.bench.devices import Host
-from optgen.bench.results import Result, Timing, summarize
+from optgen.bench.results import Measurement, Timing, summarize
 from optgen.bench.workloads import WORKLOADS, Workload
 from optgen.cli import main
 from optgen.runtime.native import cpu
@@ -77,16 +76,16 @@ def test_arrays_are_random_and_laid_out_as_asked(make):
 def test_contenders_do_the_same_work(spec, workload, settings, count):
     case = make_case(spec, workload, "float32", settings)
     lineup = Lineup(["step", "torch"], ["numpy"], ["torch", "torch foreach", "torch fused"])
-    arrays, results = [], []
-    for contender in contenders_of(case, Host(), lineup, lambda: arrays[-1]):
-        if contender.role != "reference":
+    results = []
+    for index, listed in enumerate(contenders_of(case, Host(), lineup, None)):
+        if listed.role != "reference":
             torch.manual_seed(0)
-            arrays.append(torch_arrays(case, "cpu"))
-            before = torch.cat([param.flatten() for param in arrays[-1].params.values()])
-            step = contender.build()
+            arrays = torch_arrays(case, "cpu")
+            before = torch.cat([param.flatten() for param in arrays.params.values()])
+            step = list(contenders_of(case, Host(), lineup, arrays))[index].build()
             for _ in range(1 if settings else 3):  # torch clips the gradients in place
                 step()
-            results.append(torch.cat([param.flatten() for param in arrays[-1].params.values()]) - before)
+            results.append(torch.cat([param.flatten() for param in arrays.params.values()]) - before)
     assert len(results) == count
     assert results[0].abs().max() > 1e-3
     for result in results[1:]:
@@ -98,7 +97,7 @@ def test_replay_is_compared_with_replay_and_the_worst_case_comes_first():
         timings = [Timing("ours", "optgen", ms=ours), Timing("ours, replayed", "optgen", True, 0.5)]
         timings += [Timing("slow", "peer", ms=9), Timing("fast", "peer", ms=8), Timing("graph", "peer", True, 1)]
         timings += [Timing("broken", "peer", skipped="no"), Timing("sort", "reference", ms=0.1)]
-        made = Result("rule", workload, "float32", {}, moved_bytes=1e6, timings=timings)
+        made = Measurement("rule", workload, "float32", {}, moved_bytes=1e6, timings=timings)
         made.compare(1e9)
         return made
 

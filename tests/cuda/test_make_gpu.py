@@ -17,7 +17,7 @@ from optgen.bench import run
 from optgen.bench.case import make_case
 from optgen.bench.contenders import PEERS, Lineup, contenders_of
 from optgen.bench.devices import Gpu, Host
-from optgen.bench.results import Result, Timing
+from optgen.bench.results import Measurement, Timing
 from optgen.bench.workloads import select_workloads
 from optgen.cli import main
 from scripts.gpu import ROOT, docs, needs, stages, tables
@@ -236,7 +236,7 @@ def write_report(folder, stage, gpu="made-up GPU", **results):
 def timed(workload, dtype, ours, **peers):
     timings = [Timing("opt.step (cuda)", "optgen", ms=ours), Timing("optgen.torch (cuda)", "optgen", ms=2 * ours)]
     timings += [Timing(name.replace("_", " "), "peer", ms=ms) for name, ms in peers.items()]
-    result = Result("adamw", workload, dtype, {}, moved_bytes=1e6, timings=timings)
+    result = Measurement("adamw", workload, dtype, {}, moved_bytes=1e6, timings=timings)
     result.compare(1e9)
     return dataclasses.asdict(result)
 

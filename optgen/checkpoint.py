@@ -7,6 +7,7 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ from optgen.files import write_atomically
 from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.language.settings import all_settings, check_value, numbers_of
 from optgen.language.spec import Spec
-from optgen.runtime.engine import Engine
-from optgen.runtime.libraries import to_numpy
-from optgen.runtime.libraries.base import Array
+from optgen.runtime import unstarted
+from optgen.runtime.engine import Engine, GroupValues, check_training_weights
+from optgen.runtime.interrupts import Uninterrupted
+from optgen.runtime.libraries import library_of, to_numpy
+from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.tensor import TRAINING_WEIGHTS, Tensor
 
 FORMAT_VERSION = 1
@@ -87,8 +90,41 @@ def resume(
         if len(saved["groups"]) != len(groups):
             raise CheckpointError(f"the checkpoint has {len(saved['groups'])} groups, and this optimizer {len(groups)}")
         resumed = [_resume_group(engine, mine, theirs) for mine, theirs in zip(groups, saved["groups"], strict=True)]
-        engine.restore(resumed, states, saved["model_state"], calls, check_complete)
+        _restore(engine, resumed, states, saved["model_state"], calls)
     return resumed, calls
+
+
+def _restore(
+    engine: Engine, groups: GroupValues, states: Sequence[Mapping[str, Any]], model: Mapping[str, Any], calls: int
+) -> None:
+    """Replaces all state with copies of these, in the engine's formats. Changes nothing if one does not fit."""
+    check_training_weights(state for tensor, state in zip(engine.tensors, states, strict=True) if tensor.is_evaluating)
+    tensors = [replace(tensor, state={}, unstarted={}, backup=None) for tensor in engine.tensors]
+    trial, library = Engine(engine.spec, tensors, engine.parameters.backend_name), engine.library
+    pairs = list(zip((trial.model, *tensors), (model, *states), strict=True))
+    for owner, given in pairs:
+        owner.state.update(given)
+        unstarted.loaded(owner, given)
+    trial.allocate(groups, calls=calls)
+    for owner, given in pairs:
+        check_complete(owner.label, [name for name in owner.state if name not in given], given)
+        for name in [name for name, value in given.items() if owner.state.get(name) is value and value is not None]:
+            owner.state[name] = _own_copy(library, given[name], getattr(owner, "param", tensors[0].param))
+    with Uninterrupted():
+        engine.forget()
+        for mine, (owner, _) in zip((engine.model, *engine.tensors), pairs, strict=True):
+            mine.state.clear()
+            mine.state.update(owner.state)
+            mine.unstarted = owner.unstarted
+        for tensor in engine.tensors:
+            tensor.backup = tensor.state.get(TRAINING_WEIGHTS)
+
+
+def _own_copy(library: Library, value: Any, like: Array) -> Array:
+    if library_of(value) is library and library.layout(value).device == library.layout(like).device:
+        return library.copy(value, library.layout(value).order)
+    host = to_numpy(value)
+    return library.assign(library.full(like, host.shape, host.dtype.name, None), host)
 
 
 @contextlib.contextmanager

@@ -18,10 +18,10 @@ from optgen.plan.settings import RuntimeSettings
 from optgen.rows import Rows
 from optgen.runtime import unstarted
 from optgen.runtime.engine import Engine
+from optgen.runtime.interrupts import Integrity, Uninterrupted
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array
 from optgen.runtime.patterns import warn_of_unmatched_patterns
-from optgen.runtime.runner import Outcome
 from optgen.runtime.tensor import State, Tensor
 
 Tree = Mapping[Any, Any] | Iterable[Any]
@@ -44,6 +44,7 @@ class Optimizer:
         self._hypers = all_settings(self.spec, "hyper")
         self._inputs = all_settings(self.spec, "input")
         self._reports: Mapping[str, Array] = {}
+        self._integrity = Integrity()
         self.calls = 0
         """How many times `step` has run: what schedules are called with."""
 
@@ -76,6 +77,7 @@ class Optimizer:
 
         `grads` has the structure of the params; None skips a tensor. `overrides` are inputs, and hypers for this step.
         """
+        self._integrity.check()
         self._follow_edits()
         groups, inputs = self.groups, {}
         if overrides:
@@ -84,7 +86,11 @@ class Optimizer:
             groups = [group | hypers for group in groups]
         handle = None if stream is None else _stream_handle(stream)
         grads = self._flatten(grads, "gradients")
-        return self._engine.step(grads, groups, inputs, self.calls, handle, self._record).updated
+        apply = self._engine.prepare(grads, groups, inputs, self.calls, handle)
+        with Uninterrupted():
+            ((updated, self._reports),) = self._integrity.apply([apply])
+            self.calls += 1
+        return updated
 
     @property
     def params(self) -> Any:
@@ -127,6 +133,7 @@ class Optimizer:
         """Resumes from a snapshot taken on any backend. One that does not fit changes nothing."""
         self._follow_edits()
         groups, self.calls = checkpoint.resume(self._engine, self.groups, saved)
+        self._integrity = Integrity()
         for group, resumed in zip(self.groups, groups, strict=True):
             group.update(resumed)
 
@@ -140,15 +147,11 @@ class Optimizer:
         raise UsageError("an optimizer holds compiled kernels and raw addresses: copy or pickle its state_dict()")
 
     def _snapshot(self, copy: Callable[[Array], Array]) -> dict[str, Any]:
-        self._engine.integrity.warn()
+        self._integrity.warn()
         self._follow_edits()
         self._engine.allocate(self.groups, calls=self.calls)  # in case the state or the groups were edited
         self._engine.settle(self.groups, self.calls)
         return checkpoint.snapshot(self._engine, self.groups, self.calls, copy)
-
-    def _record(self, outcome: Outcome) -> None:
-        self._reports = outcome.reports
-        self.calls += 1
 
     def _follow_edits(self) -> None:
         """Takes up a tensor's state that was replaced or removed whole, and ends the settings that were deleted."""

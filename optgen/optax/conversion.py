@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 
 from optgen.errors import CheckpointError
@@ -39,7 +38,6 @@ def converted(rule: Rule, state: State, tree: Any) -> State:
     for member in tree_step(rule.spec, leaves, "step").step.members:
         given, new, label = saved[member.position], wanted[member.position], repr(names[member.position])
         _check_names(given, new, optional, label)
-        _check_not_codes(given, label)
         recoded = given | tensor_state(LIBRARY, params[member.position], member.binding, given, label)
         kept = {*given, *(name + SCALE_SUFFIX for name in given)}
         new |= {name: _like(recoded[name], new[name]) for name in new if name in kept}
@@ -65,16 +63,3 @@ def _check_names(given: Collection[str], wanted: Collection[str], optional: Coll
         if name not in optional and not name.startswith("param."):
             fault = f"lacks `{name}`" if name in wanted else f"has `{name}`, which this transformation does not"
             raise CheckpointError(f"the state of {label} {fault}: it was made for another rule, or other options")
-
-
-def _check_not_codes(given: Mapping[str, Any], label: str) -> None:
-    """Floats beside scales are the user's new values, unless they are all bytes."""
-    for name in given:
-        if name + SCALE_SUFFIX not in given or (values := to_numpy(given[name])).dtype.itemsize == 1:
-            continue
-        # Each block that is not all zeros has a code of 127, 255 or -1 at its largest element.
-        if np.isin(values, (-1, 127, 255)).any() and np.isin(values, np.arange(-128, 256)).all():
-            raise CheckpointError(
-                f"the state `{name}` of {label} looks like 8-bit codes that were cast to {values.dtype}: restore it "
-                f"in its saved dtype, or if these are values, remove `{name}{SCALE_SUFFIX}`"
-            )

@@ -15,6 +15,7 @@ from optgen.optax.shards import Split
 from optgen.optax.tree_step import Leaf, LeafSettings
 from optgen.plan.tensors import Layout, RowsSignature, Shard, TensorType, row_major
 from optgen.rows import Rows
+from optgen.runtime.gradients import count_of_ids
 from optgen.runtime.whole_array import check_ids
 
 _BOXED = jax.tree_util.GetAttrKey("value")
@@ -93,11 +94,7 @@ def _layout(array: Any) -> Layout:
 
 def _rows_signature(label: str, shape: tuple[int, ...], rows: Rows) -> RowsSignature:
     ids, values = map(_layout, rows)
-    if not shape or ids.dtype not in ("int32", "int64") or values.shape != ids.shape + shape[1:]:
-        raise ArrayError(
-            f"{label} has shape {shape}, so it takes int32 or int64 ids and a row of values for each, "
-            f"not {ids.dtype} ids of shape {ids.shape} and values of shape {values.shape}"
-        )
+    count = count_of_ids(label, shape, ids, values)
     if not isinstance(rows.indices, jax.core.Tracer):
         check_ids(np.asarray(rows.indices), shape[0], label)
-    return RowsSignature(rows.indices.size, ids.dtype, values.dtype, values.device)
+    return RowsSignature(count, ids.dtype, values.dtype, values.device)

@@ -13,19 +13,22 @@ from optgen.language.settings import all_settings, check_value
 from optgen.language.spec import Spec
 from optgen.rows import Rows
 from optgen.runtime import unstarted
-from optgen.runtime.gradients import Arrays, Inspector, inspect
+from optgen.runtime.conditions import SharedHypers
+from optgen.runtime.gradients import Arrays, Inspector, inspect, joint_signatures
 from optgen.runtime.groups import Groups
-from optgen.runtime.interrupts import Integrity, Uninterrupted
-from optgen.runtime.libraries import library_of, to_numpy
-from optgen.runtime.libraries.base import Array, refuse_freed
+from optgen.runtime.interrupts import Uninterrupted
+from optgen.runtime.libraries.base import refuse_freed
 from optgen.runtime.parameters import Parameters
-from optgen.runtime.prepared import PreparedStep, SharedHypers
-from optgen.runtime.preparer import Preparer
+from optgen.runtime.prepared import Key, PreparedStep
 from optgen.runtime.runner import Call, Outcome
 from optgen.runtime.sampler import Sampler
 from optgen.runtime.tensor import TRAINING_WEIGHTS, Owner, Tensor
 
-Settings = Sequence[Mapping[str, Any]]  # each has every hyper, option and field of `RuntimeSettings`; more are ignored
+_KEPT_STEPS = 4
+_NEEDS_STEP = "take one step with the same gradients and settings before capturing a CUDA graph"
+GroupValues = Sequence[
+    Mapping[str, Any]
+]  # each has every hyper, option and field of `RuntimeSettings`; more are ignored
 
 
 class Engine:
@@ -42,52 +45,34 @@ class Engine:
         self.model = Owner() if model is None else model
         self.parameters = Parameters(spec, tensors, self.model, backend)
         self.library = self.parameters.library
-        self._preparer = Preparer(self.parameters)
+        self._prepared: list[PreparedStep] = []  # the latest first
         self._inspect_grads = Inspector(self.library, tensors)
         self._inputs = all_settings(spec, "input")
         self._ranges = ranges or spec
         self._groups = Groups(self._ranges, 0)
-        self.integrity = Integrity()
         self._has_swapped = False  # only building a plan checks the mode, and a plan outlasts `eval`
         self._replayed: dict[int, object] = {}  # by id, the memory of ours that a CUDA graph may use at any time
-
-    def step(
-        self,
-        grads: Sequence[Any],
-        groups: Settings,
-        inputs: Mapping[str, Any],
-        calls: int = 0,
-        stream: int | None = None,
-        record: Callable[[Outcome], None] = lambda outcome: None,
-    ) -> Outcome:
-        """`grads`, and each input finer than the model, hold an item or None for each tensor. Schedules get `calls`.
-
-        `record` gets the outcome before Ctrl-C can stop the caller from counting the step.
-        """
-        self.integrity.check()
-        apply = self.prepare(grads, groups, inputs, calls, stream)
-        with Uninterrupted():
-            (outcome,) = self.integrity.apply([apply])
-            record(outcome)
-        return outcome
 
     def prepare(
         self,
         grads: Sequence[Any],
-        groups: Settings,
+        groups: GroupValues,
         inputs: Mapping[str, Any],
         calls: int = 0,
         stream: int | None = None,
     ) -> Callable[[], Outcome]:
-        """Checks and compiles a step. The function that it returns applies it, and belongs within `Uninterrupted`."""
+        """Checks and compiles a step. The function that it returns applies it, and belongs within `Uninterrupted`.
+
+        `grads`, and each input finer than the model, hold an item or None for each tensor. Schedules get `calls`.
+        """
         if stream is not None and not self.library.takes_stream:
             raise UsageError(f"`stream` is for PyCUDA arrays; {self.library.name} arrays follow their own library")
         if self._has_swapped:
             self.parameters.check_training_mode()
         self.parameters.backend.check_earlier_steps()
         self._follow_device()
-        if is_captured := self.parameters.backend.is_capturing(stream):
-            self._preparer.check_capture()
+        if (is_captured := self.parameters.backend.is_capturing(stream)) and not self._prepared:
+            raise UsageError(_NEEDS_STEP)
         sample = self._sample(groups, calls, is_captured)
         arrays = self._inspect_grads(grads)
         if not arrays.is_complete and not any(arrays.signatures):
@@ -95,31 +80,35 @@ class Engine:
         if arrays.densified:
             self._refuse_lazy_elements(arrays.densified)
         numbers, per_tensor = self._read_inputs(inputs, sample) if inputs else ({}, {})
-        plan = self._preparer.plan(self._groups, arrays, per_tensor, numbers, is_captured)
-        if any(plan.overwritten(name, given) for name, given in ((None, arrays), *per_tensor.items())):
-            arrays = self._separated(plan, None, arrays)
-            per_tensor = {name: self._separated(plan, name, given) for name, given in per_tensor.items()}
-            plan = self._preparer.plan(self._groups, arrays, per_tensor, numbers, is_captured)
-        shared = plan.shared.numbers(self._groups, numbers)
-        if plan.unstarted and not is_captured:
-            for start in self._reached(plan, arrays):
+        prepared = self._fitting(arrays, per_tensor, numbers, is_captured)
+        if any(prepared.overwritten(name, given) for name, given in ((None, arrays), *per_tensor.items())):
+            arrays = self._separated(prepared, None, arrays)
+            per_tensor = {name: self._separated(prepared, name, given) for name, given in per_tensor.items()}
+            prepared = self._fitting(arrays, per_tensor, numbers, is_captured)
+        shared = prepared.shared.numbers(self._groups, numbers)
+        if prepared.unstarted and not is_captured:
+            for start in self._reached(prepared, arrays):
                 unstarted.settle(self.library, start, self._groups)
-            plan.unstarted = [start for start in plan.unstarted if start.name in start.owner.unstarted]
-        call = Call(arrays, per_tensor, self._groups, shared, plan.memory, stream, is_captured, not plan.unstarted)
+            prepared.unstarted = [start for start in prepared.unstarted if start.name in start.owner.unstarted]
+        call = Call(
+            arrays, per_tensor, self._groups, shared, prepared.memory, stream, is_captured, not prepared.unstarted
+        )
         if is_captured:
-            self._keep_for_replay(plan, call, [*grads, *(x for name in per_tensor for x in inputs[name])])
-        return functools.partial(self._apply, plan, call)
+            self._keep_for_replay(prepared, call, [*grads, *(x for name in per_tensor for x in inputs[name])])
+        return functools.partial(self._apply, prepared, call)
 
     def forget(self) -> None:
         """Call after giving a tensor state that may not have started."""
-        self._preparer.forget()
+        self._prepared.clear()
 
-    def allocate(self, groups: Settings, positions: Sequence[int] | None = None, calls: int = 0) -> None:
+    def allocate(self, groups: GroupValues, positions: Sequence[int] | None = None, calls: int = 0) -> None:
         """Checks the settings against these tensors (all by default) and completes their state, compiling nothing."""
         self._refresh(groups, calls)
         self.parameters.complete_state(self.parameters.plan_like_params(self._groups, positions))
 
-    def settle(self, groups: Settings, calls: int, shown: Collection[str] = (), others: Collection[int] = ()) -> None:
+    def settle(
+        self, groups: GroupValues, calls: int, shown: Collection[str] = (), others: Collection[int] = ()
+    ) -> None:
         """Makes the flags say which states have a value, as a checkpoint needs. No array is moved or converted.
 
         The unstarted states that are to be `shown` get their first value as a placeholder. `on_plan` also hears
@@ -135,42 +124,7 @@ class Engine:
             if start.name in shown:
                 unstarted.show_first_value(self.library, start, self._groups)
 
-    def restore(
-        self,
-        groups: Settings,
-        states: Sequence[Mapping[str, Any]],
-        model: Mapping[str, Any],
-        calls: int,
-        vet: Callable[[str, Sequence[str], Mapping[str, Any]], None],
-    ) -> None:
-        """Replaces all state with copies of these, in this engine's formats. Changes nothing if one does not fit.
-
-        `vet` gets each owner's label, the names that had to be allocated afresh, and what was given.
-        """
-        check_training_weights(state for t, state in zip(self.tensors, states, strict=True) if t.is_evaluating)
-        tensors = [replace(tensor, state={}, unstarted={}, backup=None) for tensor in self.tensors]
-        trial = Engine(self.spec, tensors, self.parameters.backend_name)
-        pairs = list(zip((trial.model, *tensors), (model, *states), strict=True))
-        for owner, given in pairs:
-            owner.state.update(given)
-            unstarted.loaded(owner, given)
-        trial.allocate(groups, calls=calls)
-        for (owner, given), tensor in zip(pairs, (tensors[0], *tensors), strict=True):
-            state = owner.state
-            vet(owner.label, [name for name in state if name not in given], given)
-            for name in [name for name, value in given.items() if state.get(name) is value and value is not None]:
-                state[name] = self._own_copy(state[name], tensor.param)
-        with Uninterrupted():
-            self.forget()
-            self.integrity = Integrity()
-            for mine, (owner, _) in zip((self.model, *self.tensors), pairs, strict=True):
-                mine.state.clear()
-                mine.state.update(owner.state)
-                mine.unstarted = owner.unstarted
-            for tensor in self.tensors:
-                tensor.backup = tensor.state.get(TRAINING_WEIGHTS)
-
-    def eval(self, groups: Settings, calls: int = 0) -> None:
+    def eval(self, groups: GroupValues, calls: int = 0) -> None:
         """Swaps in the weights that the rule's `evaluate` names, if it has any."""
         if any(tensor.is_evaluating for tensor in self.tensors):
             return
@@ -208,24 +162,47 @@ class Engine:
                 tensor.backup = None
             self._has_swapped = False
 
-    def _apply(self, plan: PreparedStep, call: Call) -> Outcome:
-        outcome = plan.runner(call)
-        self.library.mark_written(plan.stepped_params(call.grads))
+    def _fitting(
+        self, grads: Arrays, inputs: Mapping[str, Arrays], numbers: Mapping[Hyper, Any], is_captured: bool
+    ) -> PreparedStep:
+        key, signatures = Key(tuple(numbers), tuple(inputs), self._groups.kinds), joint_signatures(grads, inputs)
+        for prepared in self._prepared:
+            if prepared.fits(key, signatures, self._groups):
+                return prepared
+        if is_captured:
+            raise UsageError(_NEEDS_STEP)
+        self._follow_memory()
+        self.parameters.check_training_mode()
+        earlier = next((each.signatures for each in self._prepared if each.key == key), signatures)
+        prepared = PreparedStep(self.parameters, self._groups, key, signatures, earlier)
+        self._prepared = [prepared, *self._prepared[: _KEPT_STEPS - 1]]
+        return prepared
+
+    def _follow_memory(self) -> None:
+        """Starts afresh if a param or a state has been removed, freed, or replaced by another kind of array."""
+        if not all(prepared.memory.follow() for prepared in self._prepared):
+            self.forget()
+
+    def _apply(self, prepared: PreparedStep, call: Call) -> Outcome:
+        outcome = prepared.runner(call)
+        self.library.mark_written(prepared.stepped_params(call.grads))
         if call.is_captured and not self.library.has_graph_memory:
             self._replayed[id(outcome)] = outcome
-        if plan.unstarted and outcome.updated is True and not call.is_captured:
-            for start in filter(unstarted.is_sure_to_start, self._reached(plan, call.grads)):
+        if prepared.unstarted and outcome.updated is True and not call.is_captured:
+            for start in filter(unstarted.is_sure_to_start, self._reached(prepared, call.grads)):
                 start.owner.unstarted.pop(start.name, None)
         return outcome
 
-    def _reached(self, plan: PreparedStep, grads: Arrays) -> list[unstarted.Start]:
+    def _reached(self, prepared: PreparedStep, grads: Arrays) -> list[unstarted.Start]:
         return [
-            start for start in plan.unstarted if start.owner is self.model or grads.signatures[start.member.position]
+            start
+            for start in prepared.unstarted
+            if start.owner is self.model or grads.signatures[start.member.position]
         ]
 
-    def _keep_for_replay(self, plan: PreparedStep, call: Call, given: Sequence[Any]) -> None:
+    def _keep_for_replay(self, prepared: PreparedStep, call: Call, given: Sequence[Any]) -> None:
         """The caller's own arrays are the caller's to keep, as for any other kernel in a graph."""
-        kept: list[object] = [plan.runner]
+        kept: list[object] = [prepared.runner]
         if not self.library.has_graph_memory:
             theirs = set(map(id, _parts(given)))
             used = _parts(item for arrays in (call.grads, *call.inputs.values()) for item in arrays.items)
@@ -244,13 +221,13 @@ class Engine:
         if self.parameters.follow_device():
             self.forget()
 
-    def _refresh(self, groups: Settings, calls: int) -> None:
+    def _refresh(self, groups: GroupValues, calls: int) -> None:
         """Before work between steps, which may put back state that a plan would otherwise have found missing."""
         self._follow_device()
-        self._preparer.follow()
+        self._follow_memory()
         self._sample(groups, calls, is_captured=False)
 
-    def _sample(self, groups: Settings, calls: int, is_captured: bool) -> Sampler:
+    def _sample(self, groups: GroupValues, calls: int, is_captured: bool) -> Sampler:
         if len(groups) != len(self._groups):
             self._groups = Groups(self._ranges, len(groups))
         sample = Sampler(self.parameters, calls, is_captured)
@@ -272,19 +249,13 @@ class Engine:
             per_tensor[name] = inspect(self.library, self.tensors, items, f"`{name}`")
         return numbers, per_tensor
 
-    def _separated(self, plan: PreparedStep, name: str | None, arrays: Arrays) -> Arrays:
+    def _separated(self, prepared: PreparedStep, name: str | None, arrays: Arrays) -> Arrays:
         """With copies of those that share memory with a param, as the gradient of w * w / 2 may."""
         items, copy = list(arrays.items), self.library.copy
-        for position in plan.overwritten(name, arrays):
+        for position in prepared.overwritten(name, arrays):
             item = items[position]
             items[position] = Rows(item.indices, copy(item.values)) if isinstance(item, Rows) else copy(item)
         return inspect(self.library, self.tensors, items, "gradient")
-
-    def _own_copy(self, value: Any, like: Array) -> Array:
-        if library_of(value) is self.library and self.library.layout(value).device == self.library.layout(like).device:
-            return self.library.copy(value, self.library.layout(value).order)
-        host = to_numpy(value)
-        return self.library.assign(self.library.full(like, host.shape, host.dtype.name, None), host)
 
 
 def check_training_weights(loaded: Iterable[Mapping[str, Any]]) -> None:

@@ -135,21 +135,7 @@ def _check_rows(library: Library, tensor: Tensor, rows: Rows) -> tuple[Rows, Row
         raise UsageError(f"the indices and values for {tensor.label} must both be {library.name} arrays")
     refuse_freed(library, parts, lambda _: f"the gradient of {tensor.label}")
     ids, values = layouts = [library.layout_from(signature) for signature in library.signatures(parts)]
-    shape = tuple(tensor.param.shape)
-    if not shape:
-        raise ArrayError(f"{tensor.label} has no axes, so it has no rows to update")
-    if ids.dtype not in ("int32", "int64"):
-        raise ArrayError(f"the row ids for {tensor.label} are {ids.dtype}; they must be int32 or int64")
-    if values.shape != ids.shape + shape[1:]:
-        raise ArrayError(
-            f"{tensor.label} has shape {shape}, so ids of shape {ids.shape} need values of shape "
-            f"{ids.shape + shape[1:]}, not {values.shape}"
-        )
-    if ids.device != values.device:
-        raise ArrayError(f"the row ids for {tensor.label} are on {ids.device}, but their values on {values.device}")
-    count = math.prod(ids.shape)
-    if count > MAX_IDS:
-        raise ArrayError(f"{tensor.label} was given {count:,} row ids; the most in one step is {MAX_IDS:,}")
+    count = count_of_ids(tensor.label, tuple(tensor.param.shape), ids, values)
     parts = [
         part if layout.strides == dense_strides(layout.shape) else library.copy(part)
         for part, layout in zip(parts, layouts, strict=True)
@@ -160,6 +146,23 @@ def _check_rows(library: Library, tensor: Tensor, rows: Rows) -> tuple[Rows, Row
         count,
         Layout((math.prod(values.shape),), (1,), values.dtype, values.device),
     )
+
+
+def count_of_ids(label: str, shape: tuple[int, ...], ids: Layout, values: Layout) -> int:
+    """Raises unless these make a sparse gradient for a table of this shape."""
+    if not shape:
+        raise ArrayError(f"{label} has no axes, so it has no rows to update")
+    if ids.dtype not in ("int32", "int64"):
+        raise ArrayError(f"the row ids for {label} are {ids.dtype}; they must be int32 or int64")
+    if values.shape != (wanted := ids.shape + shape[1:]):
+        raise ArrayError(
+            f"{label} has shape {shape}, so ids of shape {ids.shape} need values of shape {wanted}, not {values.shape}"
+        )
+    if ids.device != values.device:
+        raise ArrayError(f"the row ids for {label} are on {ids.device}, but their values on {values.device}")
+    if isinstance(count := math.prod(ids.shape), int) and count > MAX_IDS:  # under jax.export it may be symbolic
+        raise ArrayError(f"{label} was given {count:,} row ids; the most in one step is {MAX_IDS:,}")
+    return count
 
 
 def covers(planned: Hashable, given: Hashable) -> bool:
@@ -179,3 +182,10 @@ def joint_signatures(grads: Arrays, inputs: Mapping[str, Arrays]) -> list[Hashab
         return grads.signatures
     columns = zip(grads.signatures, *(arrays.signatures for arrays in inputs.values()), strict=True)
     return [None if signatures[0] is None else signatures for signatures in columns]
+
+
+def layouts_in(library: Library, names: Sequence[str], signature: Any) -> tuple[Any, tuple[tuple[str, Layout], ...]]:
+    """From a joint signature: the gradient's, and those of the named inputs that are given."""
+    grad, *inputs = signature if names else (signature,)
+    named = tuple((name, library.layout_from(each)) for name, each in zip(names, inputs, strict=True) if each)
+    return grad if isinstance(grad, RowsSignature) else library.layout_from(grad), named

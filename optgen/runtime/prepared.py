@@ -1,121 +1,73 @@
-"""A prepared step, and the conditions under which it can be run again."""
+"""A step that is ready to run, and the one test of whether it can run again."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from optgen.errors import SettingError
-from optgen.ir.evaluate import Known
-from optgen.ir.node import Hyper, Level, Node, find
-from optgen.ir.program import Program
-from optgen.lowering.scope import Requirement
-from optgen.lowering.variants import enforce
-from optgen.plan.binding import Member
+from optgen.ir.node import Hyper
 from optgen.plan.tensors import Layout
-from optgen.runtime.gradients import Arrays, covers
-from optgen.runtime.groups import Group
-from optgen.runtime.memory import Memory
+from optgen.runtime import unstarted
+from optgen.runtime.conditions import Conditions, SharedHypers, needed_positions
+from optgen.runtime.gradients import Arrays, covers, layouts_in
+from optgen.runtime.groups import Group, Groups
 from optgen.runtime.overlap import Region, reach, reaches_of
-from optgen.runtime.runner import Runner
-from optgen.runtime.unstarted import Start
+from optgen.runtime.parameters import Parameters
 
 
-@functools.lru_cache(maxsize=512)
-def _model_hypers(program: Program) -> list[Hyper]:
-    return [node.attribute for node in find(program.roots, ["hyper"]) if node.level == Level.MODEL]
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A plan has objects for each tensor, which set off searches of the whole heap that take as long as the plan."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
-def needed_positions(members: Sequence[Member]) -> list[set[int]]:
-    """Sets of members that act on the model level in a way of their own, so that it matters if a whole set sits out."""
-    by_effects: dict[Hashable, set[int]] = {}
-    for member in members:
-        by_effects.setdefault(member.program.model_effects, set()).add(member.position)
-    return [positions for effects, positions in by_effects.items() if effects and len(by_effects) > 1]
+class Key(NamedTuple):
+    """What a step must have in common with an earlier one to run as that did, its arrays aside."""
 
-
-class SharedHypers:
-    """The hypers that model-level values read, on which the groups that reach them must agree."""
-
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._groups: dict[Hyper, list[int]] = {}
-        for group, program in dict.fromkeys((member.tensor.group, member.program) for member in members):
-            for hyper in _model_hypers(program):
-                self._groups.setdefault(hyper, []).append(group)
-
-    def numbers(self, groups: Sequence[Group], inputs: Mapping[Hyper, Any]) -> dict[Hyper, Any]:
-        numbers = dict(inputs)
-        for hyper, readers in self._groups.items():
-            if hyper in inputs:
-                continue
-            first = numbers[hyper] = groups[readers[0]].numbers[hyper]
-            for reader in readers:
-                other = groups[reader].numbers[hyper]
-                if other is not first and not (type(first) is type(other) is float and first == other):
-                    raise SettingError(
-                        f"`{hyper.name}` goes into a value for the whole model, so every group must have the same one; "
-                        f"group {readers[0]} has {first} and group {reader} has {other}"
-                    )
-        return numbers
-
-
-class Conditions:
-    """The guards and requirements that read hypers, checked again when those hypers change."""
-
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._checks: dict[int, dict[tuple[Node, tuple[int, ...]], Requirement | bool | None]] = {}
-        self._watched: dict[Hyper, None] = {}
-        self._passed: dict[int, object] = {}
-        for group, binding in dict.fromkeys((member.tensor.group, member.binding) for member in members):
-            required = {requirement.condition: requirement for requirement in binding.lowered.requirements}
-            for node, check in [*required.items(), *binding.lowered.program.guards.items()]:
-                if hypers := find([node], ["hyper"]):
-                    self._watched.update(dict.fromkeys(hyper.attribute for hyper in hypers))
-                    shape = binding.known.shape if find([node], ["fact"]) else ()
-                    self._checks.setdefault(group, {})[node, shape] = check
-
-    def hold(self, groups: Sequence[Group]) -> bool:
-        """Whether the guards still pick these programs; if so, raises for a broken requirement."""
-        for index, checks in self._checks.items():
-            group = groups[index]
-            # A schedule's value cannot pick a program, but it is on the host, so it can break a requirement.
-            numbers = {h: x for h in self._watched if type(x := group.numbers.get(h)) is float}
-            values = [numbers, [hyper in group.known for hyper in self._watched]]
-            if values == self._passed.get(index):
-                continue
-            for (node, shape), check in checks.items():
-                if not isinstance(check, Requirement) and Known(shape, None, group.known).decide(node) is not check:
-                    return False
-            for (_, shape), check in checks.items():
-                if isinstance(check, Requirement):
-                    enforce(check, Known(shape, None, numbers))
-            self._passed[index] = values
-        return True
+    model_inputs: tuple[Hyper, ...]
+    inputs: tuple[str, ...]
+    group_kinds: object
 
 
 class PreparedStep:
+    @_collector_paused()
     def __init__(
-        self,
-        key: object,
-        signatures: list[Hashable],
-        members: Sequence[Member],
-        runner: Runner,
-        memory: Memory,
-        unstarted: list[Start],
+        self, parameters: Parameters, groups: Groups, key: Key, given: list[Hashable], earlier: list[Hashable]
     ) -> None:
-        self.key = key
-        self.signatures = signatures  # None for the tensors that are not members
-        self._fitting = signatures
-        self._needed = needed_positions(members)
-        self.runner = runner
-        self.shared = SharedHypers(members)
-        self.conditions = Conditions(members)
-        self.memory = memory
-        self.unstarted = unstarted
+        """Tensors that had an `earlier` signature stay members, so that gradients can come and go."""
+        signatures = [old if covers(old, new) else new for new, old in zip(given, earlier, strict=True)]
+        layouts_from = functools.cache(functools.partial(layouts_in, parameters.library, key.inputs))
+        layouts = {position: layouts_from(each) for position, each in enumerate(signatures) if each is not None}
+        step = parameters.plan(groups, layouts, frozenset(hyper.name for hyper in key.model_inputs))
+        for positions in needed_positions(step.members):
+            if all(given[position] is None for position in positions):
+                step = replace(step, members=[member for member in step.members if member.position not in positions])
+                signatures = [None if at in positions else signature for at, signature in enumerate(signatures)]
+        members, self.key = step.members, key
+        self.signatures = self._fitting = signatures  # None for the tensors that are not members
+        self.memory = parameters.complete_state(step)
+        unstarted.doubt_tables(step, parameters.tensors)
+        self.unstarted = unstarted.starts_of(step, parameters.tensors, parameters.model)
+        self.runner = parameters.backend.prepare(step)
+        self.shared, self._needed, self._conditions = (
+            SharedHypers(members),
+            needed_positions(members),
+            Conditions(members),
+        )
+        self._conditions.hold(groups)  # a requirement on a schedule's value is checked only here
         self._positions = [member.position for member in members]
         self._checked: object = None  # the memory that the addresses in `_apart` were found to be clear of
         self._apart: dict[str | None, list[int]] = {}
@@ -128,8 +80,8 @@ class PreparedStep:
             name: reaches_of(map(each.get, range(len(signatures)))) for name, each in self._layouts.items()
         }
 
-    def fits(self, key: object, signatures: list[Hashable], groups: Sequence[Group]) -> bool:
-        """The one test of whether a plan still holds. Addresses have no part in it: it takes up the present ones."""
+    def fits(self, key: Key, signatures: list[Hashable], groups: Sequence[Group]) -> bool:
+        """Addresses have no part in this: the step takes up the present ones."""
         if key != self.key:
             return False
         is_same = signatures is self._fitting or signatures == self._fitting
@@ -138,7 +90,7 @@ class PreparedStep:
         if any(all(signatures[position] is None for position in positions) for positions in self._needed):
             return False
         self._fitting = signatures  # a steady step hands over the same list
-        return self.conditions.hold(groups) and self.memory.follow()
+        return self._conditions.hold(groups) and self.memory.follow()
 
     def stepped_params(self, grads: Arrays) -> list[Any]:
         """The user's own arrays, for the tensors that have a gradient."""

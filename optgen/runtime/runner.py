@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from optgen.errors import SettingError
+from optgen.errors import BackendError, SettingError
 from optgen.ir.node import Hyper
 from optgen.plan.step import Step, Target
 from optgen.plan.tensors import HOST
@@ -38,30 +39,35 @@ class Outcome(NamedTuple):
 Runner = Callable[[Call], Outcome]
 
 
-class Backend(Protocol):
-    """Each backend's module has a `create(name, library, like)` that returns one, or raises."""
-
+class Backend(ABC):
     target: Target
 
+    def __init__(self, library: Library, like: Array) -> None:
+        self.library, self.like, self.device = library, like, library.layout(like).device
+
+    @abstractmethod
     def prepare(self, step: Step) -> Runner:
         """The members' arrays keep their layouts for the runner's life, but not their addresses."""
 
     def is_capturing(self, stream: int | None) -> bool:
         """Whether the step is being recorded in a CUDA graph."""
+        return False
 
-    def check_earlier_steps(self) -> None:
+    def check_earlier_steps(self) -> None:  # noqa: B027
         """Raises what a step that has since finished could not."""
 
     def keeps_on_device(self, scalar: Array) -> bool:
         """Whether a hyper given as this array reaches the runner as it is, instead of as a float."""
+        return not self.library.is_mutable and isinstance(scalar, self.library.array_type)
 
 
-_MODULES = {
-    "numpy": "whole_array",
-    "xla": "whole_array",
-    **{name: f"native.{name}" for name in ("cpu", "cuda", "emulated")},
+BACKENDS = {
+    "numpy": "whole_array:NumPyBackend",
+    "xla": "whole_array_xla:XlaBackend",
+    "cpu": "native.cpu:CpuBackend",
+    "cuda": "native.cuda:CudaBackend",
+    "emulated": "native.emulated:EmulatedBackend",
 }
-BACKENDS = tuple(_MODULES)
 
 
 def create_backend(name: str | None, library: Library, like: Array) -> Backend:
@@ -81,5 +87,8 @@ def create_backend(name: str | None, library: Library, like: Array) -> Backend:
         which = f"backend={name!r} does not" if allowed else "no backend can"
         hint = f": use {' or '.join(map(repr, allowed))}" if allowed else ""
         raise SettingError(f"{which} update {library.name} arrays on {device}{hint}")
-    backend: Backend = importlib.import_module(f"optgen.runtime.{_MODULES[name]}").create(name, library, like)
+    if name == "xla" and importlib.util.find_spec("jax") is None:
+        raise BackendError("backend='xla' needs JAX: install optgen's `jax` extra")
+    module, _, kind = BACKENDS[name].partition(":")
+    backend: Backend = getattr(importlib.import_module(f"optgen.runtime.{module}"), kind)(library, like)
     return backend

@@ -62,7 +62,7 @@ def model_state(library: Library, like: Array, states: Sequence[Operand], state:
     return _changes(arrays, state, "the model")
 
 
-def looks_like_codes(value: Any) -> bool:
+def looks_like_codes(value: Any, has_scales: bool = False) -> bool:
     """Whether floats are 8-bit codes that have been cast: bytes, whose every nonzero block has the highest byte."""
     shape = tuple(getattr(value, "shape", ()))
     if len(shape) < 2 or 0 in shape or math.prod(shape[1:]) % BLOCK or "float" not in dtype_of(value):
@@ -75,8 +75,8 @@ def looks_like_codes(value: Any) -> bool:
             return False
     heights = (blocks.astype(np.int16) & 127).max(axis=1)
     # A block with an infinity ends one byte lower. The highest negative byte is -1, so without a large positive one
-    # these are far more likely to be small whole values.
-    return bool(np.isin(heights, (0, 126, 127)).all() and blocks.max() >= 64)
+    # or scales beside them, these are far more likely to be small whole values.
+    return bool(np.isin(heights, (0, 126, 127)).all() and (blocks.any() if has_scales else blocks.max() >= 64))
 
 
 def _with_flags(state: Mapping[str, Any], states: Sequence[Operand], label: str) -> dict[str, Any]:
@@ -156,9 +156,10 @@ def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], lab
         if name + SCALE_SUFFIX not in given:
             raise ArrayError(f"the state `{name}` of {label} is {dtype}, but `{name}{SCALE_SUFFIX}` is missing")
         _check_shape(name + SCALE_SUFFIX, given[name + SCALE_SUFFIX], (shape[0], math.prod(shape[1:]) // BLOCK), label)
-    elif name + SCALE_SUFFIX in given and looks_like_codes(given[name]):
+    elif name + SCALE_SUFFIX in given and looks_like_codes(given[name], has_scales=True):
         raise ArrayError(
-            f"the state `{name}` of {label} holds 8-bit codes that have been cast to {dtype}: keep its dtype"
+            f"the state `{name}` of {label} holds 8-bit codes that have been cast to {dtype}: keep its dtype, "
+            f"or if these are values, remove `{name}{SCALE_SUFFIX}`"
         )
     if source == codec or not (isinstance(source, Blocks) or isinstance(codec, Blocks)):
         return {}

@@ -10,44 +10,14 @@ import numpy as np
 
 from optgen.emit.python_module import Flavor, load_rule
 from optgen.emit.support.core import Tensor
-from optgen.errors import ArrayError, BackendError, SettingError
+from optgen.errors import ArrayError, SettingError
 from optgen.ir.node import Hyper, Level, Node, find
 from optgen.plan.binding import Member
-from optgen.plan.step import Step, Target
+from optgen.plan.step import Step
 from optgen.rows import PADDING_ID, Rows
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import Memory
 from optgen.runtime.runner import Backend, Call, Outcome, Runner
-
-
-def create(name: str, library: Library, like: Array) -> Backend:
-    if name == "numpy":
-        return WholeArrayBackend("numpy", library, NumPyRunner)
-    try:
-        from optgen.runtime.whole_array_xla import XlaRunner
-    except ImportError as error:
-        raise BackendError(f"backend='xla' needs JAX ({error}): install optgen's `jax` extra") from error
-    return WholeArrayBackend("xla", library, XlaRunner)
-
-
-class WholeArrayBackend:
-    def __init__(self, target: Target, library: Library, runner: type[WholeArrayRunner]) -> None:
-        self.target, self._library, self._runner = target, library, runner
-
-    def prepare(self, step: Step) -> Runner:
-        for member in step.members:
-            if member.tensor.shard is not None:
-                raise SettingError(f"{member.tensor.label} is sharded, which backend={self.target!r} does not support")
-        return self._runner(self._library, step)
-
-    def is_capturing(self, stream: int | None) -> bool:
-        return False
-
-    def check_earlier_steps(self) -> None:
-        """Every fault is raised by the step that has it."""
-
-    def keeps_on_device(self, scalar: Array) -> bool:
-        return not self._library.is_mutable and isinstance(scalar, self._library.array_type)
 
 
 def hypers_read(roots: Iterable[Node], level: Level) -> list[Hyper]:
@@ -78,6 +48,9 @@ class WholeArrayRunner(ABC):
     flavor: Flavor
 
     def __init__(self, library: Library, step: Step) -> None:
+        for member in step.members:
+            if member.tensor.shard is not None:
+                raise SettingError(f"{member.tensor.label} is sharded, which backend={step.target!r} does not support")
         self.library, self.step, unit = library, step, step.unit
         self.rule = load_rule(unit, self.flavor)
         self._hypers = [hypers_read(variant.roots, Level.TENSOR) for variant in unit.variants]
@@ -129,3 +102,10 @@ class NumPyRunner(WholeArrayRunner):
 
     def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: Any, memory: Memory) -> Outcome:
         return self.host_outcome(memory, *self.rule.run(tensors, hypers, state))
+
+
+class NumPyBackend(Backend):
+    target = "numpy"
+
+    def prepare(self, step: Step) -> Runner:
+        return NumPyRunner(self.library, step)

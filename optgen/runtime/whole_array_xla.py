@@ -15,10 +15,11 @@ from optgen.emit.support.core import Tensor
 from optgen.emit.support.jax_dense import JaxRule
 from optgen.ir.program import Access
 from optgen.plan.binding import Member
+from optgen.plan.step import Step
 from optgen.plan.tensors import HOST, RowsSignature
 from optgen.rows import PADDING_ID, Rows
 from optgen.runtime.memory import Memory
-from optgen.runtime.runner import Outcome
+from optgen.runtime.runner import Backend, Outcome, Runner
 from optgen.runtime.whole_array import WholeArrayRunner
 
 
@@ -64,3 +65,10 @@ class XlaRunner(WholeArrayRunner):
         memory.model.state.update(state)
         decision = self.step.unit.applied
         return Outcome(decision.attribute if decision.op == "const" else applied, reports)
+
+
+class XlaBackend(Backend):
+    target = "xla"
+
+    def prepare(self, step: Step) -> Runner:
+        return XlaRunner(self.library, step)

@@ -216,4 +216,4 @@ def test_torch_tensors_are_updated_in_place_unless_sharded(backend):
     assert param.tolist() == [[1, 0, -1], [-2, -3, -4]]
     engine = Engine(spec_of("param -= grad"), [Tensor(param, 0, shard=Shard((4, 3), (0, 0), ((0, None),)))], backend)
     with pytest.raises(optgen.SettingError, match="sharded"):
-        engine.step([torch.ones(2, 3)], optimizer("param -= grad", [param], backend).groups, {})
+        engine.prepare([torch.ones(2, 3)], optimizer("param -= grad", [param], backend).groups, {})

@@ -67,6 +67,6 @@ def test_text_that_looks_like_a_call_picks_no_helper(flavor):
 def test_no_variable_can_hide_a_helper(flavor):
     opt = optimizer(EVERYTHING, draw([(2, 64)], 0), "numpy", state_dtype="int8")
     opt.step(draw([(2, 64)], 1))
-    emitter = Emitter(opt._engine._preparer._plans[0].runner.unit, flavor, has_shards=flavor == "jax")
+    emitter = Emitter(opt._engine._prepared[0].runner.step.unit, flavor, has_shards=flavor == "jax")
     assert {"positions", "block_max"} <= emitter.emit().used
     assert emitter.printer.used - {"Dense"} <= RESERVED

@@ -34,7 +34,7 @@ def test_jax_arrays_are_replaced_and_hypers_never_retrace():
     for seed, lr in enumerate([0.1, 0.2, 0.3]):
         assert ours.step(draw([(3, 2), ()], seed), lr=lr) is True
         reference.step(draw([(3, 2), ()], seed), lr=lr)
-        traces.append(jitted(ours._engine._preparer._plans[0].runner.rule)._cache_size())
+        traces.append(jitted(ours._engine._prepared[0].runner.rule)._cache_size())
     assert len(set(traces)) == 1
     assert ours.params[0].dtype == jnp.float32
     assert_same_run(ours, reference)
@@ -47,7 +47,7 @@ def test_batches_of_similar_size_share_a_trace():
     for count in (3, 0, 200, 256):
         for opt in (ours, reference):
             opt.step([optgen.Rows(np.arange(count) % 9, *draw([(count, 2)], count))])
-        traces.add(jitted(ours._engine._preparer._plans[0].runner.rule)._cache_size())
+        traces.add(jitted(ours._engine._prepared[0].runner.rule)._cache_size())
     assert len(traces) == 1
     assert_same_run(ours, reference)
 

@@ -188,7 +188,7 @@ def test_faults_are_named():
         (lambda: tx.update({"w": None}, state, params), "differ in structure"),
         (lambda: tx.step({"w": None}, state, params), "not an array"),
         (lambda: tx.update(rows, state, params), "tx.step"),
-        (lambda: tx.step(rows, state, params), "a row of values"),
+        (lambda: tx.step(rows, state, params), "need values of shape"),
         (lambda: tx.step(params, state, params, signal=True), "update_signal"),
         (lambda: tx.step(params, state, params), "same array"),
         (lambda: tx.update(params, optax.adamw(0.1).init(params), params), "init"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -11,8 +12,9 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.errors import ArrayError
-from optgen.plan.tensors import Layout, dense_strides
+from optgen.plan.tensors import HOST, Layout, dense_strides
 
+_signature = operator.attrgetter("shape", "strides", "dtype")
 Array = Any
 Locator = Callable[[Sequence[Any]], list[int] | None]
 
@@ -39,16 +41,17 @@ def refuse_freed(library: Library, arrays: Sequence[Array], label: Callable[[int
 class Library(ABC):
     name: str
     array_type: Any
+    device = HOST  # for a library whose arrays do not name theirs
     is_mutable = True
     has_graph_memory = False  # whether temporaries made in a CUDA graph stay reserved for it
     takes_stream = False  # whether the caller names the stream, for want of a current one
 
-    @abstractmethod
     def signatures(self, arrays: Sequence[Array]) -> list[Hashable]:
         """For each dense array, what `layout_from` needs, as cheaply as can be: this runs on every step."""
+        return list(map(_signature, arrays))
 
-    @abstractmethod
-    def layout_from(self, signature: Any) -> Layout: ...
+    def layout_from(self, signature: Any) -> Layout:
+        return byte_layout(*signature, self.device)
 
     @abstractmethod
     def addresses(self, arrays: Sequence[Array]) -> list[int]: ...

@@ -3,7 +3,7 @@
 import ctypes
 import operator
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,10 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.dtypes import numpy_dtype
-from optgen.plan.tensors import HOST, Layout
-from optgen.runtime.libraries.base import Array, Library, byte_layout
+from optgen.runtime.libraries.base import Array, Library
 
-_signature = operator.attrgetter("shape", "strides", "dtype")
 _read_word = ctypes.c_size_t.from_address
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 # NumPy's C ABI puts these after an object's header, a word each. The ints `ndim` and `flags` fill half of theirs.
@@ -35,13 +33,6 @@ def _indices(addresses: npt.NDArray[np.intp]) -> npt.NDArray[np.intp]:
 class NumPyLibrary(Library):
     name = "NumPy"
     array_type = np.ndarray
-
-    def signatures(self, arrays: Sequence[Array]) -> list[Hashable]:
-        return list(map(_signature, arrays))
-
-    def layout_from(self, signature: Any) -> Layout:
-        shape, strides, dtype = signature
-        return byte_layout(shape, strides, dtype, HOST)
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         # Ten times faster than `array.ctypes.data`, which would be most of a step on small tensors.

@@ -1,8 +1,7 @@
 """PyCUDA arrays. They name neither a device nor a stream: the current context and `step(stream=)` do."""
 
-import operator
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,8 @@ from numpy.lib.stride_tricks import as_strided
 from pycuda import driver, gpuarray, tools
 
 from optgen.dtypes import numpy_dtype
-from optgen.plan.tensors import Layout, dense_strides
-from optgen.runtime.libraries.base import Array, Library, byte_layout
-
-_signature = operator.attrgetter("shape", "strides", "dtype")
-CURRENT_DEVICE = "cuda"
+from optgen.plan.tensors import dense_strides
+from optgen.runtime.libraries.base import Array, Library
 
 
 def _is_packed(array: Array) -> bool:
@@ -27,17 +23,11 @@ def _is_packed(array: Array) -> bool:
 class PyCudaLibrary(Library):
     name = "PyCUDA"
     array_type = gpuarray.GPUArray
+    device = "cuda"  # whichever is current
     takes_stream = True
 
     def __init__(self) -> None:
         self._pools: dict[int, Any] = {}
-
-    def signatures(self, arrays: Sequence[Array]) -> list[Hashable]:
-        return list(map(_signature, arrays))
-
-    def layout_from(self, signature: Any) -> Layout:
-        shape, strides, dtype = signature
-        return byte_layout(shape, strides, dtype, CURRENT_DEVICE)
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [int(array.gpudata or 0) for array in arrays]  # an empty array has no allocation
@@ -65,7 +55,7 @@ class PyCudaLibrary(Library):
     def assign(self, target: Array, source: Array) -> Array:
         if not target.size:
             return target
-        is_alike = isinstance(source, gpuarray.GPUArray) and _signature(source) == _signature(target)
+        is_alike = isinstance(source, gpuarray.GPUArray) and self.layout(source) == self.layout(target)
         if is_alike and _is_packed(target):
             driver.Context.synchronize()
             driver.memcpy_dtod(int(target.gpudata), int(source.gpudata), target.nbytes)

@@ -15,7 +15,7 @@ from optgen.ir.schedule import Schedule
 from optgen.plan.geometry import most_threads
 from optgen.plan.step import Target
 from optgen.process import is_forked
-from optgen.runtime.libraries.base import Array, Library
+from optgen.runtime.libraries.base import Library
 from optgen.runtime.native.filler import Words
 from optgen.runtime.native.launches import Launch
 from optgen.runtime.native.runner import Kernels, NativeBackend
@@ -63,7 +63,3 @@ class CpuBackend(NativeBackend):
 
     def load(self, schedule: Schedule) -> Kernels:
         return CpuKernels(schedule, self.library)
-
-
-def create(name: str, library: Library, like: Array) -> CpuBackend:
-    return CpuBackend(library, like)

@@ -135,7 +135,3 @@ class CudaBackend(NativeBackend):
             return launch
 
         return CudaKernels(launcher)
-
-
-def create(name: str, library: Library, like: Array) -> CudaBackend:
-    return CudaBackend(library, like)

@@ -17,7 +17,7 @@ from optgen.errors import BackendError
 from optgen.ir.schedule import Schedule
 from optgen.plan import geometry
 from optgen.plan.step import Target
-from optgen.runtime.libraries.base import Array, Library
+from optgen.runtime.libraries.base import Array
 from optgen.runtime.native.cuda import CudaKernels, is_device_scalar
 from optgen.runtime.native.runner import Kernels, NativeBackend
 from optgen.runtime.toolchain import build_library
@@ -94,7 +94,3 @@ class EmulatedBackend(NativeBackend):
             return launch
 
         return CudaKernels(launcher)
-
-
-def create(name: str, library: Library, like: Array) -> EmulatedBackend:
-    return EmulatedBackend(library, like)

@@ -17,7 +17,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from optgen.emit.render import Names
-from optgen.emit.statements import Loop, Statement, in_spec_order, lay_out, rolled, temporary, variables
+from optgen.emit.statements import Loop, Statement, described, in_spec_order, lay_out, rolled, temporary, variables
 from optgen.ir.branches import ALWAYS, When, in_blocks, needed_when
 from optgen.ir.labels import Labels
 from optgen.ir.node import (
@@ -235,7 +235,7 @@ class Printer:
         if node in self.labels:
             return self.labels[node].name
         if node.op == "load":
-            return str(node.attribute.name)
+            return described(node, {})
         if node.op == "hyper":
             return "_".join([node.attribute.name, *map(str, node.attribute.path)])
         if node.op == "fact":

@@ -120,6 +120,8 @@ def described(node: Node, labels: Labels) -> str:
     def words(node: Node, depth: int) -> list[str]:
         if node in labels:
             return [labels[node].name]
+        if node.op == "load" and node.type is Type.BITS and node.attribute.kind == "state":
+            return [f"{node.attribute.name} code"]
         if node.op in ("load", "hyper", "fact", "const"):
             return [_NUMBERS.get(node.attribute, describe_leaf(node))]
         if node.op == "gather" or not depth:

@@ -6,15 +6,11 @@ from optgen.runtime.native import emulated
 @pytest.fixture
 def launched(monkeypatch):
     """The names of the kernels that the emulated backend launches from now on."""
-    names, build = [], emulated._build
+    names, emulate = [], emulated.emulate
 
-    class Spy:
-        def __init__(self, schedule):
-            self.module = build(schedule)
+    def spy(module, name, *arguments):
+        names.append(name.removeprefix("optgen_"))
+        return emulate(module, name, *arguments)
 
-        def emulate(self, name, *arguments):
-            names.append(name.decode().removeprefix("optgen_"))
-            return self.module.emulate(name, *arguments)
-
-    monkeypatch.setattr(emulated, "_build", Spy)
+    monkeypatch.setattr(emulated, "emulate", spy)
     return names

@@ -179,15 +179,16 @@ class Statements:
             return self._loads[node][1] if node in self._loads else temporary(node, self._labels)
 
         is_leaf = {*self._codes, *self._loads}.__contains__
-        layout = lay_out(in_spec_order(roots, self._labels, is_leaf), roots, self._labels, is_leaf)
+        # With 8-bit state every instruction counts, and ptxas needs fewer when each result is finished in turn.
+        nodes = in_spec_order(roots, {} if self._quick_calls else self._labels, is_leaf)
+        layout = lay_out(nodes, roots, self._labels, is_leaf)
         # A value that is bound keeps its name to itself, by asking for one that no other value has.
         bound = {node: code.text for node, code in self._codes.items()}
         names = variables(layout, lambda x: "" if x in bound else wanted(x), partial(identifier, self._names), bound)
         self._codes |= {node: Code(name) for node, name in names.items()}
         types = {names[node]: VALUE_TYPES[node.type] for node in layout.nodes if node not in bound}
-        loads = [names[node] for node in layout.nodes if node in self._loads]
-        texts = {names[node]: self._loads[node][0] for node in layout.nodes if node in self._loads}
-        self.lines += declared((types.pop(name), f"{name} = {texts[name]}") for name in loads)
+        loads = [(names[node], text) for node, (text, _) in self._loads.items() if node in names]
+        self.lines += declared((types.pop(name), f"{name} = {text}") for name, text in loads)
         computed = (node for node in layout.nodes if node not in bound and node not in self._loads)
         steps = rolled(Statement(layout.quotes.get(x), names[x], self._operation(x).text) for x in computed)
         self.lines += _lines(steps, types)

@@ -118,7 +118,7 @@ class _Writer:
         self._reads.append(read.format(f"in.{name}"))
         self._views.setdefault(holder, []).append(("const auto", f"{name} = in.{name}.data()"))
         text = f"decode<{VALUE_TYPES[node.type]}>({name}[{'block' if is_per_block else 'lane'}])"
-        self._sources[node] = Source(text, wanted, is_per_block)
+        self._sources[node] = Source(text, described(node, self._labels), is_per_block)
 
     def _load(self, node: Node, operand: Operand) -> None:
         array, type = self._operand(operand), C_TYPES[operand.dtype]

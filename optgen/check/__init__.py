@@ -1,6 +1,5 @@
 """Property tests of every backend against intervals that hold whatever rounding can do to a rule."""
 
-from optgen.check.harness import DEFAULT_EXAMPLES, check_spec, replay
-from optgen.check.report import Report, Result
+from optgen.check.harness import DEFAULT_EXAMPLES, Report, Result, check_spec, replay
 
 __all__ = ["DEFAULT_EXAMPLES", "Report", "Result", "check_spec", "replay"]

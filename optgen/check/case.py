@@ -35,10 +35,10 @@ class Tensor:
 @dataclass(frozen=True)
 class Case:
     tensors: tuple[Tensor, ...] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    group: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    group: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # The keywords of each step. An input finer than the model is given as a kind of values.
-    steps: tuple[Mapping[str, Any], ...] = ({},)
+    steps: tuple[Mapping[str, Any], ...] = field(default=({},), hash=False)
     earlier_steps: int = 0  # what the step counts start from
     later_steps: int = 0  # They go through `steps` again with new values, and only their end is checked.
 

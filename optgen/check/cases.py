@@ -31,7 +31,7 @@ _MAX_PRODUCT = 100**2  # elements of the largest matrix product that a tensor ca
 _ROW_SETTINGS = ("lazy", "use_gradient_accumulation")
 _PROBES = ((4, 64), (5,), (3, 5), (5, 3), (8, 8), (2, 3, 4, 5), (), (2, 3, 32), (128, 128), (256,))
 
-Kernels = set[tuple[Program, ...]]
+VariantSets = set[tuple[Program, ...]]  # A backend compiles one module for each.
 
 
 def draw_cases(spec: Spec, count: int, seed: int, fixed: Mapping[str, Any], setup: Setup | None = None) -> list[Case]:
@@ -149,7 +149,7 @@ class _Fitter:
                 case, count = larger, more
         return case
 
-    def _kernels(self, case: Case) -> Kernels:
+    def _kernels(self, case: Case) -> VariantSets:
         """Empty for a case that is refused, or too slow to check."""
         try:
             found = kernels(self._spec, case)
@@ -173,7 +173,7 @@ def _probes(model: Tensor) -> Iterator[tuple[tuple[int, ...], str]]:
     yield from ((_PROBES[0], other) for other in strategies.NAMES if other != model.name)
 
 
-def _variant_count(found: Kernels) -> int:
+def _variant_count(found: VariantSets) -> int:
     return max(map(len, found), default=0)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from optgen.check.intervals import Array, Interval
+from optgen.language.diagnostics import counted
 
 _WIDE = 2.0**-6  # of a value's magnitude
 _NEGLIGIBLE = 1e-30
@@ -110,7 +111,3 @@ class Tally:
                 "decide where it goes. Look for a difference or a comparison of nearly equal values"
             )
         return None
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -128,16 +128,13 @@ class TorchDriver(Driver):
             param.grad = grad
         hypers, inputs = self._split(given, keywords)
         groups = self._optimizer.param_groups
-        usual = [resolve_settings(self._spec, {k: x for k, x in group.items() if k in self._known}) for group in groups]
+        known = all_settings(self._spec, "hyper", "option")
+        usual = [resolve_settings(self._spec, {k: x for k, x in group.items() if k in known}) for group in groups]
         for group in groups:
             group.update(hypers)
         self._optimizer.step(**{k: list(x.values()) if isinstance(x, dict) else x for k, x in inputs.items()})
         for group, settings in zip(groups, usual, strict=True):
             group.update({name: settings[name] for name in hypers})
-
-    @property
-    def _known(self) -> Mapping[str, Any]:
-        return all_settings(self._spec, "hyper", "option")
 
     def states(self) -> list[Mapping[str, Any]]:
         states = [self._optimizer.state.get(param, {}) for param in self.params]

@@ -1,11 +1,12 @@
-"""Runs cases on backends, and reports."""
+"""Runs cases on backends, shrinks the first failure on each, and reports what it found."""
 
 from __future__ import annotations
 
 import importlib.util
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,12 +14,12 @@ from optgen.check.admission import kernels
 from optgen.check.arrays import Placed, gpu_library
 from optgen.check.case import Case, decode, encode
 from optgen.check.cases import draw_cases
-from optgen.check.compare import Mismatch, Tally, counted
+from optgen.check.compare import Mismatch, Tally
 from optgen.check.drivers import ADAPTERS
-from optgen.check.report import Report, Result
 from optgen.check.shrink import shrink
 from optgen.check.trial import run_case
 from optgen.errors import BackendError, Error, SettingError
+from optgen.language.diagnostics import counted
 from optgen.language.spec import Spec
 from optgen.runtime.groups import has_schedule
 from optgen.runtime.libraries import library_of
@@ -28,6 +29,36 @@ from optgen.runtime.toolchain import require_cxx
 DEFAULT_EXAMPLES = 40
 
 Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Result:
+    backend: str
+    status: Literal["passed", "failed", "unavailable"]
+    text: str  # what was checked, the failure, or why the backend cannot run
+    case: str | None = None  # of a failure: the shrunk case, for `replay`
+
+    @property
+    def label(self) -> str:
+        return "cuda (emulated)" if self.backend == "emulated" else self.backend
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.status}: {self.text}"
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str  # the spec's
+    results: tuple[Result, ...]
+
+    @property
+    def passed(self) -> bool:
+        """Whether some backend ran, and none failed."""
+        statuses = {result.status for result in self.results}
+        return "passed" in statuses and "failed" not in statuses
+
+    def __str__(self) -> str:
+        return "\n".join(f"{self.name} on {result}" for result in self.results)
 
 
 def check_spec(

@@ -7,7 +7,8 @@ it, and a backend may end twice as far from the reference as those runs do.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ import numpy as np
 
 from optgen.check import storage
 from optgen.check.admission import Admitted, admit
-from optgen.check.case import Case, decode, encode
-from optgen.check.compare import Mismatch, counted, index_text
+from optgen.check.case import Case
+from optgen.check.compare import Mismatch, index_text
 from optgen.check.drivers import CoreDriver, Driver, gradient
 from optgen.check.intervals import Array
 from optgen.check.oracle import JudgedTensor, Oracle, codec_of
@@ -25,8 +26,8 @@ from optgen.check.rounding import grid_of
 from optgen.ir.codecs import Codec
 from optgen.ir.node import Level
 from optgen.ir.program import STEP
+from optgen.language.diagnostics import counted
 from optgen.language.spec import Spec
-from optgen.plan.placeholders import flags_of
 from optgen.plan.specialize import working_dtype
 from optgen.runtime.libraries import to_numpy
 
@@ -50,14 +51,10 @@ class Place(NamedTuple):
 Ending = dict[Place, Array]  # every value, in float64
 
 
-def reference_for(spec: Spec, case: Case, on_gpu: bool) -> Reference:
-    """The last few are kept, since one serves every backend. A case is not hashable, but its text is."""
-    return _reference(spec, encode("", case), on_gpu)
-
-
 @functools.lru_cache(maxsize=32)
-def _reference(spec: Spec, case: str, on_gpu: bool) -> Reference:
-    return Reference(spec, decode(case)[1], on_gpu)
+def reference_for(spec: Spec, case: Case, on_gpu: bool) -> Reference:
+    """The last few are kept, since one serves every backend."""
+    return Reference(spec, case, on_gpu)
 
 
 class Reference:
@@ -123,9 +120,6 @@ class Reference:
             return f"the report {place.name}"
         return f"{'the model' if place.owner == _MODEL else self._case.keys[place.owner]}'s {place.name}"
 
-    def _steps(self, admitted: Sequence[list[Admitted]]) -> Iterator[tuple[int, list[Admitted]]]:
-        return ((index, admitted[index % len(admitted)]) for index in range(self._case.length))
-
     @functools.cached_property
     def _given(self) -> list[list[dict[str, Array]]]:
         """Each step's arrays, with the values that the case's dtypes hold."""
@@ -134,7 +128,7 @@ class Reference:
                 {k: x if x.dtype.kind == "i" else x.astype(np.float64) for k, x in arrays.items()}
                 for arrays in (self._case.draw(p, index, each.input_shapes) for p, each in enumerate(admitted))
             ]
-            for index, admitted in self._steps(self._admitted)
+            for index, admitted in zip(range(self._case.length), itertools.cycle(self._admitted))
         ]
 
     def _first_params(self) -> list[Array]:
@@ -168,12 +162,12 @@ class Reference:
         """Runs the rule in this arithmetic, and notes the codec of each variable that it stores."""
         count = np.array(float(self._case.earlier_steps))
         variables = [*({"param": param, STEP.name: count} for param in self._first_params()), {STEP.name: count}]
-        ending = {Place(position, "param"): arrays["param"] for position, arrays in enumerate(variables[:-1])}
+        ending = {Place(position, "param"): own["param"] for position, own in enumerate(variables[:-1])}
         reports: Mapping[str, Any] = {}
-        for index, tensors in self._steps(admitted):
+        for arrays, tensors in zip(self._given, itertools.cycle(admitted)):
             subjects = [
                 JudgedTensor(each.binding, position, each.numbers, dict(variables[position]), gradient(given), given)
-                for position, (each, given) in enumerate(zip(tensors, self._given[index], strict=True))
+                for position, (each, given) in enumerate(zip(tensors, arrays, strict=True))
                 if given
             ]
             oracle = Oracle(subjects, dict(variables[_MODEL]), arithmetic)
@@ -181,13 +175,12 @@ class Reference:
             if not (subjects and oracle.applied.low.item()):
                 continue
             for subject, tensor in zip(subjects, oracle.tensors, strict=True):
-                flags = flags_of(subject.binding.lowered.program.states).values()
                 for variable, value in tensor.results().items():
                     owner = _MODEL if variable.level == Level.MODEL else subject.index
                     codec = codec_of(subject.binding, variable)
                     array = arithmetic.stored(codec, value).low.reshape(subject.binding.shape_of(variable))
                     variables[owner][variable.name] = array
-                    if variable.name not in flags:
+                    if variable.kind != "flag":
                         ending[Place(owner, variable.name)], codecs[Place(owner, variable.name)] = array, codec
         return ending | {Place(_REPORTS, name): value.low.reshape(()) for name, value in reports.items()}
 

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from optgen.cli.options import DTYPES, settings_option
-from optgen.cli.output import format_count, format_size, print_table, progress
+from optgen.cli.output import format_size, print_table, progress
 from optgen.errors import Error, UsageError
 from optgen.files import write_atomically
+from optgen.language.diagnostics import counted
 
 if TYPE_CHECKING:
     from optgen.bench.results import Measurement, Summary
@@ -127,7 +128,7 @@ def _print_result(result: Measurement) -> None:
     if result.floor_ms is None or result.copy_bytes_per_second is None:
         click.echo(f"\n{result.label}: skipped: {result.skipped}")
         return
-    click.secho(f"\n{result.label}: {format_count(result.tensors, 'tensor')}, {result.elements:,} elements", bold=True)
+    click.secho(f"\n{result.label}: {counted(result.tensors, 'tensor')}, {result.elements:,} elements", bold=True)
     click.echo(
         f"floor {result.floor_ms:.3g} ms: {format_size(result.moved_bytes)} at the "
         f"{format_size(result.copy_bytes_per_second)}/s of a copy{', products aside' * result.has_products}"
@@ -156,7 +157,7 @@ def _print_result(result: Measurement) -> None:
 
 def _print_summaries(summaries: Sequence[Summary]) -> None:
     for summary in summaries:
-        click.secho(f"\n{summary.name}, over {format_count(summary.cases, 'case')}", bold=True)
+        click.secho(f"\n{summary.name}, over {counted(summary.cases, 'case')}", bold=True)
         rows = []
         for what, mean, worst in (
             ("speedup over the best peer", summary.mean_speedup, summary.worst_speedups),

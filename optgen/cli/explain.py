@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from optgen.cli.options import dtype_option, parse_shape, settings_option
-from optgen.cli.output import format_count, format_size, print_table
+from optgen.cli.output import format_size, print_table
 from optgen.errors import UsageError
+from optgen.language.diagnostics import counted
 
 if TYPE_CHECKING:
     from optgen.explain import Explanation
@@ -49,8 +50,8 @@ def _print(explanation: Explanation) -> None:
     passes = explanation.passes
     rows = [(x.level, x.reads, x.writes, x.reductions, f"{x.moved:.4g}" if x.moved else "") for x in passes]
     print_table(("pass per", "reads", "writes", "reduces", "bytes per element"), rows, numeric=["bytes per element"])
-    sweeps = format_count(sum(each.level == "element" for each in passes), "pass", "passes")
-    launches = format_count(explanation.launches, "launch", "launches")
+    sweeps = counted(sum(each.level == "element" for each in passes), "pass", "passes")
+    launches = counted(explanation.launches, "launch", "launches")
     click.echo(
         f"\n{sweeps} over the elements, in {launches} for any number of "
         f"tensors{', beside the matrix products' * (explanation.launches < len(passes))}.\n"

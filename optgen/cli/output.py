@@ -53,10 +53,6 @@ def progress(prefix: str = "") -> Iterator[Callable[[str], None]]:
     yield log
 
 
-def format_count(number: int, singular: str, plural: str = "") -> str:
-    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
-
-
 def format_size(size: float) -> str:
     for unit in ("B", "kB", "MB"):
         if abs(size) < 999.5:

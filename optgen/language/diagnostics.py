@@ -108,6 +108,10 @@ def listing(words: Iterable[str], conjunction: str = "or") -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
+def counted(number: int, singular: str, plural: str = "") -> str:
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
 def locate(span: Span) -> tuple[int, int]:
     """The line and the column where a span starts, both from 1."""
     text = span.source.text

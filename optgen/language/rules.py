@@ -8,7 +8,7 @@ from typing import Any
 
 from optgen.language import syntax
 from optgen.language.declarations import read_settings
-from optgen.language.diagnostics import Diagnostic, Faults, SpecError, fault, listing, suggest
+from optgen.language.diagnostics import Diagnostic, Faults, SpecError, counted, fault, listing, suggest
 from optgen.language.limits import MAX_RULES
 from optgen.language.spec import Interval, Rule, Setting, format_constant
 
@@ -52,10 +52,7 @@ class Rules:
         calls = {
             call: rule
             for call, rule in self.resolve_calls(body, names).items()
-            if any(
-                isinstance(node, syntax.Name) and node.text in given
-                for node in syntax.walk((call.function, call.rules))
-            )
+            if not syntax.names_in((call.function, call.rules)).isdisjoint(given)
         }
         self.wrapped.update(calls)
         settings = _with_inherited(read_settings(optimizer, self.step_options or (), self.faults), calls, self.faults)
@@ -114,7 +111,7 @@ def optimizer_named(name: syntax.Name, count: int, names: Namespace) -> syntax.O
         return found
     if not wanted:
         raise fault("arity", f"`{name.text}` is not a wrapper, so it takes no rules", name.span)
-    message = f"`{name.text}` wraps {len(wanted)} rule{'s' * (len(wanted) > 1)}, but is given {count}"
+    message = f"`{name.text}` wraps {counted(len(wanted), 'rule')}, but is given {count}"
     raise fault("arity", message, name.span, f"the form is `{name.text}({', '.join(wanted)})`")
 
 
@@ -140,8 +137,7 @@ def _inherited_defaults(own: syntax.Block, calls: Mapping[syntax.Call, Rule]) ->
     for call, rule in calls.items():
         given = {keyword.name.text for keyword in call.keywords}
         for default in (statement for statement in rule.body if isinstance(statement, syntax.Default)):
-            read = {node.text for node in syntax.walk(default.value) if isinstance(node, syntax.Name)}
-            if default.name.text not in taken and not read & given:
+            if default.name.text not in taken and not syntax.names_in(default.value) & given:
                 taken.add(default.name.text)
                 yield default
 

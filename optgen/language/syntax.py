@@ -259,3 +259,7 @@ def walk(tree: object) -> Iterator[Syntax]:
             pending.extend(reversed(children(item)))
         elif isinstance(item, tuple):
             pending.extend(reversed(item))
+
+
+def names_in(tree: object) -> set[str]:
+    return {node.text for node in walk(tree) if isinstance(node, Name)}

@@ -45,7 +45,7 @@ def with_runtime_defaults(
     for name, default in _defaults(spec).items():
         if name in names and values.get(name) is None:
             settings = all_settings(spec, "hyper", "option")
-            read = {key: _readable(key, values[key], name) for key in _names_in(default) if key in settings}
+            read = {key: _readable(key, values[key], name) for key in syntax.names_in(default.value) & settings.keys()}
             values.pop(name, None)
             # Where it reads a schedule, the runtime's own default applies: that suits every rule.
             if not any(isinstance(value, Unusable) for value in read.values()):
@@ -57,20 +57,12 @@ def with_runtime_defaults(
 
 
 def read_by_runtime_defaults(spec: Spec) -> set[str]:
-    return {
-        read
-        for name, default in _defaults(spec).items()
-        if name in builtins.RUNTIME_SETTINGS
-        for read in _names_in(default)
-    }
+    runtime = (default.value for name, default in _defaults(spec).items() if name in builtins.RUNTIME_SETTINGS)
+    return syntax.names_in(tuple(runtime))
 
 
 def _defaults(spec: Spec) -> dict[str, syntax.Default]:
     return {statement.name.text: statement for statement in spec.body if isinstance(statement, syntax.Default)}
-
-
-def _names_in(default: syntax.Default) -> list[str]:
-    return [node.text for node in syntax.walk(default.value) if isinstance(node, syntax.Name)]
 
 
 def _readable(name: str, value: Any, wanted: str) -> Value:

@@ -42,7 +42,7 @@ def declares_state(spec: Spec, tree: syntax.Syntax) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _assigned_names(tree: syntax.Syntax) -> frozenset[str]:
     targets = tuple(node.target for node in syntax.walk(tree) if isinstance(node, syntax.Assign))
-    return frozenset(node.text for node in syntax.walk(targets) if isinstance(node, syntax.Name))
+    return frozenset(syntax.names_in(targets))
 
 
 @functools.lru_cache(maxsize=4096)

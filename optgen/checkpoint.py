@@ -28,6 +28,7 @@ from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.tensor import TRAINING_WEIGHTS, Tensor
 
 FORMAT_VERSION = 1
+_FREE_OPTIONS = ("skip_nonfinite", "stats")  # a run can turn these on or off as it resumes
 _METADATA_KEY = "optgen"
 _CHECKSUM_KEY = "optgen.crc32"  # absent from the files of release 0.1.0
 
@@ -76,7 +77,7 @@ def is_unset(spec: Spec, name: str, value: object) -> bool:
     setting = all_settings(spec, "hyper", "option").get(name)
     if setting is None or setting.required:
         return False
-    return value is False if name == "skip_nonfinite" else value is setting.default is None and setting.kind == "hyper"
+    return value is False if name in _FREE_OPTIONS else value is setting.default is None and setting.kind == "hyper"
 
 
 def resume(
@@ -171,7 +172,7 @@ def _resume_group(engine: Engine, mine: Mapping[str, Any], theirs: Mapping[str, 
         if name not in theirs or is_unset(engine.spec, name, theirs[name]):
             continue
         value, current = check_value(setting, theirs[name]), check_value(setting, mine[name])
-        if setting.kind == "option" and name != "skip_nonfinite" and value != current:
+        if setting.kind == "option" and name not in _FREE_OPTIONS and value != current:
             raise CheckpointError(f"the checkpoint has {name}={value!r}, but this optimizer {name}={current!r}")
         if all(_is_plain(number) for _, number in numbers_of(name, current)):
             group[name] = value

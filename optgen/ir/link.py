@@ -13,22 +13,27 @@ from typing import TypeVar
 
 from optgen.errors import SettingError
 from optgen.ir.labels import Labels
-from optgen.ir.node import TRUE, Level, Node, Operand, apply, find
+from optgen.ir.node import TRUE, Level, Node, Operand, apply, const, find
 from optgen.ir.program import Program
 
 Key = TypeVar("Key", str, Operand)
+NOT_REPORTED = const(float("nan"))  # for a tensor whose rule has no such report, and for all in a skipped step
 
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """What one module is emitted from. The variants keep no model-level stores, reports or decision of their own."""
+    """What one module is emitted from. The variants keep no model-level stores, reports or decision of their own.
+
+    Each of them stores to all of `tensor_reports`.
+    """
 
     name: str
     variants: tuple[Program, ...]
     gathers: tuple[Node, ...]
     applied: Node
     stores: Mapping[Operand, Node]
-    reports: Mapping[str, Node]
+    reports: Mapping[str, Node]  # of the model level
+    tensor_reports: tuple[Operand, ...] = ()
 
     @property
     def model_roots(self) -> list[Node]:
@@ -51,11 +56,13 @@ class Unit:
 @functools.lru_cache(maxsize=128)
 def link(programs: tuple[Program, ...]) -> Unit:
     stores = _agreed([{o: value for o, value in p.stores.items() if o.level == Level.MODEL} for p in programs])
-    reports = _agreed([program.reports for program in programs])
+    names = dict.fromkeys(name for p in programs for name, value in p.reports.items() if value.level == Level.TENSOR)
+    tensor_reports = tuple(Operand("report", f"report {name}", Level.TENSOR, "float64", of=name) for name in names)
+    reports = _agreed([{name: value for name, value in p.reports.items() if name not in names} for p in programs])
     applied = functools.reduce(lambda a, b: apply("and", a, b), (program.applied for program in programs), TRUE)
 
     reads: dict[Node, list[Node]] = {}
-    pending = find([applied, *reports.values(), *(v for p in programs for v in p.stores.values())], ["gather"])
+    pending = find([applied, *(v for p in programs for v in (*p.reports.values(), *p.stores.values()))], ["gather"])
     while pending:
         gather = pending.pop()
         if gather not in reads:
@@ -66,14 +73,15 @@ def link(programs: tuple[Program, ...]) -> Unit:
     variants = tuple(
         replace(
             program,
-            stores={operand: value for operand, value in program.stores.items() if operand not in stores},
+            stores={operand: value for operand, value in program.stores.items() if operand not in stores}
+            | {each: program.reports.get(each.of, NOT_REPORTED) for each in tensor_reports if not program.is_prelude},
             contributions={g: program.contributions[g] for g in gathers if g in program.contributions},
             applied=TRUE,
             reports={},
         )
         for program in programs
     )
-    return Unit(programs[0].name, variants, gathers, applied, stores, reports)
+    return Unit(programs[0].name, variants, gathers, applied, stores, reports, tensor_reports)
 
 
 def _agreed(mappings: Sequence[Mapping[Key, Node]]) -> dict[Key, Node]:

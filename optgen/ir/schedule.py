@@ -8,12 +8,13 @@ known to apply, and a state is stored in or after the last pass that loads it.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from optgen.ir.cut import Sweep, bytes_per_element, cut, is_element_reduction, is_product
-from optgen.ir.link import Unit
+from optgen.ir.link import NOT_REPORTED, Unit
 from optgen.ir.node import TRUE, Level, Node, Operand, apply, in_order, load
 from optgen.ir.ops import REDUCTIONS
 
@@ -176,7 +177,11 @@ class _Scheduler:
             for index, sweep in enumerate(sweeps)
             for item in (*sweep.reductions, *sweep.stores)
         }
-        self._stores = {MODEL: unit.stores} | {index: program.stores for index, program in enumerate(unit.variants)}
+        self._stores = {MODEL: dict(unit.stores)} | {v: dict(program.stores) for v, program in enumerate(unit.variants)}
+        # A skipped step leaves out the passes that a tensor's report may wait for.
+        for stores, report in itertools.product(self._stores.values(), unit.tensor_reports):
+            if report in stores:
+                stores[report] = apply("select", unit.applied, stores[report], NOT_REPORTED)
         self._needs: dict[_Task, list[_Task]] = {}
         self._done: set[_Task] = set()
         self._stages: list[Stage] = []

@@ -16,13 +16,12 @@ def verify(program: Program) -> None:
         _expect(_is_well_formed(node), f"{node} has the wrong types or level for its arguments {node.arguments}")
         _expect(node.op != "gather" or node in program.contributions, f"{node} has no contribution")
     for operand, value in program.stores.items():
-        _expect(operand.role in ("param", "state", "scratch"), f"{operand.name} is read-only")
+        _expect(operand.role in ("param", "state", "scratch", "report"), f"{operand.name} is read-only")
         _expect(value.type is operand.type and value.level.within(operand.level), f"{value} does not fit {operand}")
-    for value in (program.applied, *program.reports.values()):
-        _expect(value.level.within(Level.MODEL), f"{value} is finer than the model")
+    _expect(program.applied.level.within(Level.MODEL), "the decision to apply is finer than the model")
     _expect(program.applied.type is Type.BOOL, "the decision to apply is not a boolean")
-    for share in program.contributions.values():
-        _expect(share.level.within(Level.TENSOR), f"the contribution {share} is finer than the tensor")
+    for value in (*program.contributions.values(), *program.reports.values()):
+        _expect(value.level.within(Level.TENSOR), f"the contribution or report {value} is finer than the tensor")
 
 
 def _is_well_formed(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Decides whether a rule runs on the touched rows of a table alone, and prepares it to or says why it cannot."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from optgen.ir.node import (
     Operand,
     apply,
     const,
+    fact,
     find,
     in_order,
     load,
@@ -50,7 +52,8 @@ def sparse_access(lowered: Lowered, known: Known, lazy: bool | str | None, accum
         def holds(condition: Node) -> bool:
             return bool(guards.setdefault(condition, known.decide(condition)))
 
-        lazy = _refusal(lowered, Access.LAZY) is None and _ignores_untouched_rows(lowered, holds)
+        quiet = _without_tensor_reports(lowered)
+        lazy = _refusal(quiet, Access.LAZY) is None and _ignores_untouched_rows(quiet, holds)
         lowered = replace(lowered, program=replace(lowered.program, guards=guards))
     if accumulates:
         return lowered, Access.LAZY if lazy else Access.SCATTERED
@@ -82,11 +85,36 @@ def averaging_every_row(lowered: Lowered) -> Lowered:
 
 def split_lazy(lowered: Lowered, access: Access) -> tuple[Program, Program | None]:
     """The step for the touched rows, and the dense program that gives every row's state its first value."""
-    if (refusal := _refusal(lowered, access)) is not None:
+    if (refusal := _refusal(_without_tensor_reports(lowered), access)) is not None:
         raise refusal
-    program, (values, preset) = lowered.program, row_starts(lowered, access)
+    program, (values, preset) = lazy_program(lowered, access), row_starts(lowered, access)
     initialization = replace(program, stores=values, applied=TRUE, reports={}, contributions={}) if values else None
     return program.substituted({start: load(state) for start, state in preset.items()}), initialization
+
+
+def lazy_program(lowered: Lowered, access: Access) -> Program:
+    """With NaN for each tensor's reports that the touched rows alone do not give. A report never changes a step."""
+    quiet = _without_tensor_reports(lowered)
+
+    def is_change(node: Node) -> bool:
+        term = node.arguments[0] if _spans_rows(node) and REDUCTIONS[node.op] == "add" else node
+        return term is not node and term.op == "sub" and lowered.weights.issuperset(term.arguments)
+
+    def known(name: str, value: Node) -> Node:
+        # The weights of the other rows do not change, so they add nothing to a sum of changes.
+        changes = filter(is_change, in_order([value])) if access is Access.LAZY else ()
+        rest = rewrite([value], lambda node: node, dict.fromkeys(changes, const(0)))[value]
+        alone = replace(quiet, program=replace(quiet.program, reports={name: rest}))
+        return value if _refusal(alone, access) is None else apply("mul", fact("ndim"), math.nan)
+
+    return replace(
+        lowered.program, reports={name: known(name, value) for name, value in lowered.program.reports.items()}
+    )
+
+
+def _without_tensor_reports(lowered: Lowered) -> Lowered:
+    reports = {name: value for name, value in lowered.program.reports.items() if value.level != Level.TENSOR}
+    return replace(lowered, program=replace(lowered.program, reports=reports))
 
 
 def row_starts(lowered: Lowered, access: Access) -> RowStarts:

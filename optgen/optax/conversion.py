@@ -46,7 +46,7 @@ def converted(rule: Rule, state: State, tree: Any) -> State:
         _like(state.count, fresh.count),
         {name: structure.unflatten([each.get(name, optax.MaskedNode()) for each in wanted]) for name in fresh.tensors},
         {name: _like(state.model.get(name, new), new) for name, new in fresh.model.items()},
-        {name: _like(state.reports.get(name, new), new) for name, new in fresh.reports.items()},
+        {name: jax.tree.map(_like, state.reports.get(name, new), new) for name, new in fresh.reports.items()},
     )
 
 

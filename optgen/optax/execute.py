@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from optgen.ir.program import STEP
 from optgen.optax.derivatives import differentiated_as
 from optgen.optax.rewrites import DELTA
 from optgen.optax.tree_step import TreeStep, is_shared
+from optgen.plan.binding import Member
 from optgen.runtime.native import ffi
 from optgen.runtime.native.ffi_choice import on_one_device
 
@@ -108,13 +109,22 @@ def _run(plan: TreeStep, held: Held, given: Given, platform: Any = None, may_loo
         tensors.append(Tensor(variant, index, param.shape, binding.viewed, *arrays, plan.splits[index].mesh_axes))
     run: Any = rule.run if platform is None else functools.partial(ffi.run, replace(step, target=platform))
     results, model, _, reports = run(tensors, given.hypers, held.model)
-    reports = {name: reports.get(name, old).astype(old.dtype) for name, old in held.reports.items()}
+    reports = {name: _report(step.members, reports.get(name), old) for name, old in held.reports.items()}
     new = Held(list(held.params), list(map(dict, held.states)), model, reports, held.count)
     for (index, _, binding), arrays in zip(step.members, results, strict=True):
         new.params[index] = arrays.get(DELTA, arrays["param"])
         for operand in (operand for operand in binding.program.tensor_states if operand.name != DELTA):
             _home(new, index, operand)[operand.name] = arrays[operand.name]
     return new
+
+
+def _report(members: Sequence[Member], new: Any, old: Any) -> Any:
+    """In the form of the old one, which at the tensor level is a tree with a number for each leaf."""
+    leaves, structure = jax.tree.flatten(old)
+    if isinstance(new, list):
+        numbers = {member.position: number for member, number in zip(members, new, strict=True)}
+        return structure.unflatten(jnp.asarray(numbers.get(i, jnp.nan), leaf.dtype) for i, leaf in enumerate(leaves))
+    return old if new is None else structure.unflatten(new.astype(leaf.dtype) for leaf in leaves)
 
 
 def _home(held: Held, index: int, operand: Operand) -> Arrays:

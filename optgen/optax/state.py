@@ -11,7 +11,7 @@ import optax
 
 from optgen.errors import ArrayError
 from optgen.ir.codecs import SCALE_SUFFIX
-from optgen.ir.node import Level, Operand
+from optgen.ir.node import Level, Node, Operand
 from optgen.ir.program import STEP
 from optgen.language.diagnostics import SpecError
 from optgen.optax.leaves import describe, flatten
@@ -32,7 +32,7 @@ class State(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # calls so far, skipped ones included: what schedules are given
     tensors: dict[str, Any]  # each state in the params' structure, with a MaskedNode for a leaf that lacks it
     model: dict[str, jax.Array]  # `step`, which counts the applied updates, and the rule's model-level state
-    reports: dict[str, jax.Array]  # of the last call, such as "grad_norm"
+    reports: dict[str, Any]  # of the last call, such as "grad_norm"; those of the tensor level in the params' structure
 
     @property
     def skipped(self) -> jax.Array:
@@ -44,7 +44,7 @@ def initial_state(rule: Rule, tree: Any) -> State:
     names, params, structure = flatten(tree)
     like = params[0] if params else None
     count = _full(like, (), "int32", 0)
-    operands, reports = [STEP], set[str]()
+    operands, reports = [STEP], list[tuple[str, Node]]()
     wanted: dict[tuple[str, int], tuple[Operand, tuple[int, ...]]] = {}  # by name and leaf
     splits = splits_of(rule.partition_specs, tree, params, params)
     numbers = rule.numbers(count, {})
@@ -53,7 +53,7 @@ def initial_state(rule: Rule, tree: Any) -> State:
         for given in rule.every_leaf_settings(numbers, inputs):
             for program in possible_programs(rule.spec, given.settings):
                 operands += program.states
-                reports.update(program.reports)
+                reports += program.reports.items()
         leaf_settings = rule.leaf_settings(tree, numbers, inputs)
         leaves = tuple(map(describe, names, leaf_settings, params, params, [{}] * len(params), splits))
         try:
@@ -64,7 +64,7 @@ def initial_state(rule: Rule, tree: Any) -> State:
             continue  # the rule insists on an input
         for member in plan.step.members:
             operands += member.program.states
-            reports.update(member.program.reports)
+            reports += member.program.reports.items()
             for operand, layout, _ in own_buffers(member.binding):
                 wanted.setdefault((operand.name, member.position), (operand, layout.shape))
     distinct = dict.fromkeys(operands)
@@ -79,7 +79,10 @@ def initial_state(rule: Rule, tree: Any) -> State:
     }
     shared = {operand.name: operand for operand in distinct if is_shared(operand)}
     model = {name: _full(like, (), "int32" if name == STEP.name else o.dtype, fills[o]) for name, o in shared.items()}
-    return State(count, tensors, model, {name: _full(like, (), "float64", 0) for name in sorted(reports)})
+    per_tensor = {name for name, value in reports if value.level == Level.TENSOR}
+    zeros = {name: _full(like, (), "float64", 0) for name in sorted(dict(reports))}
+    zeros |= {name: structure.unflatten([_full(like, (), "float64", 0) for _ in params]) for name in per_tensor}
+    return State(count, tensors, model, zeros)
 
 
 def check_state(plan: TreeStep, names: Sequence[str], states: Sequence[dict[str, Any]], model: dict[str, Any]) -> None:

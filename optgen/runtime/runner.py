@@ -31,9 +31,21 @@ class Call:
     has_started: bool = False  # whether every flag is known to be set
 
 
+class TensorReport(NamedTuple):
+    """A number for each tensor that had a gradient. They are taken apart only if somebody reads them."""
+
+    numbers: Array | list[Array]  # a vector, or a list of arrays of one number
+    places: Mapping[int, int]  # among them, by the tensor's position
+
+    def at(self, position: int) -> Array | None:
+        if (place := self.places.get(position)) is None:
+            return None
+        return self.numbers[place] if isinstance(self.numbers, list) else self.numbers[place : place + 1].reshape(())
+
+
 class Outcome(NamedTuple):
     updated: Any  # a bool, or an array of one where finding out would mean a sync
-    reports: Mapping[str, Array]  # new arrays for each step
+    reports: Mapping[str, Array | TensorReport]  # new arrays for each step
 
 
 Runner = Callable[[Call], Outcome]

@@ -17,7 +17,7 @@ from optgen.plan.step import Step
 from optgen.rows import PADDING_ID, Rows
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import Memory
-from optgen.runtime.runner import Backend, Call, Outcome, Runner
+from optgen.runtime.runner import Backend, Call, Outcome, Runner, TensorReport
 
 
 def hypers_read(roots: Iterable[Node], level: Level) -> list[Hyper]:
@@ -72,11 +72,18 @@ class WholeArrayRunner(ABC):
             return Outcome(False, {})
         tensors = [self._tensor(member, call) for member in members]
         state = {name: self._view(call.memory.model.state[name]) for name in self._model_states}
-        return self.run(members, tensors, nested(self._model_hypers, call.model_numbers), state, call.memory)
+        outcome = self.run(members, tensors, nested(self._model_hypers, call.model_numbers), state, call.memory)
+        places = {member.position: place for place, member in enumerate(members)}
+        own = {each.of: TensorReport(outcome.reports[each.of], places) for each in self.step.unit.tensor_reports}
+        return Outcome(outcome.updated, {**outcome.reports, **own})
 
     def host_outcome(self, memory: Memory, applied: Any, reports: Mapping[str, Any]) -> Outcome:
         like = memory.tensors[self.step.members[0].position].param
-        return Outcome(bool(applied), {k: self.library.full(like, (), "float64", float(x)) for k, x in reports.items()})
+
+        def owned(x: Any) -> Any:
+            return list(map(owned, x)) if isinstance(x, list) else self.library.full(like, (), "float64", float(x))
+
+        return Outcome(bool(applied), {name: owned(x) for name, x in reports.items()})
 
     def _view(self, array: Array) -> Array:
         return self.library.to_numpy(array) if self.library.is_mutable else array

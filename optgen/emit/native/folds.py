@@ -106,6 +106,8 @@ class _Writer:
         return f"decode<real>({self._place(node.attribute)})" if node.op == "load" else None
 
     def _place(self, operand: Operand) -> str:
+        if operand.role == "report":
+            return f"tables.reports[{self._tables.reports[operand.of]}][&tensor - tables.tensors]"
         if operand.level == Level.MODEL:
             return f"*tables.model_states[{self._tables.model_states[operand]}]"
         slots, type = self._tables.variants[self._variant], C_TYPES[operand.dtype]

@@ -49,7 +49,7 @@ STEP = (
     Field("double*", "model_values", "scratch: what model passes export"),
     Field("volatile i64*", "status", "sparse: 1 + a tensor with a bad id"),
     Field("bool*", "updated", "written if the step can be skipped"),
-    Field("double*", "reports", length="REPORTS"),
+    Field("double*", "reports", "one number, or at the tensor level one for each of `tensors`", "REPORTS"),
     Field("double*", "model_states", length="MODEL_STATES"),
 )
 TENSOR = (
@@ -207,5 +207,5 @@ def tables_of(schedule: Schedule) -> Tables:
         _numbered(sorted({node.attribute for node in find(unit.roots, ["hyper"])})),
         _numbered(node for fold in model_folds for node in fold.exports),
         _numbered(unit.model_states),
-        _numbered(unit.reports),
+        _numbered([*unit.reports, *(report.of for report in unit.tensor_reports)]),
     )

@@ -81,6 +81,11 @@ class Blueprint:
                 self.tensors[name][place] = self.tensors[name][place] or WORD * self._reserve(size)
 
     @property
+    def rows_of_members(self) -> dict[int, int]:
+        """By position. A lazy table's prelude has another row."""
+        return {entry.member.position: row for row, entry in enumerate(self.entries) if not entry.program.is_prelude}
+
+    @property
     def _layouts_at(self) -> int:
         return self.tensors_at + self.tensors.nbytes // WORD
 

@@ -55,7 +55,7 @@ def run(
         old = home(use)[use.operand.name]
         home(use)[use.operand.name] = new.reshape(old.shape).astype(old.dtype)
     decision = layout.schedule.unit.applied
-    reports = {name: numbers[place] for name, place in layout.reports.items()}
+    reports = jax.tree.map(lambda place: jax.lax.index_in_dim(numbers, place, keepdims=False), layout.reports)
     return arrays, state, jnp.asarray(decision.attribute) if decision.op == "const" else applied, reports
 
 

@@ -67,9 +67,13 @@ class CallLayout:
         self._put_arguments(blueprint, filler)
         header = filler.step
         header["hypers"], header["hyper_sources"], header["updated"] = _address(_NUMBERS), 0, _address(_APPLIED)
-        # Each report's place among the numbers.
-        self.reports = {name: len(self.numbers) + slot for name, slot in blueprint.tables.reports.items()}
-        header["reports"][: len(self.reports)] = [self._number(0.0) for _ in self.reports]
+        self.reports: dict[str, int | list[int]] = {}  # each one's place among the numbers, or one for each member
+        for name, slot in blueprint.tables.reports.items():
+            first, header["reports"][slot] = len(self.numbers), self._number(0.0)
+            self.reports[name] = first
+            if name not in self.schedule.unit.reports:
+                self.numbers += [0.0] * (len(blueprint.entries) - 1)
+                self.reports[name] = [first + row for _, row in sorted(blueprint.rows_of_members.items())]
         if blueprint.tables.is_sparse:  # a word that nothing reads: a bad id just skips the step
             header["status"] = self._number(0.0)
         header, live = header.reshape(1).view(np.int64), filler.live

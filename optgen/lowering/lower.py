@@ -93,6 +93,8 @@ def lower_every_shape(spec: Spec, configuration: Configuration, hypers: Mapping[
     def decide(answers: dict[Node, bool], condition: Node) -> bool | None:
         if not find([condition], ["fact", "named"]):
             return known.decide(condition)
+        if condition.op == "not":
+            return not decide(answers, condition.arguments[0])
         if condition not in answers:
             pending.append({**answers, condition: False})
         return answers.setdefault(condition, True)

@@ -122,7 +122,7 @@ def bind(lowered: Lowered, runtime: RuntimeSettings, known: Known, tensor: Tenso
         runtime.state_dtype,
         runtime.master_weights,
         runtime.state_dtype == "int8" and has_blocks(program, known.shape, whole) and not is_split_inside,
-        matmul if program.has_products else None,
+        matmul if program.has_products and matmul != "full" else None,
         tuple((name, layout.dtype) for name, layout in inputs.items()),
     )
     order = tuple(range(len(param.shape)))

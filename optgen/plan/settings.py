@@ -41,7 +41,7 @@ def settings_of(spec: Spec, values: Mapping[str, Any], inputs: Iterable[str] = (
 
 _CHOICES = {
     "state_dtype": (None, "float32", "bfloat16", "int8"),
-    "matmul_dtype": (None, "float64", "float32", "bfloat16"),
+    "matmul_dtype": (None, "full", "float64", "float32", "bfloat16"),
     "lazy": (None, False, True, EXCEPT_EMA),
     **dict.fromkeys(("master_weights", "use_gradient_accumulation"), (False, True)),
 }

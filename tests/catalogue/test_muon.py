@@ -1,6 +1,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
+from pytorch_optimizer.optimizer.utils.matrix import zero_power_via_newton_schulz_5
 
 import optgen
 from tests.support.rules import BACKENDS, normal
@@ -45,6 +47,26 @@ def test_accuracy(power, matmul_dtype, gram, error):
     actual, exact = orthogonalized(matrix, gram=gram, matmul_dtype=matmul_dtype), by_singular_values(matrix)
     assert np.linalg.norm(actual - exact) < error * np.linalg.norm(exact)
     assert np.linalg.norm(actual, 2) < 1.3
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_polar_express_follows_pytorch_optimizers_safer_table(name):
+    (matrix,) = normal((5, 20), dtype="float64")
+    expected = zero_power_via_newton_schulz_5(
+        torch.tensor(matrix), 9, weights="polar_express_safer", dtype=torch.float64
+    )
+    opt = make(name, [np.zeros_like(matrix)], polar_express=True, ns_steps=9)
+    opt.step([matrix])
+    np.testing.assert_allclose(opt.params[0] / np.linalg.norm(opt.params[0]), -expected / expected.norm(), atol=1e-9)
+
+
+@pytest.mark.parametrize("power", [0, 1, 8], ids=["flat spectrum", "falling spectrum", "nearly one direction"])
+def test_polar_express_is_stable_in_bfloat16(power):
+    left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=(64, 256)), full_matrices=False)
+    matrix = (left / np.arange(1, 65) ** power @ right).astype(np.float32)
+    values = np.linalg.svdvals(orthogonalized(matrix, polar_express=True, matmul_dtype="bfloat16"))
+    assert values[0] < 1.3
+    assert power > 1 or values[-1] > 0.8  # The usual coefficients leave 0.68.
 
 
 def test_gram_applies_to_oblong_matrices_only():
@@ -102,6 +124,8 @@ def test_muon_adamw_chooses_by_shape_name_and_group(output_axis):
         ("muon", (3,), {}, "matrices only"),
         ("muon", (3, 2), {"ns_steps": 100}, "Newton-Schulz steps"),
         ("muon", (3, 2), {"ns_steps": -1}, "Newton-Schulz steps"),
+        ("muon", (3, 2), {"polar_express": True, "ns_coefficients": (3, -4, 2)}, "its own coefficients"),
+        ("muon", (3, 2), {"polar_express": True, "gram": True}, "cannot go with"),
         ("muon_adamw", (3,), {"use_muon": True}, "at least two axes"),
         ("normuon", (3,), {}, "matrices and convolution kernels only"),
     ],

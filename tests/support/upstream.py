@@ -1,6 +1,7 @@
 """pytorch_optimizer's classes, with the changes that a comparison in float64 needs."""
 
 import contextlib
+import functools
 import inspect
 import types
 
@@ -30,3 +31,10 @@ def float64_by_default():
         yield
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def iterate_in_float64(monkeypatch, peer_class):
+    """For a class whose Newton-Schulz iteration runs in bfloat16."""
+    module = inspect.getmodule(peer_class)
+    in_float64 = functools.partial(module.zero_power_via_newton_schulz_5, dtype=torch.float64)
+    monkeypatch.setattr(module, "zero_power_via_newton_schulz_5", in_float64)

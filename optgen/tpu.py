@@ -10,15 +10,16 @@ import numpy as np
 
 from optgen.emit.render import ascii_identifier
 from optgen.errors import SettingError
-from optgen.ir.evaluate import Known
 from optgen.language import syntax
 from optgen.language.diagnostics import SpecError
 from optgen.language.parse import parse
 from optgen.language.resolve import load_spec
-from optgen.language.settings import check_value, configuration_of, known_hypers
+from optgen.language.settings import check_value
 from optgen.language.spec import Constant, Spec, format_constant
 from optgen.lowering.defaults import resolve_settings
-from optgen.lowering.variants import select_variant
+from optgen.plan.driver import plan
+from optgen.plan.settings import settings_of
+from optgen.plan.tensors import typical_tensor
 from optgen.tpu_message import ALGORITHMS, STATUSES, MessageError, read_message
 
 # Today's message holds no first values. TensorFlow's Python classes start these sums at 0.1, and all other state at 0.
@@ -107,8 +108,7 @@ def _check(spec: Spec, settings: Mapping[str, Constant], decay_by_rate: Constant
             raise MessageError(f"`{name}` needs gradient accumulation: set `gradient_accumulation_status: ENABLED`")
     try:
         check_value(replace(spec.settings["lr"], name="weight_decay_factor"), decay_by_rate)  # it has the same range
-        values = resolve_settings(spec, settings)
-        select_variant(spec, configuration_of(spec, values), Known((1, 1), hypers=known_hypers(spec, values)))
+        plan(spec, [settings_of(spec, resolve_settings(spec, settings))], [typical_tensor("float32", (1, 1))], "numpy")
     except SettingError as error:
         raise MessageError(str(error)) from None
     except SpecError as error:

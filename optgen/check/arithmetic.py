@@ -76,6 +76,10 @@ class Arithmetic:
         """Of matrices, added up in this grid."""
         return intervals.product(a, b, *grid)
 
+    def found(self, op: str, arguments: list[Interval], shapes: list[tuple[int, ...]], grid: Grid) -> list[Interval]:
+        """The results of a decomposition, a solve or a sort. Intervals cannot bound them: see `witness.py`."""
+        return [intervals.ANYTHING.broadcast(shape) for shape in shapes]
+
     def read(self, codec: Codec, arrays: storage.Arrays, shape: tuple[int, ...]) -> Interval:
         return storage.read(codec, arrays, shape)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,22 +10,20 @@ import numpy as np
 
 from optgen.check import intervals
 from optgen.check.arithmetic import Arithmetic
-from optgen.check.intervals import Interval, point
+from optgen.check.intervals import Array, Interval, point
 from optgen.check.rounding import Grid, grid_of
 from optgen.check.sensitivity import Sensitivity
-from optgen.ir.node import (
-    BATCH_AXIS,
-    Level,
-    Node,
-    argument_levels,
-    in_order,
-    scalar,
-)
-from optgen.ir.ops import OPS, PRODUCT_OPS, REDUCTIONS, Type
+from optgen.ir.node import BATCH_AXIS, Level, Node, argument_levels, factors, in_order, scalar
+from optgen.ir.ops import DECOMPOSITIONS, MATRIX_OPS, OPS, REDUCTIONS, WITNESSED_OPS, Type
 from optgen.ir.program import Program, level_shape
 from optgen.plan.specialize import working_dtype
 
 Extents = tuple[int, int, int]
+_MOVES: dict[str, Callable[[Array], Array]] = {
+    "transpose": np.matrix_transpose,
+    "triu": np.triu,
+    "diagonal": lambda x: np.linalg.diagonal(x)[..., None, :],
+}
 
 
 def combine(how: str, a: Interval, axes: tuple[int, ...]) -> Interval:
@@ -45,7 +44,7 @@ class Interpreter:
         self._product_sums = max(self._working, grid_of(working_dtype(program.matmul_dtype)))
         self._after_products: set[Node] = set()
         for node in in_order(program.roots) if program.has_products else ():
-            if node.op in PRODUCT_OPS or not self._after_products.isdisjoint(node.arguments):
+            if node.op in MATRIX_OPS or node.level.has_own_shape or not self._after_products.isdisjoint(node.arguments):
                 self._after_products.add(node)
         is_sampled = not arithmetic.gives_points and self._factors <= grid_of("float32")
         self._sensitivity = Sensitivity(self._after_products if is_sampled else ())
@@ -60,10 +59,30 @@ class Interpreter:
     def _compute(self, node: Node) -> Any:
         if node.op == "const":
             return scalar(node) if node.type is Type.BITS else point(node.attribute)
+        if node.op == "eye":
+            return point(np.eye(*self._shape(node.level)[1:])).broadcast(self._shape(node.level))
+        if node.op == "place":
+            return np.arange(math.prod(self._shape(node.level))).astype(np.uint32).reshape(self._shape(node.level))
         if (given := self._given(node)) is not None:
             return given if node.type is Type.BITS else self._arithmetic.cast(given, self._grid(node))
         arguments = [self._values[argument] for argument in node.arguments]
+        if node.op == "part":
+            return arguments[0][node.attribute]
+        if node.op in WITNESSED_OPS:
+            return self._found(node, arguments)
         return self._sensitivity.narrowed(node, arguments, self._apply)
+
+    def _shape(self, level: Level) -> tuple[int, ...]:
+        return level_shape(level, self._extents)
+
+    def _spread(self, node: Node, arguments: list[Interval]) -> list[Interval]:
+        return [x.broadcast(self._shape(level)) for x, level in zip(arguments, argument_levels(node), strict=True)]
+
+    def _found(self, node: Node, arguments: list[Interval]) -> Any:
+        """Where no backend has shown what it found."""
+        shapes = [self._shape(x.level) for x in (factors(node) if node.op in DECOMPOSITIONS else [node])]
+        results = self._arithmetic.found(node.op, self._spread(node, arguments), shapes, self._working)
+        return results if node.op in DECOMPOSITIONS else results[0]
 
     def _grid(self, node: Node, level: Level | None = None) -> Grid:
         """The library that takes the products may hold coarser values in the working dtype too."""
@@ -87,7 +106,7 @@ class Interpreter:
         arguments = [held[argument] for argument in node.arguments]
         if node.op in REDUCTIONS:
             return cast(self._reduce(node, arguments[0], grid), self._grid(node))
-        if node.op in PRODUCT_OPS:
+        if node.op in MATRIX_OPS:
             return cast(self._rearrange(node, arguments), self._working)
         return self._arithmetic.apply(node.op, arguments, grid)
 
@@ -96,14 +115,13 @@ class Interpreter:
             value = self._arithmetic.apply("mul", [value, value], grid_of("float64"))
         kept = {-3: node.level & BATCH_AXIS, -2: node.level.down, -1: node.level.across}
         axes = tuple(axis for axis in kept if not kept[axis])
-        terms, how = value.broadcast(level_shape(node.attribute, self._extents)), REDUCTIONS[node.op]
+        terms, how = value.broadcast(self._shape(node.attribute)), REDUCTIONS[node.op]
         return self._arithmetic.total(terms, axes, grid) if how == "add" else combine(how, terms, axes)
 
     def _rearrange(self, node: Node, arguments: list[Interval]) -> Interval:
-        levels = argument_levels(node)
-        first, *rest = (
-            x.broadcast(level_shape(level, self._extents)) for x, level in zip(arguments, levels, strict=True)
-        )
+        first, *rest = self._spread(node, arguments)
         if node.op == "matmul":
             return self._arithmetic.product(first, rest[0], self._product_sums)
-        return first.map(lambda part: np.swapaxes(part, -1, -2)) if node.op == "transpose" else first
+        if node.op in ("take_rows", "take_columns"):
+            return intervals.taken(first, rest[0], -2 if node.op == "take_rows" else -1)
+        return first.map(_MOVES[node.op]) if node.op in _MOVES else first

@@ -240,7 +240,8 @@ def total(a: Interval, axes: tuple[int, ...], dtype: str = "float64") -> Interva
 
 def product(a: Interval, b: Interval, eps: float, tiny: float, largest: float) -> Interval:
     """Of matrices, with its rounding: in any order, in a format with this precision and range."""
-    (a_center, a_radius), (b_center, b_radius) = (((x.low + x.high) / 2, (x.high - x.low) / 2) for x in (a, b))
+    a_radius, b_radius = ((x.high - x.low) / 2 for x in (a, b))
+    a_center, b_center = a.low + a_radius, b.low + b_radius
     length, scale = a.low.shape[-1], a.magnitude @ b.magnitude
     radius = a_radius @ b.magnitude + np.abs(a_center) @ b_radius + (length + 2) * (eps / 2 + _EPS) * scale
     radius = radius + length * tiny * ((a.magnitude > 0) @ (b.magnitude > 0))
@@ -249,3 +250,11 @@ def product(a: Interval, b: Interval, eps: float, tiny: float, largest: float) -
     return Interval(
         np.where(is_known, center - radius, -np.inf), np.where(is_known, center + radius, np.inf), ~is_known
     )
+
+
+def taken(a: Interval, order: Interval, axis: int) -> Interval:
+    """Reordered along an axis. Where the index is in doubt, it may be any of that axis's values."""
+    low, high = (np.clip(np.nan_to_num(x), 0, max(a.low.shape[axis] - 1, 0)).astype(int) for x in order[:2])
+    chosen = a.map(lambda part: np.take_along_axis(*np.broadcast_arrays(part, low), axis))
+    least, most = (f.reduce(x, axis, keepdims=True, initial=np.nan) for f, x in ((np.fmin, a.low), (np.fmax, a.high)))
+    return where((low == high) & (~order.nan | (high == 0)), chosen, Interval(least, most, _any(a.nan, (axis,))))

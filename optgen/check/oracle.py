@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class JudgedTensor:
     arrays: storage.Arrays  # its param and state
     grad: Array | Rows
     inputs: storage.Arrays
+    shown: Mapping[Node, Interval] = field(default_factory=dict)  # the backend's own decompositions and their kin
 
 
 def codec_of(binding: Binding, variable: Operand) -> Codec:
@@ -74,19 +75,19 @@ class TensorOracle:
         binding, grad = subject.binding, subject.grad
         runtime = binding.specialized.program
         self.program = replace(binding.lowered.program, matmul_dtype=runtime.matmul_dtype)
-        self._extents = _extents(binding)
+        self.extents = _extents(binding)
         self._loads: dict[Operand, Interval] = {}
         for operand in self.program.operands:
             if operand.role != "grad":
                 own = subject.inputs if operand.role == "input" else subject.arrays
                 arrays = model if operand.level == Level.MODEL else own
                 value = arithmetic.read(codec_of(binding, operand), arrays, binding.shape_of(operand))
-                self._loads[operand] = _reshaped(value, level_shape(operand.level, self._extents))
+                self._loads[operand] = _reshaped(value, level_shape(operand.level, self.extents))
 
         self.rows: Array | None = None  # the ids that a lazy step runs on, in order
         grad_grid = grid_of(working_dtype(binding.grad.dtype))
         if not isinstance(grad, Rows):
-            self._grad = _reshaped(arithmetic.cast(point(grad), grad_grid), self._extents)
+            self._grad = _reshaped(arithmetic.cast(point(grad), grad_grid), self.extents)
         else:
             ids = grad.indices.ravel()
             values = point(grad.values.reshape(1, len(ids), math.prod(binding.param.shape[1:])))
@@ -97,7 +98,7 @@ class TensorOracle:
                 self.rows = np.unique(ids)
                 self._grad = self._summed(ids, values, self.rows)
             else:
-                self._grad = _reshaped(self._summed(ids, values, np.arange(binding.param.shape[0])), self._extents)
+                self._grad = _reshaped(self._summed(ids, values, np.arange(binding.param.shape[0])), self.extents)
         self._starts = {} if self.rows is None else self._initialize()
         self._interpreter = self._interpret(self.rows, self._own_rows(self._loads), self._starts)
         self.value = self._interpreter.value
@@ -117,7 +118,7 @@ class TensorOracle:
                 carried = _rows(self._stored(operand, results[operand]), earlier)
                 loads[operand] = intervals.where((earlier >= 0)[:, None], carried, first[operand])
             results = self._results(self._interpret(self.rows, loads, self._starts))
-        source = np.full(self._extents[1], -1)
+        source = np.full(self.extents[1], -1)
         for occurrence, row in enumerate(self.rows):
             source[row] = occurrence
         for operand in by_row:
@@ -140,7 +141,7 @@ class TensorOracle:
         values, preset = row_starts(binding.lowered, binding.specialized.program.access)
         whole = self._interpret(None, dict(self._loads), {})
         for operand, start in values.items():
-            value = self._converted(operand, whole.value(start)).broadcast(level_shape(operand.level, self._extents))
+            value = self._converted(operand, whole.value(start)).broadcast(level_shape(operand.level, self.extents))
             self._loads[operand] = self._stored(operand, value)
         return dict(preset)
 
@@ -167,7 +168,7 @@ class TensorOracle:
         }
 
     def _extents_for(self, rows: Array | None) -> Extents:
-        return self._extents if rows is None else (1, len(rows), self._extents[2])
+        return self.extents if rows is None else (1, len(rows), self.extents[2])
 
     def _interpret(
         self, rows: Array | None, loads: Mapping[Operand, Interval], starts: Mapping[Node, Operand]
@@ -178,10 +179,12 @@ class TensorOracle:
             if node.op == "load":
                 operand = node.attribute
                 return self._grad if operand.role == "grad" else self._converted(operand, loads[operand])
+            if node in self.subject.shown:
+                return self.subject.shown[node]
             if node.op == "gather":
                 return self._gather(node)
             if node.op == "position":
-                positions = np.arange(math.prod(self._extents)).reshape(self._extents)
+                positions = np.arange(math.prod(self.extents)).reshape(self.extents)
                 if rows is not None:  # Each repeat of an id counts in the top 16 bits, and so has noise of its own.
                     repeats = np.tril(rows[:, None] == rows, -1).sum(1, keepdims=True)
                     positions = positions[:, rows] + (repeats << 48)

@@ -11,8 +11,10 @@ from optgen.check import storage
 from optgen.check.arithmetic import CORRECTLY_ROUNDED, ULPS, Arithmetic
 from optgen.check.intervals import Array, Interval, point
 from optgen.check.rounding import Grid, grid_of
+from optgen.emit.support import linalg
+from optgen.emit.support.numpy_dense import solve_triangular
 from optgen.ir.codecs import Blocks, Codec
-from optgen.ir.ops import OPS
+from optgen.ir.ops import OPS, SOLVES
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,22 @@ class Perturbed(Arithmetic):
 
     def product(self, a: Interval, b: Interval, grid: Grid) -> Interval:
         return point(self._summed(a.low @ b.low, np.abs(a.low) @ np.abs(b.low), grid))
+
+    def found(self, op: str, arguments: list[Interval], shapes: list[tuple[int, ...]], grid: Grid) -> list[Interval]:
+        """Of a matrix that is off by the rounding of its norm, which turns any basis that is not unique."""
+        a, *others = (x.low for x in arguments)
+        if op == "argsort":
+            return [point(linalg.argsort(np, a, -1 if a.shape[-2] == 1 else -2))]
+        if op in SOLVES:
+            a, b = (self._summed(x, np.abs(x), grid) for x in (a, *others))
+            solution = solve_triangular(a, b, op == "solve_transposed")
+            return [point(self._summed(solution, np.abs(solution), grid))]
+        size = np.linalg.matrix_norm(np.nan_to_num(a), ord=2, keepdims=True) if a.size else 0
+        if self.random is not None:  # Signs alone would often repeat a small matrix's symmetries.
+            a = a + 2 * grid.eps * (size + grid.tiny) * self.random.normal(size=a.shape)
+        results = linalg.svd(np, a, shapes[0][-1]) if op == "svd" else getattr(linalg, op)(np, a)
+        sizes = {"eigh": (size, 1), "qr": (1, size), "svd": (1, size, 1)}[op]
+        return [point(self._summed(x, scale * (x != 0), grid)) for x, scale in zip(results, sizes, strict=True)]
 
     def read(self, codec: Codec, arrays: storage.Arrays, shape: tuple[int, ...]) -> Interval:
         """The arrays hold values, whatever the codec."""

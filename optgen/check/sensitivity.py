@@ -43,7 +43,7 @@ class Sensitivity:
         if node.type is not Type.REAL:
             return plain
         low, high, nan = sampled.map(lambda part: np.broadcast_to(part, (_SAMPLES, *part.shape[-3:])))
-        center, radius = (high.max(0) + low.min(0)) / 2, _MARGIN * (high.max(0) - low.min(0)) / 2
+        center, radius = high.max(0) / 2 + low.min(0) / 2, _MARGIN * (high.max(0) - low.min(0)) / 2
         bound = Interval(np.fmax(plain.low, center - radius), np.fmin(plain.high, center + radius), plain.nan)
         return where(np.isfinite(radius) & ~nan.any(0), bound, plain)
 

@@ -20,6 +20,7 @@ from optgen.check.intervals import ANYTHING, Array, Interval, where
 from optgen.check.oracle import JudgedTensor, Oracle, TensorOracle, codec_of
 from optgen.check.reference import reference_for
 from optgen.check.rounding import grid_of
+from optgen.check.witness import WITNESS_PREFIX, require_sound, testimony, witnessed, witnesses
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.node import ROW_AXIS, Level, Operand
 from optgen.ir.program import FLAG_SUFFIX
@@ -34,12 +35,17 @@ def run_case(spec: Spec, backend: str, case: Case, tally: Tally) -> None:
     """Raises `Mismatch` at the first step that goes wrong, or at the end of a run that has strayed."""
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the pattern .* matches no")  # Patterns and names are drawn apart.
+        # The oracle reads state as the core interface lays it out, so an adapter is judged by its whole run alone.
+        checked_steps = 0 if backend in ADAPTERS else len(case.steps)
+        programs = (each.binding.lowered.program for step in case.steps for each in admit(spec, case, step))
+        if checked_steps and any(map(witnesses, programs)):
+            # Every step is checked, since few may decompose. The whole run is then made by the rule as it is written.
+            _Trial(witnessed(spec), backend, case, tally).run(case.length)
+            if not case.is_ordinary:
+                return
+            checked_steps = 0
         trial = _Trial(spec, backend, case, tally)
-        for index in range(case.length):
-            try:
-                trial.step(index)
-            except Mismatch as mismatch:
-                raise Mismatch(f"in step {index + 1}, {mismatch}") from None
+        trial.run(checked_steps)
         if case.is_ordinary:
             tally.add_run(reference_for(spec, case, backend == "cuda").require_near(trial.driver))
 
@@ -51,16 +57,21 @@ class _Trial:
         self._arithmetic = Arithmetic.of(backend)
         self._admitted = [admit(spec, case, keywords, self._on_gpu) for keywords in case.steps]
         self._params = [Placed(case.first_param(p), t.layout, self._on_gpu) for p, t in enumerate(case.tensors)]
-        # The oracle reads state as the core interface lays it out, so an adapter is judged by its whole run alone.
-        self._checked_steps = 0 if backend in ADAPTERS else len(case.steps)
         driver = ADAPTERS.get(backend) or functools.partial(CoreDriver, backend=backend)
         self.driver: Driver = driver(spec, case, [param.array for param in self._params])
 
-    def step(self, index: int) -> None:
+    def run(self, checked_steps: int) -> None:
+        for index in range(self._case.length):
+            try:
+                self._step(index, index < checked_steps)
+            except Mismatch as mismatch:
+                raise Mismatch(f"in step {index + 1}, {mismatch}") from None
+
+    def _step(self, index: int, is_checked: bool) -> None:
         admitted = self._admitted[index % len(self._admitted)]
         given = [self._draw(position, index, each) for position, each in enumerate(admitted)]
         arrays = [{name: placed.array for name, placed in each.items()} for each in given]
-        if index >= self._checked_steps:
+        if not is_checked:
             self.driver.step(arrays, self._case.keywords(index))
             return
         memory_before, before = self._memory(given), self.driver.variables()
@@ -70,11 +81,14 @@ class _Trial:
         for what, memory in self._memory(given).items():
             require_unchanged(what, memory_before[what], memory)
         after = self.driver.variables()
+        for position, subject in subjects.items() if updated else ():
+            subjects[position] = replace(subject, shown=testimony(subject.binding.lowered.program, after[position]))
         oracle = Oracle(list(subjects.values()), before[-1], self._arithmetic)
         self._check_outcome(oracle, updated)
         stepped = dict(zip(subjects, oracle.tensors, strict=True)) if updated else {}
         for position, key in enumerate(self._case.keys):
             if position in stepped:
+                require_sound(key, stepped[position], after[position])
                 self._check_update(key, stepped[position], before[position], after[position], after[-1])
             else:
                 _require_kept(key, before[position].keys(), before[position], after[position])
@@ -150,7 +164,8 @@ class _Trial:
                 require_within(f"with lazy rows, {key}'s {variable.name}", storage.decode(codec, after), allowed)
 
     def _compare(self, name: str, value: Interval) -> None:
-        self._tally.add(name, value, self._case.is_ordinary)
+        if not name.startswith(WITNESS_PREFIX):
+            self._tally.add(name, value, self._case.is_ordinary)
 
 
 def _require_kept(

@@ -120,7 +120,9 @@ def length_text(length: Node | None) -> str:
     if length is None or not length.arguments:
         return "1" if length is None else str(length.attribute).removesuffix(".0")
     if length.op not in _SYMBOLS:
-        return f"{length.op}({', '.join(map(length_text, length.arguments))})"
+        is_chain = length.op in ("min", "max") and length.arguments[0].op == length.op
+        first, *others = map(length_text, length.arguments)
+        return ", ".join([first[:-1] if is_chain else f"{length.op}({first}", *others]) + ")"
     sides = (f"({length_text(x)})" if x.op in _SYMBOLS else length_text(x) for x in length.arguments)
     return f" {_SYMBOLS[length.op]} ".join(sides)
 
@@ -246,6 +248,13 @@ def argument_levels(node: Node) -> tuple[Level, ...]:
     if isinstance(node.attribute, Level | tuple):
         return node.attribute if isinstance(node.attribute, tuple) else (node.attribute,)
     return tuple(x.level if node.op == "part" else node.level for x in node.arguments)
+
+
+def factors(decomposition: Node) -> tuple[Node, ...]:
+    source, k = decomposition.attribute, decomposition.level.across
+    m, n = source.down or ONE, source.across or ONE
+    shapes = {"eigh": [(ONE, n), (m, n)], "qr": [(m, k), (k, n)], "svd": [(m, k), (ONE, k), (n, k)]}[decomposition.op]
+    return tuple(make("part", (decomposition,), index, Level.matrix(*shape)) for index, shape in enumerate(shapes))
 
 
 def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:

@@ -58,6 +58,7 @@ REORDERINGS = ("argsort", "take_rows", "take_columns")
 # What a pass over the elements cannot do, and of those, what a branch that is not taken should spare.
 MATRIX_OPS = (*PRODUCT_OPS, *DECOMPOSITIONS, *SOLVES, *REORDERINGS, "part", "triu", "diagonal", "eye", "place")
 COSTLY_OPS = ("matmul", *DECOMPOSITIONS, *SOLVES)
+WITNESSED_OPS = (*DECOMPOSITIONS, *SOLVES, "argsort")  # whose results `optgen check` judges by their residuals
 BLOCK = 32  # consecutive elements that share one scale in 8-bit state
 
 # A reduction's name, and how its partial results combine. All of them accumulate in float64.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from optgen.ir.program import Program
 from optgen.language import syntax
 
 # Version 1, of optgen 0.1, broadcast a reduction's argument to the whole tensor. Its compiled packages still do.
@@ -76,3 +77,4 @@ class Spec:
     source: syntax.Source
     libraries: Mapping[str, syntax.Source]  # every imported file, by module name
     language: int = LANGUAGE  # the version that it was written in
+    instrument: Callable[[Program], Program] | None = None  # adds stores to each lowered program, for `optgen check`

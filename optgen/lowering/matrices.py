@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from optgen.ir.node import COLUMNS, FALSE, ONE, TRUE, Level, Node, const, make
+from optgen.ir.node import COLUMNS, FALSE, ONE, TRUE, Level, Node, const, factors, make
 from optgen.language.syntax import Span
 from optgen.lowering.products import operation
 from optgen.lowering.scope import Scope
@@ -26,19 +26,18 @@ def _eye(scope: Scope, m: Argument, n: Argument) -> Node:
 def _eigh(scope: Scope, argument: Argument) -> Value:
     a, m, n = _matrix("eigh", argument)
     scope.require_equal(m, n, f"`eigh` cannot take a {a.level.lengths} matrix")
-    return _parts(scope, "eigh", a, n, (ONE, n), (m, n))
+    return factors(operation(scope, "eigh", Level.matrix(ONE, n), a))
 
 
 def _qr(scope: Scope, argument: Argument) -> Value:
     a, m, n = _matrix("qr", argument)
-    k = shortest(m, n)
-    return _parts(scope, "qr", a, k, (m, k), (k, n))
+    return factors(operation(scope, "qr", Level.matrix(ONE, shortest(m, n)), a))
 
 
 def _svd(scope: Scope, argument: Argument, rank: Argument) -> Value:
     a, m, n = _matrix("svd", argument)
     k = shortest(m, n) if rank[0] is None else shortest(m, n, length_of(scope, *rank, COLUMNS))
-    return _parts(scope, "svd", a, k, (m, k), (ONE, k), (n, k))
+    return factors(operation(scope, "svd", Level.matrix(ONE, k), a))
 
 
 def _solve_triangular(scope: Scope, triangle: Argument, right: Argument, transposed: Argument) -> Node:
@@ -94,11 +93,6 @@ def _line(subject: str, argument: Argument) -> tuple[Node, Node, Node]:
         message = f"{subject} one number for each row or for each column, but this is {found}"
         raise fault("bad-matrix", message, argument[1], "reduce it first, as in `sum(x, per=column)`")
     return x, down, across
-
-
-def _parts(scope: Scope, op: str, a: Node, rank: Node, *shapes: tuple[Node, Node]) -> tuple[Node, ...]:
-    whole = operation(scope, op, Level.matrix(ONE, rank), a)
-    return tuple(make("part", (whole,), index, Level.matrix(*shape)) for index, shape in enumerate(shapes))
 
 
 MATRIX_FUNCTIONS: dict[str, Callable[..., Value]] = {

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from dataclasses import replace
 
 from optgen.ir.evaluate import Known
 from optgen.ir.node import Hyper, find
@@ -20,6 +21,7 @@ def select_variant(spec: Spec, configuration: Configuration, known: Known) -> Lo
     lowered = next((candidate for candidate in candidates if known.selects(candidate.program)), None)
     if lowered is None:
         lowered = lower(spec, configuration, known.decide)
+        lowered = replace(lowered, program=spec.instrument(lowered.program)) if spec.instrument else lowered
         candidates.append(lowered)
     for requirement in lowered.requirements:
         enforce(requirement, known)

@@ -16,6 +16,7 @@ from optgen.language.resolve import load_spec, spec_from_text
 from optgen.lowering import lazy as laziness
 from optgen.runtime.native import cpu, emulated
 from optgen.torch.optimizer import Optimizer as TorchOptimizer
+from tests.support.matrix_rules import LOW_RANK, ROTATED, TRIANGULAR
 
 RULE = """
 optimizer planted:
@@ -266,3 +267,55 @@ def test_an_adapter_that_wipes_the_state(monkeypatch):
 
     monkeypatch.setattr(TorchOptimizer, "step", forgetful_step)
     assert "after 2 steps, layer0.weight's step is 1.0, but the float64 reference gives 2.0" in found(RULE, "torch", 1)
+
+
+OBLONG = Case((Tensor((2, 24, 5), seed=3),), later_steps=5)  # whose Gram matrices have 19 eigenvalues of zero
+MATRIX_BUGS = {
+    "smallest first": (ROTATED, r"xp\.flip\(part, axis=-1\)", "part", "`eigh` is wrong: the eigenvalues do not"),
+    "no sign convention": (
+        ROTATED,
+        r"vectors \* column_signs\(xp, vectors\)",
+        "vectors",
+        "column of Q is not positive",
+    ),
+    "a rounded matrix": (ROTATED, r"\(a \+ a\.mT\) / 2", "f32(a.astype('float16'))", r"A @ Q - Q \* values is up to"),
+    "long eigenvectors": (ROTATED, r"(vectors \* column_signs)", r"1.0001 * \1", "misses being orthonormal"),
+    "a negative diagonal": (ROTATED, r"diagonal\(xp, r\) < 0", "diagonal(xp, r) > 0", "`qr` is wrong: R is not upper"),
+    "signs for R alone": (ROTATED, r"xp\.where\(is_negative, -q, q\)", "q", "Q @ R - A is up to"),
+    "a descending order": (ROTATED, r"xp\.argsort\(x,", "xp.argsort(-x,", "`argsort` is wrong: it is not ascending"),
+    "a refresh that is missed": (ROTATED, r"== 0\.0", "== 0.5", "in step 3, .* is wrong"),
+    "an order that is ignored": (
+        ROTATED,
+        r"return xp\.take_along_axis\(a, .*",
+        "return a",
+        "qr#. argument 1.* should be",
+    ),
+    "signs for U alone": (LOW_RANK, r"(vt\.mT\S* :rank\]) \* signs", r"\1", r"`svd` is wrong: A @ V - U \* S"),
+    "the smallest singular values": (LOW_RANK, r":rank\]", "-rank:]", "less the largest singular values"),
+    "the same noise for each matrix": (
+        LOW_RANK,
+        r"matrices \* m \+",
+        "matrices * 0 +",
+        "in step 1, .*'s P.* should be",
+    ),
+    "no transpose": (TRIANGULAR, r", transposed=True", "", "`solve_transposed` is wrong: U @ X - B"),
+    "an unstable order": (TRIANGULAR, r"xp\.argsort\(x,", "xp.argsort(x - np.arange(24)[:, None] / 99,", "not stable"),
+}
+
+
+@pytest.mark.parametrize("bug", MATRIX_BUGS)
+def test_a_wrong_decomposition_is_found_by_its_residuals(plant, bug):
+    body, pattern, replacement, report = MATRIX_BUGS[bug]
+    plant("numpy", pattern, replacement)
+    assert re.search(report, text := replayed(OBLONG, f"optimizer planted:{body}")), text
+
+
+def test_another_basis_for_a_repeated_eigenvalue_is_no_fault(plant):
+    turned = "(lambda w, q: (w, q[..., ::-1, :]))(*xp.linalg.eigh(a[..., ::-1, ::-1]))"
+    plant("numpy", r"xp\.linalg\.eigh\(\(a \+ a\.mT\) / 2\)", turned)
+    assert replay(fresh(f"optimizer planted:{ROTATED}"), encode("numpy", OBLONG)).passed
+
+
+def test_a_wrong_decomposition_in_an_adapter_is_found_by_its_run(plant):
+    plant("optax", r":rank\]", "-rank:]")
+    assert "the float64 reference gives" in replayed(OBLONG, f"optimizer planted:{LOW_RANK}", "optax")

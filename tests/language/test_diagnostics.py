@@ -5,11 +5,14 @@ import pickle
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from optgen.language.diagnostics import Diagnostic, SpecError, suggest
 from optgen.language.resolve import spec_from_text
+from optgen.language.spec import LANGUAGE
 from optgen.language.syntax import Source, Span
+from optgen.optimizer import optimizer_class
 
 SNAPSHOTS = Path(__file__).with_name("diagnostics.txt")
 CASE = re.compile(r"^=== (?P<title>[^\n]*)\n(?P<spec>.*?)^--- errors\n(?P<errors>.*?)(?=^=== |\Z)", re.M | re.S)
@@ -19,7 +22,8 @@ CASES = list(CASE.finditer(SNAPSHOTS.read_text(encoding="utf-8")))
 def render(case):
     main, *libraries = re.split(r"^--- (\w+)\.opt\n", case["spec"], flags=re.M)
     with pytest.raises(SpecError) as caught:
-        spec_from_text(main, "bad.opt", dict(zip(libraries[::2], libraries[1::2], strict=True)))
+        spec = spec_from_text(main, "bad.opt", dict(zip(libraries[::2], libraries[1::2], strict=True)), LANGUAGE)
+        optimizer_class(spec)({"w": np.zeros((4, 6))}, backend="numpy")  # Shapes are checked for each tensor.
     return f"{caught.value}\n\n"
 
 

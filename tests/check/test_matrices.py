@@ -1,0 +1,23 @@
+"""The harness on rules with decompositions, branches and state of their own shape."""
+
+import functools
+
+import pytest
+
+from optgen.check.cases import draw_cases
+from optgen.check.harness import check_cases
+from tests.support.matrix_rules import MATRIX_RULES
+from tests.support.rules import spec_of
+
+
+@functools.cache
+def drawn(name):
+    spec = spec_of(MATRIX_RULES[name])
+    return spec, draw_cases(spec, 4, 0, {})
+
+
+@pytest.mark.parametrize(("name", "backend"), [*((name, "numpy") for name in MATRIX_RULES), ("rotated", "xla")])
+def test_matrix_rules(name, backend):
+    spec, cases = drawn(name)
+    result = check_cases(spec, backend, cases[:1] if backend == "xla" else cases, print)  # XLA compiles for every case
+    assert result.status == "passed", result.text

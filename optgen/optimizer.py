@@ -22,6 +22,7 @@ from optgen.runtime.interrupts import Integrity, Uninterrupted
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array
 from optgen.runtime.patterns import warn_of_unmatched_patterns
+from optgen.runtime.runner import TensorReport
 from optgen.runtime.tensor import State, Tensor
 
 Tree = Mapping[Any, Any] | Iterable[Any]
@@ -106,9 +107,16 @@ class Optimizer:
         return self._engine.model.state
 
     @property
-    def reports(self) -> Mapping[str, Array]:
-        """What the last step reported, as arrays of one number on the params' device."""
-        return self._reports
+    def reports(self) -> Mapping[str, Any]:
+        """What the last step reported, as arrays of one number on the params' device.
+
+        A report of the tensor level has the structure of the params, with None for those that had no gradient.
+        """
+        positions = range(len(self._keys))
+        return {
+            name: self._unflatten(list(map(report.at, positions))) if isinstance(report, TensorReport) else report
+            for name, report in self._reports.items()
+        }
 
     @property
     def grad_norm(self) -> Array | None:

@@ -13,6 +13,7 @@ from optgen.errors import ArrayError, UsageError
 from optgen.plan.sorting import MAX_IDS, capacity_for, has_room
 from optgen.plan.tensors import Layout, RowsSignature, dense_strides
 from optgen.rows import Rows
+from optgen.runtime.collector import collector_paused
 from optgen.runtime.libraries.base import Library, Locator, refuse_freed
 from optgen.runtime.tensor import Tensor
 
@@ -93,6 +94,7 @@ class Inspector:
         return f"the gradient of {list(itertools.compress(self._tensors, self._present))[index].label}"
 
 
+@collector_paused()
 def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], what: str) -> Arrays:
     if library.are_dense(items):
         refuse_freed(library, items, lambda position: f"the {what} of {tensors[position].label}")

@@ -13,6 +13,7 @@ from optgen.plan.binding import Binding
 from optgen.plan.driver import plan
 from optgen.plan.step import Step
 from optgen.plan.tensors import Layout, TensorType
+from optgen.runtime.collector import collector_paused
 from optgen.runtime.groups import Groups
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Library, refuse_freed
@@ -73,6 +74,7 @@ class Parameters:
             self.on_plan(step)
         return step
 
+    @collector_paused()
     def complete_state(self, step: Step) -> Memory:
         """Gives the members the state that their programs expect, and returns all the memory that they write."""
         library, model = self.library, self.model
@@ -99,6 +101,7 @@ class Parameters:
             layouts += wanted * len(each) if binding in complete else layouts_of(library, states_of(own))
         return Memory(library, tensors, model, names, layouts)
 
+    @collector_paused()
     def _layouts(self) -> list[Layout]:
         """Of the params as they are now. Raises if one cannot be updated."""
         library, tensors = self.library, self.tensors

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,23 +13,12 @@ import numpy as np
 from optgen.ir.node import Hyper
 from optgen.plan.tensors import Layout
 from optgen.runtime import unstarted
+from optgen.runtime.collector import collector_paused
 from optgen.runtime.conditions import Conditions, SharedHypers, needed_positions
 from optgen.runtime.gradients import Arrays, covers, layouts_in
 from optgen.runtime.groups import Group, Groups
 from optgen.runtime.overlap import Region, reach, reaches_of
 from optgen.runtime.parameters import Parameters
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A plan has objects for each tensor, which set off searches of the whole heap that take as long as the plan."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Key(NamedTuple):
@@ -43,7 +30,7 @@ class Key(NamedTuple):
 
 
 class PreparedStep:
-    @_collector_paused()
+    @collector_paused()
     def __init__(
         self, parameters: Parameters, groups: Groups, key: Key, given: list[Hashable], earlier: list[Hashable]
     ) -> None:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from optgen.errors import SettingError
-from optgen.ir.evaluate import Known
-from optgen.language.settings import all_settings, configuration_of, input_names, known_hypers, refuse_unknown
+from optgen.language.settings import all_settings, input_names, refuse_unknown
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings, with_runtime_defaults
-from optgen.lowering.variants import select_variant
-from optgen.plan.settings import RuntimeSettings, check_runtime_settings
+from optgen.plan.driver import plan
+from optgen.plan.settings import RuntimeSettings, check_runtime_settings, settings_of
+from optgen.plan.tensors import typical_tensor
 from optgen.runtime.groups import has_schedule
 from optgen.torch.distributed import is_flattened
 from optgen.torch.errors import UnsupportedError, translated
@@ -96,11 +96,9 @@ class Arguments:
                 self.peer(stand_ins)  # type: ignore[call-arg]
         for group in groups:
             if checked := [(name, param) for name, param in named_params(group) if self._is_for_rule(param)]:
-                settings = self.resolve(group)
-                variant = configuration_of(self.spec, settings, input_names(self.spec))
-                hypers = known_hypers(self.spec, settings)
-                for name, param in checked:
-                    select_variant(self.spec, variant, Known(tuple(param.shape), name, hypers))
+                values = with_runtime_defaults(self.spec, self.resolve(group))
+                tensors = [typical_tensor("float32", tuple(param.shape), name) for name, param in checked]
+                plan(self.spec, [settings_of(self.spec, values, input_names(self.spec))], tensors, "numpy")
 
     def _is_for_rule(self, param: torch.Tensor) -> bool:
         """Whether the rule checks the shape. It does so for stacks and kernels, all of which torch's Muon refuses."""

@@ -20,6 +20,7 @@ from optgen.ir.ops import REDUCTIONS
 from optgen.language.spec import Spec
 from optgen.plan.step import Step
 from optgen.runtime import unstarted
+from optgen.runtime.collector import collector_paused
 from optgen.runtime.engine import Engine
 from optgen.runtime.gradients import Viewed
 from optgen.runtime.runner import Outcome
@@ -27,9 +28,9 @@ from optgen.runtime.tensor import Owner
 from optgen.torch.arguments import MODEL_STATE, is_trainable, named_params
 from optgen.torch.distributed import is_flattened
 from optgen.torch.errors import UnsupportedError
-from optgen.torch.settings import Groups, logged_names, scheduled_ranges
-from optgen.torch.slots import TorchTensor, slot_of
-from optgen.torch.views import ShardView, View, reads_geometry
+from optgen.torch.settings import ParamGroups, logged_names, scheduled_ranges
+from optgen.torch.tensors import TorchTensor
+from optgen.torch.views import ShardView, View, reads_geometry, tensor_of
 
 States = MutableMapping[torch.Tensor, Any]
 
@@ -44,18 +45,18 @@ _shard_of = operator.attrgetter("_local_tensor")
 class Device:
     """The parameters on one device."""
 
-    def __init__(self, spec: Spec, slots: list[TorchTensor], backend: str | None, model: Owner, hidden: str) -> None:
+    def __init__(self, spec: Spec, tensors: list[TorchTensor], backend: str | None, model: Owner, hidden: str) -> None:
         """`hidden` says why the engine does not see the whole model, if it does not."""
-        self.slots = slots
-        self.params = [slot.source for slot in slots]
-        self._is_viewed = any(type(slot.view) is not View for slot in slots)
-        self._has_shards = any(isinstance(slot.view, ShardView) for slot in slots)
-        is_sharded = all(isinstance(slot.view, ShardView) for slot in slots)
+        self.tensors = tensors
+        self.params = [tensor.source for tensor in tensors]
+        self._is_viewed = any(isinstance(tensor, View) for tensor in tensors)
+        self._has_shards = any(isinstance(tensor, ShardView) for tensor in tensors)
+        is_sharded = all(isinstance(tensor, ShardView) for tensor in tensors)
         self._placements = list(map(_placements_of, self.params)) if is_sharded else None
-        self.engine = Engine(spec, slots, backend, model, scheduled_ranges(spec))
-        self.engine.parameters.on_plan = functools.partial(_admit, spec.name, slots, hidden)
+        self.engine = Engine(spec, tensors, backend, model, scheduled_ranges(spec))
+        self.engine.parameters.on_plan = functools.partial(_admit, spec.name, tensors, hidden)
 
-    def prepare(self, settings: Groups, inputs: Mapping[str, Any], calls: int) -> Callable[[], Outcome]:
+    def prepare(self, settings: ParamGroups, inputs: Mapping[str, Any], calls: int) -> Callable[[], Outcome]:
         """Inputs that are finer than the model come as dicts by parameter."""
         if inputs:
             inputs = {
@@ -64,9 +65,9 @@ class Device:
             }
         return self.engine.prepare(self._local(map(_grad_of, self.params)), settings, inputs, calls)
 
-    def settle(self, settings: Groups, calls: int, shown: Collection[str]) -> None:
+    def settle(self, settings: ParamGroups, calls: int, shown: Collection[str]) -> None:
         """For a state dict: finds out which states have started, and the program of each tensor that has state."""
-        unbound = [place for place, slot in enumerate(self.slots) if slot.entry and slot.view.binding is None]
+        unbound = [place for place, tensor in enumerate(self.tensors) if tensor.entry and tensor.binding is None]
         self.engine.settle(settings, calls, shown, unbound)
 
     def _local(self, values: Iterable[Any]) -> Sequence[Any]:
@@ -80,15 +81,16 @@ class Device:
             and list(map(_placements_of, items)) == self._placements
         ):
             return list(map(_shard_of, items))
-        viewed = Viewed(items, lambda place, item: self.slots[place].view.gradient(item))
+        viewed = Viewed(items, lambda place, item: self.tensors[place].gradient(item))
         return list(viewed) if self._has_shards else viewed  # a DTensor has no address, and may need a collective
 
 
 class Attachment:
+    @collector_paused()
     def __init__(
         self,
         spec: Spec,
-        groups: Groups,
+        groups: ParamGroups,
         state: States,
         backend: str | None,
         zero: Any = None,
@@ -108,15 +110,15 @@ class Attachment:
         owners = {param: index for index, group in enumerate(groups) for param in group["params"]}
         self._frozen = [p for p in owners if not (is_trainable(p) or p.grad is not None or state.get(p))]
         frozen, identities = set(self._frozen), _identities(groups if zero is None else zero.param_groups)
-        self.slots = {p: slot_of(p, *identities[p], group) for p, group in owners.items() if p not in frozen}
-        for param in self.slots.keys() & earlier.slots if earlier is not None else ():
-            self.slots[param].take_over(earlier.slots[param])  # type: ignore[union-attr]
-        self.devices = _devices(spec, list(self.slots.values()), backend, self.model, zero)
-        self._sharded = [param for param, slot in self.slots.items() if isinstance(slot.view, ShardView)]
+        self.tensors = {p: tensor_of(p, *identities[p], group) for p, group in owners.items() if p not in frozen}
+        for param in self.tensors.keys() & earlier.tensors if earlier is not None else ():
+            self.tensors[param].take_over(earlier.tensors[param])  # type: ignore[union-attr]
+        self.devices = _devices(spec, list(self.tensors.values()), backend, self.model, zero)
+        self._sharded = [param for param, tensor in self.tensors.items() if isinstance(tensor, ShardView)]
         self._places = self._present_places()
         self._take_entries(state)
 
-    def follow(self, groups: Groups, state: States) -> bool:
+    def follow(self, groups: ParamGroups, state: States) -> bool:
         """Takes up the user's edits to the state, and says whether the parameters are still those that it has."""
         if self._logged:
             self._take_logged()
@@ -136,9 +138,9 @@ class Attachment:
 
     @property
     def can_evaluate(self) -> bool:
-        return any(slot.view.binding and slot.view.binding.specialized.evaluation for slot in self.slots.values())
+        return any(tensor.binding and tensor.binding.specialized.evaluation for tensor in self.tensors.values())
 
-    def publish(self, groups: Groups, state: States, logs: bool = True) -> None:
+    def publish(self, groups: ParamGroups, state: States, logs: bool = True) -> None:
         """Shows what the engines have allocated. From the first call with `logs`, every group shows the model's too."""
         if model := self.model.state:
             groups[0][MODEL_STATE] = model
@@ -147,30 +149,30 @@ class Attachment:
             for group in groups:
                 group.update(self._logged)
         if any(map(_entry_of, self._unlisted)):
-            state.update({slot.source: slot.entry for slot in self._unlisted if slot.entry})
+            state.update({tensor.source: tensor.entry for tensor in self._unlisted if tensor.entry})
             self._take_entries(state)
 
-    def _shown(self, groups: Groups) -> dict[str, Any]:
+    def _shown(self, groups: ParamGroups) -> dict[str, Any]:
         model = self.model.state
         return {name: model[name] for name in self._logged_names if name in model and name in groups[0]}
 
     def _present_places(self) -> object:
         """Which device each parameter is on, and how it is sharded."""
-        return list(map(torch.Tensor.get_device, self.slots)), list(map(_spec_of, self._sharded))
+        return list(map(torch.Tensor.get_device, self.tensors)), list(map(_spec_of, self._sharded))
 
     def _take_entries(self, state: States) -> None:
         self._unlisted = []
         has_flags = False
-        for param, slot in self.slots.items():
+        for param, tensor in self.tensors.items():
             entry = state.get(param)
             if entry is None:
-                self._unlisted.append(slot)
+                self._unlisted.append(tensor)
                 entry = {}
             elif not isinstance(entry, dict):
-                raise UsageError(f"the state of {slot.label} must be a dict, not a {type(entry).__name__}")
-            if entry is not slot.entry:
-                slot.take_entry(entry)
-                has_flags |= slot.take_flags()
+                raise UsageError(f"the state of {tensor.label} must be a dict, not a {type(entry).__name__}")
+            if entry is not tensor.entry:
+                tensor.take_entry(entry)
+                has_flags |= tensor.take_flags()
         for device in self.devices if has_flags else ():
             device.engine.forget()
         self._keys, self._entries = list(state), list(state.values())
@@ -184,7 +186,7 @@ class Attachment:
                 group[name] = self._logged[name] = self.model.state[name] = edits[0]
 
 
-def _model(groups: Groups, earlier: Attachment | None) -> Owner:
+def _model(groups: ParamGroups, earlier: Attachment | None) -> Owner:
     """Its state is kept in the first group, and moves there if the one that held it is no longer first."""
     state = groups[0].get(MODEL_STATE)
     if earlier is not None and (state is None or state is earlier.model.state):
@@ -196,20 +198,20 @@ def _model(groups: Groups, earlier: Attachment | None) -> Owner:
     return model
 
 
-def _identities(groups: Groups) -> dict[torch.Tensor, tuple[int, str | None]]:
+def _identities(groups: ParamGroups) -> dict[torch.Tensor, tuple[int, str | None]]:
     """Each parameter's place in the model, which keys its noise, and its name."""
     named = itertools.chain.from_iterable(map(named_params, groups))
     return {param: (index, name) for index, (name, param) in enumerate(named)}
 
 
-def _devices(spec: Spec, slots: Sequence[TorchTensor], backend: str | None, model: Owner, zero: Any) -> list[Device]:
-    if any(slot.source.is_complex() for slot in slots) and reads_geometry(spec):
+def _devices(spec: Spec, tensors: Sequence[TorchTensor], backend: str | None, model: Owner, zero: Any) -> list[Device]:
+    if any(tensor.source.is_complex() for tensor in tensors) and reads_geometry(spec):
         raise UnsupportedError(
             f"{spec.name.capitalize()} does not support complex parameters: its rule depends on the tensor's axes"
         )
     by_device: dict[torch.device, list[TorchTensor]] = {}
-    for slot in slots:
-        by_device.setdefault(slot.param.device, []).append(slot)
+    for tensor in tensors:
+        by_device.setdefault(tensor.param.device, []).append(tensor)
     hidden = ""
     if len(by_device) > 1:
         hidden = f"its parameters are on {' and '.join(map(str, by_device))}"
@@ -218,7 +220,7 @@ def _devices(spec: Spec, slots: Sequence[TorchTensor], backend: str | None, mode
     return [Device(spec, each, backend, model, hidden) for each in by_device.values()]
 
 
-def _admit(name: str, slots: Sequence[TorchTensor], hidden: str, step: Step) -> None:
+def _admit(name: str, tensors: Sequence[TorchTensor], hidden: str, step: Step) -> None:
     """Refuses a value that would be computed from a part of what it is meant to cover."""
     programs = tuple(dict.fromkeys(binding.program for binding in step.bindings))
     if hidden and programs and ((unit := link(programs)).gathers or unit.model_states):
@@ -227,11 +229,11 @@ def _admit(name: str, slots: Sequence[TorchTensor], hidden: str, step: Step) -> 
             f"{hidden}: use DDP or fully_shard on one device a process, or clip before the step"
         )
     for member in step.members:
-        slot, program = slots[member.position], member.program
-        if is_flattened(slot.source) and (program.has_products or find(program.roots, REDUCTIONS)):
+        tensor, program = tensors[member.position], member.program
+        if is_flattened(tensor.source) and (program.has_products or find(program.roots, REDUCTIONS)):
             raise UnsupportedError(
                 f"with these settings {name} needs whole tensors, but FullyShardedDataParallel has cut "
                 f"{member.tensor.label} from a flat buffer: use fully_shard"
             )
-        slot.view.binding = member.binding
-        slot.take_flags()
+        tensor.binding = member.binding
+        tensor.take_flags()

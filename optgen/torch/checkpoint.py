@@ -30,15 +30,15 @@ from optgen.torch.arguments import CALLS, EVALUATING, MODEL_STATE, PROGRESS, RUN
 from optgen.torch.attachment import Attachment, States
 from optgen.torch.distributed import is_set_by_distributed_checkpoint
 from optgen.torch.saved_state import as_saved, as_used
-from optgen.torch.settings import Groups, logged_names
-from optgen.torch.slots import TorchTensor
+from optgen.torch.settings import ParamGroups, logged_names
+from optgen.torch.tensors import TorchTensor
 
 _SCHEDULE = "schedule"  # saved in place of a schedule, which belongs to the program that makes the optimizer
 _NOT_LOADED = {"params", "param_names", *RUNTIME_DEFAULTS} - {"seed"}  # how to store and run is this optimizer's choice
 _UNCOUNTED = (torch.optim.SGD, torch.optim.Muon)  # these keep no `step`
 
 
-def record_progress(groups: Groups, state: States, calls: int, can_evaluate: bool) -> None:
+def record_progress(groups: ParamGroups, state: States, calls: int, can_evaluate: bool) -> None:
     """In the groups themselves, since the distributed checkpoint loads only the keys that it finds there."""
     is_scheduled = any(has_schedule(value) for group in groups for key, value in group.items() if key != "params")
     if is_scheduled or CALLS in groups[0]:
@@ -59,14 +59,14 @@ def peer_states(arguments: Arguments) -> frozenset[str]:
 
 
 def exported(
-    saved: Mapping[str, Any], arguments: Arguments, slots: Sequence[TorchTensor], calls: int
+    saved: Mapping[str, Any], arguments: Arguments, tensors: Sequence[TorchTensor], calls: int
 ) -> dict[str, Any]:
     """Our state dict, from the one that torch's base class has made."""
 
     def setting(value: Any) -> Any:
         return _SCHEDULE if has_schedule(value) else dict(value) if isinstance(value, dict) else value
 
-    by_entry = {id(slot.entry): slot for slot in slots}
+    by_entry = {id(tensor.entry): tensor for tensor in tensors}
     state = {
         key: _exported_entry(entry, by_entry.get(id(entry)), arguments) if isinstance(entry, dict) else entry
         for key, entry in saved["state"].items()
@@ -85,15 +85,15 @@ def exported(
     return result  # type: ignore[no-any-return]
 
 
-def _exported_entry(entry: Mapping[str, Any], slot: TorchTensor | None, arguments: Arguments) -> dict[str, Any]:
-    if slot is None:
+def _exported_entry(entry: Mapping[str, Any], tensor: TorchTensor | None, arguments: Arguments) -> dict[str, Any]:
+    if tensor is None:
         return as_saved(entry)
     saved = dict(entry)
-    for flag, is_set in slot.flags.items():
+    for flag, is_set in tensor.flags.items():
         name = flag.removesuffix(FLAG_SUFFIX)
-        if name not in peer_states(arguments) and LIBRARY.is_addressable(slot.get(name)):
+        if name not in peer_states(arguments) and LIBRARY.is_addressable(tensor.get(name)):
             saved[flag] = torch.as_tensor(is_set).clone()
-    if arguments.peer in _UNCOUNTED and slot.view.binding is not None and not _reads_count(slot.view.binding):
+    if arguments.peer in _UNCOUNTED and tensor.binding is not None and not _reads_count(tensor.binding):
         saved.pop(STEP.name, None)
     return as_saved(saved)
 
@@ -101,12 +101,12 @@ def _exported_entry(entry: Mapping[str, Any], slot: TorchTensor | None, argument
 @functools.lru_cache(maxsize=128)
 def _reads_count(binding: Binding) -> bool:
     """Whether any result depends on `step`, as the noise of stochastic rounding does."""
-    programs = [each for each in (binding.specialized.program, binding.specialized.evaluation) if each is not None]
+    programs = [each for each in (binding.program, binding.specialized.evaluation) if each is not None]
     roots = [root for each in programs for root in each.roots if root is not each.stores.get(STEP)]
     return load(STEP) in find(roots, ["load"])
 
 
-def calls_in(saved: Mapping[str, Any], groups: Groups, state: States) -> int:
+def calls_in(saved: Mapping[str, Any], groups: ParamGroups, state: States) -> int:
     """How often `step` had been called. Where a checkpoint does not say, the largest count stands in."""
     calls = groups[0].get(CALLS, getattr(saved, "_metadata", {}).get(CALLS))
     if calls is None:
@@ -116,7 +116,7 @@ def calls_in(saved: Mapping[str, Any], groups: Groups, state: States) -> int:
 
 
 def imported(
-    saved: Mapping[str, Any], groups: Groups, state: States, arguments: Arguments
+    saved: Mapping[str, Any], groups: ParamGroups, state: States, arguments: Arguments
 ) -> tuple[list[dict[str, Any]], States]:
     """New groups and state for these parameters. Settings that the checkpoint lacks keep their values."""
     saved_groups = copy.deepcopy(saved["param_groups"])
@@ -165,7 +165,7 @@ def _resumed_group(spec: Spec, mine: Mapping[str, Any], theirs: Mapping[str, Any
     return names | kept | loaded
 
 
-def keep_tensor_hypers(spec: Spec, groups: Groups, resumed: Groups) -> None:
+def keep_tensor_hypers(spec: Spec, groups: ParamGroups, resumed: ParamGroups) -> None:
     """Fills this optimizer's own tensors with the loaded values, so that they stay on their device, and live."""
     filled: dict[torch.Tensor, float] = {}
 
@@ -199,21 +199,21 @@ def _is_schedule_mark(value: object) -> bool:
 
 
 def check_replaceable(attachment: Attachment | None, state: States, loaded: States) -> None:
-    slots = attachment.slots if attachment else {}
-    evaluating = _with_training_weights(state) | {param for param, slot in slots.items() if slot.is_evaluating}
+    tensors = attachment.tensors if attachment else {}
+    evaluating = _with_training_weights(state) | {param for param, tensor in tensors.items() if tensor.is_evaluating}
     check_training_weights(loaded.get(param, {}) for param in evaluating)
 
 
-def convert(attachment: Attachment, settings: Groups, calls: int) -> None:
+def convert(attachment: Attachment, settings: ParamGroups, calls: int) -> None:
     """Brings loaded state into this optimizer's formats and onto its devices. Raises if it is another rule's."""
     model = dict(attachment.model.state)
     for device in attachment.devices:
-        given = {place: {**slot.flags, **slot.state} for place, slot in enumerate(device.slots) if slot.state}
+        given = {place: {**tensor.flags, **tensor.state} for place, tensor in enumerate(device.tensors) if tensor.state}
         device.engine.allocate(settings, list(given), calls)
         for place, entry in given.items():
-            _check_entry(device.slots[place], entry)
+            _check_entry(device.tensors[place], entry)
         if is_set_by_distributed_checkpoint():
-            _restart_zeros({device.slots[place]: entry for place, entry in given.items()})
+            _restart_zeros({device.tensors[place]: entry for place, entry in given.items()})
     check_complete("the model", [name for name in attachment.model.state if name not in model], model)
 
 
@@ -224,21 +224,21 @@ def _restart_zeros(loaded: Mapping[TorchTensor, Mapping[str, Any]]) -> None:
     where there is no count, that the states of all tensors are zeros.
     """
     unflagged = [(s, name) for s, entry in loaded.items() for name in s.unstarted if name + FLAG_SUFFIX not in entry]
-    zeros = [(slot, name) for slot, name in unflagged if LIBRARY.holds_only(slot.get(name), 0.0)]
-    for slot, name in zeros:
-        is_new = not slot.get(STEP.name) if STEP.name in loaded[slot] else len(zeros) == len(unflagged)
+    zeros = [(tensor, name) for tensor, name in unflagged if LIBRARY.holds_only(tensor.get(name), 0.0)]
+    for tensor, name in zeros:
+        is_new = not tensor.get(STEP.name) if STEP.name in loaded[tensor] else len(zeros) == len(unflagged)
         if is_new:
-            unstarted.loaded(slot, {name + FLAG_SUFFIX: slot.get(name + FLAG_SUFFIX).zero_()})
+            unstarted.loaded(tensor, {name + FLAG_SUFFIX: tensor.get(name + FLAG_SUFFIX).zero_()})
 
 
-def _check_entry(slot: TorchTensor, entry: Mapping[str, Any]) -> None:
-    added = [name for name in (*slot.state, *slot.flags) if name not in (*entry, STEP.name)]  # see `_UNCOUNTED`
-    check_complete(slot.label, added, entry)
+def _check_entry(tensor: TorchTensor, entry: Mapping[str, Any]) -> None:
+    added = [name for name in (*tensor.state, *tensor.flags) if name not in (*entry, STEP.name)]  # see `_UNCOUNTED`
+    check_complete(tensor.label, added, entry)
     # A state with a computed first value may be missing because it has not started. But if the entry has an unknown
     # array of the parameter's shape instead, the checkpoint is another rule's.
-    assert slot.view.binding is not None
-    own = {operand.name for operand in slot.view.binding.specialized.program.tensor_states}
+    assert tensor.binding is not None
+    own = {operand.name for operand in tensor.binding.program.tensor_states}
     waiting = [name for name in added if name + FLAG_SUFFIX in added]
-    arrays = (name for name, value in entry.items() if getattr(value, "shape", None) == slot.param.shape)
+    arrays = (name for name, value in entry.items() if getattr(value, "shape", None) == tensor.param.shape)
     if waiting and (others := [name for name in arrays if name not in own and not name.startswith("param.")]):
-        raise CheckpointError(f"the checkpoint has `{others[0]}` but no `{waiting[0]}` for {slot.label}")
+        raise CheckpointError(f"the checkpoint has `{others[0]}` but no `{waiting[0]}` for {tensor.label}")

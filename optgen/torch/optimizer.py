@@ -25,7 +25,7 @@ from optgen.torch.attachment import Attachment
 from optgen.torch.distributed import enclosing_zero, is_probed
 from optgen.torch.errors import translated
 from optgen.torch.noise import draws_noise, with_own_seeds
-from optgen.torch.settings import Groups, Settings, logged_names
+from optgen.torch.settings import LiveSettings, ParamGroups, logged_names
 
 _NO_UPDATE = Outcome(False, {})
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -40,7 +40,7 @@ def _untraced(method: _Method) -> _Method:
 class _Run:
     """All that changes. Lightning calls our methods on a proxy, where assigning an attribute would not reach us."""
 
-    settings: Settings
+    settings: LiveSettings
     calls: int = 0
     zero: Callable[[], Any] | None = None  # a weak reference
     attachment: Attachment | None = None
@@ -61,7 +61,9 @@ class Optimizer(torch.optim.Optimizer):
         params, defaults = self._arguments.bind(args, kwargs)
         defaults |= named_dtypes(defaults)
         zero = enclosing_zero()
-        self._start(_Run(Settings(self._arguments), zero=zero and weakref.ref(zero), is_constructed=False), defaults)
+        self._start(
+            _Run(LiveSettings(self._arguments), zero=zero and weakref.ref(zero), is_constructed=False), defaults
+        )
         with translated():
             super().__init__(params, defaults)
         self._arguments.check_params(self.param_groups)
@@ -162,8 +164,8 @@ class Optimizer(torch.optim.Optimizer):
         run, arguments = self._run, self._arguments
 
         def export(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            slots = [] if run.attachment is None else list(run.attachment.slots.values())
-            return checkpoint.exported(saved, arguments, slots, run.calls)
+            tensors = [] if run.attachment is None else list(run.attachment.tensors.values())
+            return checkpoint.exported(saved, arguments, tensors, run.calls)
 
         with (
             self.register_state_dict_pre_hook(lambda _: self._settle(checkpoint.peer_states(arguments))),
@@ -182,7 +184,7 @@ class Optimizer(torch.optim.Optimizer):
         with refusals():
             groups, state = checkpoint.imported(saved, self.param_groups, self.state, self._arguments)
             calls = checkpoint.calls_in(saved, groups, state)
-            settings = Settings(self._arguments)(groups)
+            settings = LiveSettings(self._arguments)(groups)
             checkpoint.check_replaceable(run.attachment, self.state, state)
             attachment = None
             if any(state.values()):  # else the parameters may be placeholders yet
@@ -195,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
                 group.update(resumed)
             self.state.clear()
             self.state.update(state)
-            run.attachment, run.calls, run.settings = attachment, calls, Settings(self._arguments)
+            run.attachment, run.calls, run.settings = attachment, calls, LiveSettings(self._arguments)
             run.integrity = Integrity()
             if attachment is not None:
                 attachment.publish(self.param_groups, self.state)
@@ -208,7 +210,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        run = _Run(Settings(self._arguments), state.pop("calls", 0), integrity=Integrity(state.pop("failure", None)))
+        run = _Run(
+            LiveSettings(self._arguments), state.pop("calls", 0), integrity=Integrity(state.pop("failure", None))
+        )
         self._start(run, state.get("defaults") or self.defaults)
         super().__setstate__(state)
 
@@ -222,7 +226,7 @@ class Optimizer(torch.optim.Optimizer):
     def _zero(self) -> Any:
         return self._run.zero and self._run.zero()
 
-    def _attach(self, settings: Groups) -> Attachment:
+    def _attach(self, settings: ParamGroups) -> Attachment:
         run, groups = self._run, self.param_groups
         if run.attachment is None or not run.attachment.follow(groups, self.state):
             backend = settings[0]["backend"]
@@ -233,7 +237,7 @@ class Optimizer(torch.optim.Optimizer):
         """Allocates the state without taking a step. The probe's rate of 0 is not the user's, and may be refused."""
         rate = {"lr": self.defaults.get("lr", 1.0)}
         groups = [group | rate if "lr" in group else group for group in self.param_groups]
-        settings = Settings(self._arguments)(groups)
+        settings = LiveSettings(self._arguments)(groups)
         attachment = self._attach(settings)
         for device in attachment.devices:
             positions = [place for place, param in enumerate(device.params) if param.grad is not None]
@@ -251,12 +255,12 @@ class Optimizer(torch.optim.Optimizer):
                 for device in self._attach(settings).devices:
                     device.settle(settings, run.calls, shown)
         if (attachment := run.attachment) is not None:
-            for slot in attachment.slots.values():
-                slot.complete_entry()
+            for tensor in attachment.tensors.values():
+                tensor.complete_entry()
             attachment.publish(groups, self.state, logs=False)
         checkpoint.record_progress(groups, self.state, run.calls, attachment is not None and attachment.can_evaluate)
 
-    def _check_patterns(self, groups: Groups, stacklevel: int) -> None:
+    def _check_patterns(self, groups: ParamGroups, stacklevel: int) -> None:
         whole = self.param_groups if self._zero is None else self._zero.param_groups
         names = [name for group in whole for name, _ in named_params(group)]
         warn_of_unmatched_patterns(self.spec, groups, names, stacklevel + 1)

@@ -15,10 +15,10 @@ from optgen.language.resolve import step_options
 from optgen.language.spec import Spec
 from optgen.torch.arguments import PROGRESS, RUNTIME_DEFAULTS, Arguments
 
-Groups = Sequence[MutableMapping[str, Any]]
+ParamGroups = Sequence[MutableMapping[str, Any]]
 
 
-class Settings:
+class LiveSettings:
     """Gives each group's settings in full. The dicts are used again for the next step."""
 
     def __init__(self, arguments: Arguments) -> None:
@@ -26,7 +26,7 @@ class Settings:
         self._keys: list[tuple[str, ...]] = []
         self._settings: list[dict[str, Any]] = []
 
-    def __call__(self, groups: Groups) -> list[dict[str, Any]]:
+    def __call__(self, groups: ParamGroups) -> list[dict[str, Any]]:
         if (keys := list(map(tuple, groups))) != self._keys:
             settings = list(map(self._resolve, groups))
             if any(each["backend"] != settings[0]["backend"] for each in settings):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -11,58 +13,84 @@ from optgen.ir.node import Level
 from optgen.ir.program import operand_shape
 from optgen.language import syntax
 from optgen.language.spec import Spec
-from optgen.plan.binding import Binding
 from optgen.plan.tensors import Shard, dense_strides
 from optgen.torch.distributed import ProcessRanks, is_dtensor, wrapped_shard
+from optgen.torch.tensors import TorchTensor
 
 _GEOMETRY = {"shape", "ndim", "rows", "columns", "row", "column"}
 
 
-class View:
-    """Of a plain tensor, which needs none."""
+class View(TorchTensor, ABC):
+    """The engine's arrays are found anew from the user's whenever it asks."""
 
-    shard: Shard | None = None
-    binding: Binding | None = None  # how the parameter was last stepped
+    PARAM_FIELD, STATE_FIELD = "source", "entry"
 
-    def __init__(self, param: Any) -> None:
-        self.param = param
+    @property
+    def param(self) -> Any:
+        return self.local(self.source)
 
+    @param.setter
+    def param(self, _: Any) -> None:
+        """It is updated in place."""
+
+    @abstractmethod
     def local(self, value: Any) -> Any:
         """The parameter or a state, as the engine takes it. It shares the value's memory."""
-        return value
 
-    def gradient(self, grad: Any) -> Any:
-        """A gradient or an input, as the engine takes it."""
-        return self.local(grad)
-
+    @abstractmethod
     def shown(self, name: str, array: Any, replaced: Any) -> Any:
         """One of the engine's states, as torch expects it in the place of another."""
-        return array
+
+    def gradient(self, grad: Any) -> Any:
+        return self.local(grad)
+
+    def take_entry(self, entry: dict[str, Any]) -> None:
+        self.entry, self.state = entry, _ViewedState(self, entry)
+
+
+class _ViewedState(MutableMapping[str, Any]):
+    def __init__(self, view: View, entry: dict[str, Any]) -> None:
+        self._view, self._entry = view, entry
+
+    def __getitem__(self, name: str) -> Any:
+        return self._view.local(self._entry[name])
+
+    def __setitem__(self, name: str, array: Any) -> None:
+        self._entry[name] = self._view.shown(name, array, self._entry.get(name))
+
+    def __delitem__(self, name: str) -> None:
+        del self._entry[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entry)
+
+    def __len__(self) -> int:
+        return len(self._entry)
 
 
 class ComplexView(View):
     def local(self, value: Any) -> Any:
         if not (isinstance(value, torch.Tensor) and value.is_complex()):
             return value
-        if value is self.param and value.is_conj():
+        if value is self.source and value.is_conj():
             raise ArrayError("a complex parameter has its conjugate bit set: call resolve_conj() on it first")
         return torch.view_as_real(value.detach().resolve_conj())
 
     def shown(self, name: str, array: Any, replaced: Any) -> Any:
-        is_pairs = isinstance(array, torch.Tensor) and array.shape == (*self.param.shape, 2) and array.stride(-1) == 1
+        is_pairs = isinstance(array, torch.Tensor) and array.shape == (*self.source.shape, 2) and array.stride(-1) == 1
         return (
-            torch.view_as_complex(array).detach() if is_pairs and array.dtype == self.param.dtype.to_real() else array
+            torch.view_as_complex(array).detach() if is_pairs and array.dtype == self.source.dtype.to_real() else array
         )
 
 
 class ShardView(View):
     """Of a DTensor."""
 
-    def __init__(self, param: Any, label: str) -> None:
+    def __init__(self, param: Any, index: int, name: str | None, group: int) -> None:
         from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-        super().__init__(param)
-        mesh, placements = param.device_mesh, param.placements
+        super().__init__(param, index, name, group)
+        mesh, placements, label = param.device_mesh, param.placements, self.label
         if param.is_complex() or any(each.is_partial() for each in placements):
             raise ArrayError(f"{label} is a {param.dtype} DTensor placed as {placements}: it must be real, not partial")
         if mesh.get_coordinate() is None:
@@ -96,7 +124,7 @@ class ShardView(View):
 
         if not isinstance(array, torch.Tensor) or array.ndim == 0:
             return array
-        shape, placements, binding = tuple(self.param.shape), self._placements, self.binding
+        shape, placements, binding = tuple(self.source.shape), self._placements, self.binding
         operands = binding.specialized.program.tensor_states if binding else ()
         if binding is not None and (operand := next((o for o in operands if o.name == name), None)) is not None:
             shape = operand_shape(operand, shape, binding.known.viewed(binding.specialized.program))
@@ -107,15 +135,14 @@ class ShardView(View):
                 ]
         elif is_dtensor(replaced):
             shape, placements = tuple(replaced.shape), replaced.placements
-        elif array.shape != self.param._local_tensor.shape:
+        elif array.shape != self.source._local_tensor.shape:
             return array
-        return wrapped_shard(array, self.param.device_mesh, placements, shape, dense_strides(shape))
+        return wrapped_shard(array, self.source.device_mesh, placements, shape, dense_strides(shape))
 
 
-def view_of(param: torch.Tensor, label: str) -> View:
-    if is_dtensor(param):
-        return ShardView(param, label)
-    return ComplexView(param) if param.is_complex() else View(param)
+def tensor_of(param: torch.Tensor, index: int, name: str | None, group: int) -> TorchTensor:
+    kind = ShardView if is_dtensor(param) else ComplexView if param.is_complex() else TorchTensor
+    return kind(param, index, name, group)
 
 
 def reads_geometry(spec: Spec) -> bool:

@@ -16,7 +16,7 @@ from optgen.errors import ArrayError, UsageError
 from optgen.ir.node import Hyper, Operand
 from optgen.ir.schedule import Schedule
 from optgen.plan.binding import Member
-from optgen.plan.step import ROWS_VALID, Step, Target
+from optgen.plan.step import ROWS_VALID, Step
 from optgen.plan.tensors import HOST
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import PARAM, Memory
@@ -24,7 +24,7 @@ from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
 from optgen.runtime.native.filler import PRESENT, Filler, Words
 from optgen.runtime.native.launches import Launch, Multiply, actions_of, index_launch
 from optgen.runtime.native.products import MatrixProducts
-from optgen.runtime.runner import Call, Outcome
+from optgen.runtime.runner import Backend, Call, Outcome
 
 
 class Kernels(ABC):
@@ -39,13 +39,9 @@ class Kernels(ABC):
         """In order with the launches."""
 
 
-class NativeBackend(ABC):
-    target: Target
-
+class NativeBackend(Backend):
     def __init__(self, library: Library, like: Array) -> None:
-        self.library = library
-        self.like = like
-        self.device = library.layout(like).device
+        super().__init__(library, like)
         self._watched: list[tuple[Words, list[str]]] = []
 
     @abstractmethod
@@ -66,12 +62,6 @@ class NativeBackend(ABC):
         """Zeroed memory that kernels write and the host reads without a sync, and its address for the kernels."""
         words = np.zeros(count, np.int64)
         return words, words.ctypes.data
-
-    def is_capturing(self, stream: int | None) -> bool:
-        return False
-
-    def keeps_on_device(self, scalar: Array) -> bool:
-        return False
 
     def prepare(self, step: Step) -> NativeRunner:
         with self.current():

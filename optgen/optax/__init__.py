@@ -7,9 +7,10 @@ from optgen.language.resolve import catalogue, load_spec
 from optgen.optax.aliases import ALIASES, alias_factory
 from optgen.optax.factory import Factory, spec_factory
 from optgen.optax.state import State
+from optgen.optax.switching import from_optax
 from optgen.optax.transformation import Transformation
 
-__all__ = ["State", "Transformation", "load"]
+__all__ = ["State", "Transformation", "from_optax", "load"]
 
 
 def load(spec: str | os.PathLike[str]) -> Factory:

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from optgen.optax.state import State as State
 from optgen.optax.transformation import Transformation as Transformation
+from optgen.optax.switching import from_optax as from_optax
 
 _Hyper: TypeAlias = float | ArrayLike | Callable[[Any], Any] | None
 

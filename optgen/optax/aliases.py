@@ -19,6 +19,7 @@ from optgen.language.spec import Spec
 from optgen.optax.dimension_numbers import ARGUMENT, with_dimension_numbers
 from optgen.optax.factory import Factory, decay_masks, make_factory, setting_names
 from optgen.optax.rule import Mask, Rule
+from optgen.optax.switching import switchable
 from optgen.optax.transformation import Transformation, transformation_of
 from optgen.optax.wrappers import with_hessian_estimates, with_longest_axes_last, with_loss_as_value, with_shared_bounds
 from optgen.plan.specialize import FLOATS
@@ -188,8 +189,8 @@ def alias_factory(name: str) -> Factory:
 
         transformation = masked(masks)  # which checks the settings
         if dimension_numbers is not None:
-            return with_dimension_numbers(masked, masks, dimension_numbers)
-        return wrap(transformation) if wrap else transformation
+            transformation = with_dimension_numbers(masked, masks, dimension_numbers)
+        return switchable(name, wrap(transformation) if wrap else transformation)
 
     doc = f"optax's {name}, compiled. It also takes optgen's step options and runtime settings, by keyword."
     return make_factory(name, doc, spec, original.values(), spec.settings.keys() - {"stacked", "stacked_names"}, build)

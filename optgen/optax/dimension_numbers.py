@@ -87,7 +87,10 @@ def with_dimension_numbers(
         inner, moved = prepared(params)
         return inner.convert_state(state, moved(params))
 
-    return bundle(init, stepping("update"), stepping("step"), eval_params, convert_state)
+    def laid_out(tree: Any, params: Any) -> Any:
+        return prepared(params)[1](tree)
+
+    return bundle(init, stepping("update"), stepping("step"), eval_params, convert_state, laid_out=laid_out)
 
 
 def _for_each_leaf(numbers: Any, params: Any) -> list[Any]:

@@ -32,11 +32,14 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
     convert_state: Callable[[Any, Any], Any]
     partition_specs: Any = None  # the factory's, for the wrappers that move a leaf's axes
 
+    def laid_out(self, tree: Any, params: Any) -> Any:
+        """Arrays like the params, as the state holds them. The wrappers that move a leaf's axes replace this."""
+        return tree
 
-def bundle(init: Any, update: Any, step: Any, eval_params: Any, convert_state: Any) -> Transformation:
+
+def bundle(init: Any, update: Any, step: Any, eval_params: Any, convert_state: Any, **more: Any) -> Transformation:
     transformation = Transformation(init, update)
-    transformation.step, transformation.eval_params = step, eval_params
-    transformation.convert_state = convert_state
+    vars(transformation).update(step=step, eval_params=eval_params, convert_state=convert_state, **more)
     return transformation
 
 
@@ -75,9 +78,7 @@ def transformation_of(rule: Rule) -> Transformation:
         _check_is_state(state)
         return converted(rule, state, params)
 
-    transformation = bundle(init, update, step, eval_params, convert_state)
-    transformation.partition_specs = rule.partition_specs
-    return transformation
+    return bundle(init, update, step, eval_params, convert_state, partition_specs=rule.partition_specs)
 
 
 def _check_is_state(state: object) -> None:

@@ -49,6 +49,7 @@ def with_longest_axes_last(inner: Transformation, shortest: int) -> Transformati
         around(inner.step),
         lambda state, params: moved(inner.eval_params(state, moved(params, params)), params, back=True),
         lambda state, params: inner.convert_state(state, moved(params, params)),
+        laid_out=moved,
     )
 
 

@@ -739,6 +739,16 @@ class ScheduleFreeRAdam(Optimizer):
         silent_sgd_phase: bool = True, **shared: Unpack[_Shared],
     ) -> None: ...
 
+class ScheduleFreeSGD(Optimizer):
+    """SGD with averaging in place of momentum and a schedule (Defazio et al., 2024).
+
+    Follows optax.contrib.schedule_free_sgd. `opt.eval()` swaps in the average, which is the one to evaluate and save.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 1, b1: _Hyper = 0.9, weight_decay: _Hyper = 0, weight_lr_power: _Hyper = 2,
+        **shared: Unpack[_Shared],
+    ) -> None: ...
+
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum (Polyak, 1964). Follows torch.optim.SGD."""
     def __init__(

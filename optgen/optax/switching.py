@@ -1,0 +1,225 @@
+"""Converts a state that optax made, so that a run can switch to optgen in the middle."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optgen.errors import CheckpointError
+from optgen.ir.codecs import SCALE_SUFFIX
+from optgen.ir.program import FLAG_SUFFIX, STEP, companions
+from optgen.optax.leaves import flatten
+from optgen.optax.state import State
+from optgen.optax.transformation import Transformation, bundle
+
+Entry = dict[str, Any]  # one leaf's states, by name
+
+_COUNTS = {"count": 0, "count_m2": 0, "t": 0, "step_count": 1}  # optax's names, and the number that each starts at
+_FIRST_STEP_FLAGS = ("is_init_step", "is_initial_step")
+_SETTINGS = ("b1", "ns_coeffs", "rng_key")  # optax keeps these in its state, and here they are the factory's arguments
+_ESTIMATOR = "hessian_fn_state"
+_OTHER = "it was made for another rule, other arguments or other params"
+_RENAMED = {
+    "adadelta": {"e_g": "square_avg", "e_x": "acc_delta"},
+    **{name: {"mu": "exp_avg", "nu": "exp_inf"} for name in ("adamax", "adamaxw")},
+    **{name: {each: f"momo_update.{each}" for each in ("barf", "gamma", "lb")} for name in ("momo", "momo_adam")},
+    **{f"optimistic_adam{v}": {"mu": "adam_direction.m", "nu": "adam_direction.v"} for v in ("", "_v2")},
+}
+
+
+class _Link(NamedTuple):
+    """One call of a drop-in factory's `init`, somewhere inside optax's chains and masks."""
+
+    name: str
+    transformation: Transformation
+    params: Any
+    state: Any
+
+
+_links: contextvars.ContextVar[list[_Link]] = contextvars.ContextVar("links")
+
+
+def switchable(name: str, inner: Transformation) -> Transformation:
+    """Lets `from_optax` find it. optax's wrappers hide a transformation, but they all call its `init`."""
+
+    def init(params: Any) -> Any:
+        state = inner.init(params)
+        _links.get([]).append(_Link(name, inner, params, state))
+        return state
+
+    return bundle(init, inner.update, inner.step, inner.eval_params, inner.convert_state)
+
+
+def from_optax(tx: Any, state: Any, params: Any) -> Any:
+    """The state with which `tx` carries on from this one of optax's. It runs outside jit.
+
+    `tx` is the same transformation with optgen's factories in place of optax's, in any chains, masks and wrappers.
+    """
+    token = _links.set([])
+    try:
+        fresh = tx.init(params)
+        links = {id(link.state): link for link in _links.get()}
+    finally:
+        _links.reset(token)
+    structure: Any
+    parts, structure = jax.tree.flatten_with_path(fresh, lambda node: id(node) in links or isinstance(node, State))
+    try:
+        theirs = structure.flatten_up_to(state)
+    except (ValueError, TypeError) as error:
+        cause = str(error).partition("\n")[0][:300]
+        raise CheckpointError(
+            f"optax's state does not have this transformation's chains and wrappers: {cause}"
+        ) from None
+
+    def carried(path: Any, mine: Any, other: Any) -> Any:
+        if id(mine) in links:
+            return _converted(links[id(mine)], other)
+        if isinstance(mine, State):
+            raise CheckpointError(
+                "only the rules that optax has too can take its state, and `load()` gives none of them"
+            )
+        if getattr(other, "shape", ()) != jnp.shape(mine) or not jax.tree_util.all_leaves([other]):
+            raise CheckpointError(f"optax's state{jax.tree_util.keystr(path)} should have the shape {jnp.shape(mine)}")
+        return other
+
+    return structure.unflatten(carried(path, mine, other) for (path, mine), other in zip(parts, theirs, strict=True))
+
+
+def _converted(link: _Link, old: Any) -> Any:
+    fresh: State = link.state if isinstance(link.state, State) else link.state[0]  # Sophia's is a pair.
+    labels, params, structure = flatten(link.params)
+    counts, least_count, estimators, model = set(), 0, [], {}
+    entries: list[Entry] = [{} for _ in params]
+    other_fields, translate = _UNLIKE.get(link.name, ((), lambda entry, _: entry))
+    for field, value in _fields(old):
+        name = _RENAMED.get(link.name, {}).get(field, field)
+        if field in _COUNTS:
+            counts.add(int(value) - _COUNTS[field])
+        elif field in _FIRST_STEP_FLAGS:
+            least_count = int(not value)
+        elif field == _ESTIMATOR and fresh is not link.state:
+            estimators.append(value)
+        elif name in fresh.model:
+            model[name] = value
+        elif name in fresh.tensors or name in other_fields:
+            _add(entries, labels, name, _leaves(structure, field, value))
+        elif field not in _SETTINGS:
+            raise CheckpointError(f"optax's state has `{field}`, which this {link.name} does not: {_OTHER}")
+    if len(counts) > 1:
+        raise CheckpointError(f"optax's state has counted {sorted(counts)} steps, and {link.name} keeps one count")
+    entries = list(map(translate, entries, params))
+    tensors = {
+        name: link.transformation.laid_out(
+            structure.unflatten(entry.get(name, optax.MaskedNode()) for entry in entries), link.params
+        )
+        for name in {name for entry in entries for name in entry}
+    }
+    _check_complete(link, fresh, tensors, model)
+    count = max(*counts, least_count, 0)
+    flags = {name + FLAG_SUFFIX: 1.0 for name in (*tensors, *model) if name + FLAG_SUFFIX in fresh.model}
+    state: Any = State(jnp.int32(count), tensors, {**model, **flags, STEP.name: count}, {})
+    if fresh is not link.state:
+        if len(estimators) != 1:
+            raise CheckpointError(f"optax's state lacks `{_ESTIMATOR}`, which {link.name} needs: {_OTHER}")
+        state = state, estimators[0]
+    return link.transformation.convert_state(state, link.params)
+
+
+def _fields(node: Any) -> Iterator[tuple[str, Any]]:
+    """The named fields that hold arrays, from all links of a chain and from inside masks and partitions."""
+    if isinstance(node, State):
+        raise CheckpointError("this state is optgen's already: tx.convert_state(state, params) converts such a one")
+    if hasattr(node, "_fields"):
+        for name, value in node._asdict().items():
+            if name != _ESTIMATOR and any(map(_is_optax_state, jax.tree.leaves(value, _is_optax_state))):
+                yield from _fields(value)
+            elif name == _ESTIMATOR or jax.tree.leaves(value):
+                yield name, value
+    elif isinstance(node, tuple | list | dict):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _fields(child)
+    elif node is not None:
+        raise CheckpointError(
+            "optax's state has an array outside its named tuples: restore the checkpoint into optax's own init(params)"
+        )
+
+
+def _is_optax_state(node: Any) -> bool:
+    return type(node).__module__.startswith("optax.") and not isinstance(node, optax.MaskedNode)
+
+
+def _leaves(structure: Any, field: str, tree: Any) -> list[Any]:
+    try:
+        return list(structure.flatten_up_to(tree))
+    except (ValueError, TypeError):
+        raise CheckpointError(f"optax's `{field}` does not have the structure of these params") from None
+
+
+def _add(entries: list[Entry], labels: list[str], name: str, leaves: list[Any]) -> None:
+    """The parts of a partition, as Muon's are, each have the state for some leaves."""
+    for entry, label, leaf in zip(entries, labels, leaves, strict=True):
+        if not isinstance(leaf, optax.MaskedNode):
+            if name in entry:
+                raise CheckpointError(f"optax's state has `{name}` twice for {label!r}: {_OTHER}")
+            entry[name] = leaf
+
+
+def _check_complete(link: _Link, fresh: State, tensors: dict[str, Any], model: dict[str, Any]) -> None:
+    """What optax cannot have is exempt: scales, flags, master weights and the average of `ema_decay`."""
+    names = {*fresh.tensors, *fresh.model}
+    exempt = {STEP.name, "param_ema", *companions(names, SCALE_SUFFIX), *companions(names, FLAG_SUFFIX)}
+    labels, _, structure = flatten(link.params)
+    for name in sorted(name for name in names - exempt if not name.startswith("param.")):
+        if name in fresh.model:
+            triples = [("the model", fresh.model[name], model.get(name))]
+        else:
+            given = structure.flatten_up_to(tensors[name]) if name in tensors else [None] * len(labels)
+            triples = list(zip(map(repr, labels), structure.flatten_up_to(fresh.tensors[name]), given, strict=True))
+        for label, mine, other in triples:
+            if hasattr(mine, "shape") and (shape := getattr(other, "shape", None)) != mine.shape:
+                fault = "lacks" if shape is None else f"has the shape {shape}, not {mine.shape}, in"
+                raise CheckpointError(f"optax's state {fault} `{name}` of {label}: {_OTHER}")
+
+
+def _adafactor(entry: Entry, param: Any) -> Entry:
+    """optax drops the longest axis for `v_row` and the next for `v_col`, and has one number for an unused state."""
+    if "v_row" not in entry:
+        return entry
+    by_row, by_column = entry.pop("v_row"), entry.pop("v_col")
+    if entry["v"].shape == param.shape:
+        return entry
+    del entry["v"]
+    second, longest = np.argsort(param.shape)[-2:].tolist()
+    means = {longest: jnp.expand_dims(by_row, longest), second: jnp.expand_dims(by_column, second)}
+    return entry | {"v_row": means[max(means)], "v_col": means[min(means)]}
+
+
+def _sm3(entry: Entry, param: Any) -> Entry:
+    """optax has a list of the bounds along each axis."""
+    if not isinstance(bounds := entry.pop("mu", None), list):
+        return entry
+    if len(bounds) < 2:
+        return entry | {"sum_of_squares": bounds[0]}
+    *leading, last = jnp.meshgrid(*bounds, indexing="ij", sparse=True)
+    rows = functools.reduce(jnp.minimum, leading)
+    return entry | {"row_max": rows, "column_max": jnp.broadcast_to(last, (*rows.shape[:-2], 1, last.size))}
+
+
+def _negated_trace(entry: Entry, _: Any) -> Entry:
+    """Where optax takes the momentum after the rate, it sums the changes, and the rules here what they subtract."""
+    return {name: -x if name == "trace" else x for name, x in entry.items()}
+
+
+# The fields that no state here is named after, and the function that makes a leaf's states from what optax has.
+_UNLIKE: dict[str, tuple[tuple[str, ...], Callable[[Entry, Any], Entry]]] = {
+    "adafactor": (("v_row", "v_col"), _adafactor),
+    **dict.fromkeys(("lars", "rmsprop"), ((), _negated_trace)),
+    "sm3": (("mu",), _sm3),
+}

@@ -56,6 +56,7 @@ class Explanation:
     passes: list[PassRow]
     launches: int
     bytes_per_element: float
+    quiet_bytes_per_element: float  # on the steps that take no periodic branch
     floor: float  # bytes an element, if each array were read once and written once
     states: list[StateRow]
     state_bytes_per_parameter: float  # without a shape, of the element-level state alone
@@ -91,6 +92,7 @@ def _explain(step: Step, default: str) -> Explanation:
         list(map(_pass, schedule.stages)),
         len(schedule.passes),
         schedule.bytes_per_element(0),
+        schedule.bytes_per_element(0, is_quiet=True),
         _bytes(operand for operand in (*loaded, *stored) if operand.role != "scratch"),
         [_state(operand, member, default) for operand in program.states],
         state_bytes,

@@ -45,7 +45,7 @@ class BenchCase:
     workload: Workload
     dtype: str
     settings: Mapping[str, Any]
-    moved_bytes: float  # by the scheduled passes of one step
+    moved_bytes: float  # by the scheduled passes of one step that takes no periodic branch
     state_bytes: int
     has_products: bool  # so that arithmetic, not memory, bounds the step
 
@@ -95,7 +95,7 @@ def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str
     workload = replace(workload, shapes=[shape for shape in workload.shapes if shape in tensors])
     step = plan(spec, groups, list(tensors.values()), "cpu")
     bindings = {member.tensor.param.shape: member.binding for member in step.members}
-    rates = {shape: step.schedule.bytes_per_element(step.variant_of(each)) for shape, each in bindings.items()}
+    rates = {shape: step.schedule.bytes_per_element(step.variant_of(b), is_quiet=True) for shape, b in bindings.items()}
     sizes = {shape: sum(buffer.size for buffer in each.buffers) for shape, each in bindings.items()}
     if workload.ids:
         moved = _sparse_bytes(workload, rates, itemsize(dtype), bool(settings["lazy"]))

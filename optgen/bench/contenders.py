@@ -14,7 +14,17 @@ from optgen.errors import BackendError, SettingError
 from optgen.language.diagnostics import listing
 from optgen.optimizer import load
 
-PEERS = ("torch", "torch foreach", "torch fused", "timm", "flashoptim", "bitsandbytes", "fbgemm", "optax")
+PEERS = (
+    "torch",
+    "torch foreach",
+    "torch fused",
+    "timm",
+    "pytorch_optimizer",
+    "flashoptim",
+    "bitsandbytes",
+    "fbgemm",
+    "optax",
+)
 _NEEDS = {"step": "numpy", "torch": "torch", "optax": "optax"}
 
 

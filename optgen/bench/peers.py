@@ -34,11 +34,18 @@ _DENSE = {
     "adan": Peer("timm.optim.Adan"),
     "adopt": Peer("timm.optim.Adopt"),
     "cautious_adamw": Peer("timm.optim.AdamWLegacy", {"caution": True}),
+    "cautious_lion": Peer("timm.optim.Lion", {"caution": True, "weight_decay": 1e-3}),
     "lamb": Peer("timm.optim.Lamb", {"max_grad_norm": None, "always_adapt": True}),
     "lars": Peer("timm.optim.Lars", {"lr": 1e-3, "momentum": 0.9, "always_adapt": True}),
     "lion": Peer("timm.optim.Lion"),
     "mars": Peer("timm.optim.Mars"),
     "novograd": Peer("timm.optim.NvNovoGrad"),
+}
+_PYTORCH_OPTIMIZER = {"cautious_lion": Peer("pytorch_optimizer.Lion", {"cautious": True, "weight_decay": 1e-3})}
+# Each package's adaptive gradient clipping, as a function of its module and the parameters.
+_CLIPPING: dict[str, Callable[[Any, Any], object]] = {
+    "timm.utils": lambda module, params: module.adaptive_clip_grad(params),
+    "pytorch_optimizer": lambda module, params: [p.grad.copy_(module.agc(p.detach(), p.grad)) for p in params],
 }
 _EIGHT_BIT = (
     {name.lower(): Peer(f"flashoptim.Flash{name}") for name in ("Adam", "AdamW", "Lion", "SGD")},
@@ -60,12 +67,26 @@ def torch_peers(case: BenchCase) -> Iterator[tuple[str, Callable[..., Any], Mapp
     if case.workload.ids:
         peers = [_SPARSE.get(rule)] if case.settings["lazy"] else []
     else:
-        tables = (_DENSE, *_EIGHT_BIT) if case.settings.get("state_dtype") == "int8" else (_DENSE,)
+        tables = (_DENSE, *_EIGHT_BIT) if case.settings.get("state_dtype") == "int8" else (_DENSE, _PYTORCH_OPTIMIZER)
         peers = [table.get(rule) for table in tables]
     for peer in filter(None, peers):
         module, _, name = peer.path.rpartition(".")
         if (found := getattr(optional_module(module), name, None)) is not None:
             yield module.partition(".")[0], found, peer.arguments
+    if rule == "lookahead_agc_adamw" and not case.workload.ids:
+        for path, clip in _CLIPPING.items():
+            if (module := optional_module(path)) is not None:
+                lookahead = optional_module(path.replace("utils", "optim")).Lookahead
+                yield path.partition(".")[0], functools.partial(_clipped_lookahead, lookahead, clip, module), {}
+
+
+def _clipped_lookahead(lookahead: Any, clip: Callable[[Any, Any], object], module: Any, params: Any) -> Any:
+    """Around the fastest AdamW that torch has."""
+    import torch
+
+    inner = torch.optim.AdamW(params, fused=True)
+    inner.register_step_pre_hook(lambda *_: clip(module, params) and None)
+    return lookahead(inner, k=5)
 
 
 def fbgemm_rule(case: BenchCase) -> str | None:

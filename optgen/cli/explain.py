@@ -47,7 +47,7 @@ def command(source: str, shape: str | None, name: str | None, settings: dict[str
 
 
 def _print(explanation: Explanation) -> None:
-    passes = explanation.passes
+    passes, quiet = explanation.passes, explanation.quiet_bytes_per_element
     rows = [(x.level, x.reads, x.writes, x.reductions, f"{x.moved:.4g}" if x.moved else "") for x in passes]
     print_table(("pass per", "reads", "writes", "reduces", "bytes per element"), rows, numeric=["bytes per element"])
     sweeps = counted(sum(each.level == "element" for each in passes), "pass", "passes")
@@ -57,6 +57,8 @@ def _print(explanation: Explanation) -> None:
         f"tensors{', beside the matrix products' * (explanation.launches < len(passes))}.\n"
         f"{explanation.bytes_per_element:.4g} bytes per element; the floor, with each array read and written once, "
         f"is {explanation.floor:.4g}.\n"
+        + f"The steps that do not take its periodic branch move {quiet:.4g}.\n"
+        * (quiet < explanation.bytes_per_element)
     )
     states = [
         (x.name, x.kind, x.level, x.initial, x.format, "" if x.size is None else format_size(x.size), x.reason)

@@ -17,6 +17,7 @@ from optgen.ir.cut import Sweep, bytes_per_element, cut, is_element_reduction, i
 from optgen.ir.link import NOT_REPORTED, Unit
 from optgen.ir.node import TRUE, Level, Node, Operand, apply, in_order, load
 from optgen.ir.ops import REDUCTIONS
+from optgen.ir.periodic import quiet_form
 
 MODEL = -1  # in place of a variant's index, for what belongs to no tensor
 _FOLDS = (Level.ROW, Level.COLUMN, Level.MATRIX, Level.TENSOR, Level.MODEL)
@@ -63,11 +64,12 @@ class Chain:
 Work = Sweep | Fold | Chain
 
 
-def element_traffic(work: Work) -> tuple[list[Operand], list[Operand]]:
+def element_traffic(work: Work, is_quiet: bool = False) -> tuple[list[Operand], list[Operand]]:
     """The element-level arrays that it reads from memory, and writes. What an earlier link touched is in the cache."""
     reads: list[Operand] = []
     writes: list[Operand] = []
-    for sweep in (link for link in work.links if isinstance(link, Sweep)):
+    for whole in (link for link in work.links if isinstance(link, Sweep)):
+        sweep = quiet.sweep if is_quiet and (quiet := quiet_form(whole)) else whole
         reads += [operand for operand in sweep.loads().values() if operand not in (*reads, *writes)]
         writes += sweep.stores
     return reads, writes
@@ -123,10 +125,11 @@ class Schedule:
     def work_of(self, variant: int) -> list[Sweep | Fold]:
         return [link for stage in self.passes if variant in stage.work for link in stage.work[variant].links]
 
-    def bytes_per_element(self, variant: int) -> float:
-        """What the element passes load and store for each element of a tensor of this variant."""
+    def bytes_per_element(self, variant: int, is_quiet: bool = False) -> float:
+        """What the element passes load and store for each element. A quiet step takes no periodic branch."""
         work = (stage.work[variant] for stage in self.passes if variant in stage.work)
-        return sum(bytes_per_element(o) for each in work for operands in element_traffic(each) for o in operands)
+        traffic = (operands for each in work for operands in element_traffic(each, is_quiet))
+        return sum(map(bytes_per_element, itertools.chain.from_iterable(traffic)))
 
 
 def _nodes(roots: Iterable[Node], level: Level) -> list[Node]:

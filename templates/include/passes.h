@@ -13,7 +13,7 @@ struct Work {
 struct Sweep : Work {
     static constexpr Level LEVEL = ELEMENT;
     static constexpr Access ACCESS = DENSE;
-    static constexpr bool IS_TILED = false, GUESSES = false;
+    static constexpr bool IS_TILED = false, GUESSES = false, HAS_QUIET_FORM = false;
     static INLINE bool is_skipped(const Step&) { return false; }
 
     const Step& tables;
@@ -33,6 +33,9 @@ template <Level LEVEL, class Pass> INLINE bool run_work(const Step& step, Tensor
     if constexpr (Pass::FOLLOWS) end_link();
     if constexpr (Pass::LEVEL == ELEMENT) {
         if (Pass::is_skipped(step)) return false;
+        if constexpr (Pass::HAS_QUIET_FORM) {
+            if (Pass::is_quiet(step, tensor)) return sweep<typename Pass::Quiet>(step, tensor, arrays, chunk), true;
+        }
         sweep<Pass>(step, tensor, arrays, chunk);
     } else if constexpr (LEVEL == ELEMENT) {
         fold_chunk<Pass>(step, tensor, arrays, chunk);

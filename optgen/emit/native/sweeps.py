@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, WorkCode, declared, identifier
@@ -19,6 +19,7 @@ from optgen.ir.guess import guess
 from optgen.ir.labels import Labels, relabelled
 from optgen.ir.node import Level, Node, Operand
 from optgen.ir.ops import Type
+from optgen.ir.periodic import quiet_form
 from optgen.ir.program import Access
 from optgen.plan.geometry import Walk, has_blocks
 from optgen.plan.strides import POSITION
@@ -35,17 +36,27 @@ class SweepCode(WorkCode):
     before: list[str]  # what each body starts with
     writes: list[str]  # and ends with
     bodies: dict[str, Body]  # "compute", and "guess" if there is anything to guess
+    quiet: SweepCode | None = None  # what runs in its place while a periodic branch is not taken
+    is_quiet: str = ""  # the condition for that
 
 
 def sweep_code(name: str, tables: Tables, variant: int, sweep: Sweep, walk: Walk) -> SweepCode:
-    return _Writer(tables, variant, sweep, walk).code(name)
+    labels = tables.schedule.unit.labels
+    code = _Writer(tables, variant, sweep, walk, labels).code(name, sweep.reductions)
+    if quiet := quiet_form(sweep):
+        writer = _Writer(tables, variant, quiet.sweep, walk, {**labels, **relabelled(labels, quiet.values)})
+        code.quiet = writer.code(f"{name}Quiet", sweep.reductions)
+        tests = (f"{'' if holds else '!'}is_set({exported(tables, variant, x)})" for x, holds in quiet.outcomes.items())
+        code.is_quiet = " && ".join(tests)
+        code.constants.append(("bool", "HAS_QUIET_FORM = true"))
+    return code
 
 
 class _Writer:
-    def __init__(self, tables: Tables, variant: int, sweep: Sweep, walk: Walk) -> None:
+    def __init__(self, tables: Tables, variant: int, sweep: Sweep, walk: Walk, labels: Labels) -> None:
         unit = tables.schedule.unit
         self._tables, self._variant, self._sweep, self._walk = tables, variant, sweep, walk
-        self._program, self._slots, self._labels = unit.variants[variant], tables.variants[variant], unit.labels
+        self._program, self._slots, self._labels = unit.variants[variant], tables.variants[variant], labels
         self._names = Names()
         self._arrays: dict[object, str] = {}
         self._scalars: dict[Node, str] = {}  # the same for every lane
@@ -54,7 +65,8 @@ class _Writer:
         self._views: dict[str, list[tuple[str, str]]] = {}  # by holder, since one `auto` stands for one type
         self._vectors, self._reads, self._before, self._writes = (list[str]() for _ in range(4))
 
-    def code(self, name: str) -> SweepCode:
+    def code(self, name: str, reductions: Sequence[Node]) -> SweepCode:
+        """`reductions` are the sweep's, as the tables know them."""
         program, sweep, walk = self._program, self._sweep, self._walk
         nodes, loads = sweep.nodes(), sweep.loads()
         # A gradient is the likeliest to be misaligned, and the loads after such a one wait for it.
@@ -70,7 +82,7 @@ class _Writer:
         return SweepCode(
             name=name,
             level=Level.ELEMENT.name,
-            reductions=[reduction_entry(node, self._slots) for node in sweep.reductions],
+            reductions=[reduction_entry(node, self._slots) for node in reductions],
             types=[f"using real = {C_TYPES[program.dtype]};"]
             + [f"using Gradient = {C_TYPES[self._slots.grad.dtype]};"] * self._tables.is_sparse,
             constants=[

@@ -14,6 +14,7 @@ every_spec = pytest.mark.parametrize("name", optgen.catalogue())
 SETTINGS = {
     "dog": {"init_step": 1e-2},  # It would spend these few steps growing its rate.
     "nero": {"constraints": False},  # The solution's rows are not balanced.
+    "schedule_free_sgd": {"lr": 0.01},  # Its default is for a mean, and this loss is a sum.
 }
 
 
@@ -23,8 +24,8 @@ def least_squares_loss(name, rate_factor):
     inputs = 0.5 * random.normal(size=(64, 8))
     targets = inputs @ random.normal(size=(8, 4))
     weights = random.normal(size=(8, 4))
-    lr = rate_factor * load_spec(name).settings["lr"].default
-    opt = optgen.load(name)([weights], lr=lr, backend="numpy", **SETTINGS.get(name, {}))
+    settings = {"lr": load_spec(name).settings["lr"].default} | SETTINGS.get(name, {})
+    opt = optgen.load(name)([weights], backend="numpy", **settings | {"lr": rate_factor * settings["lr"]})
     first = np.sum((inputs @ weights - targets) ** 2)
     for _ in range(60):
         errors = inputs @ weights - targets

@@ -7,7 +7,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -25,7 +25,6 @@ from optgen.language.syntax_errors import END, explain
 _ESCAPE = re.compile(r"""\\(?:\n|([\\"']))""")
 
 
-@dataclass(frozen=True, eq=False)
 class Else(Syntax):
     """The line `else:`."""
 

@@ -59,7 +59,6 @@ class Setting:
     comment: str = ""  # the `#` comment that ends the declaration's line
 
 
-@dataclass(frozen=True, eq=False)
 class Rule(syntax.Optimizer):
     """An optimizer that is ready to be called. A wrapper has been given its rules, and has their settings too."""
 

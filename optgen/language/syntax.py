@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from typing import dataclass_transform
 
 
 @dataclass(frozen=True)
@@ -23,41 +24,42 @@ class Span:
     call: Span | None = field(default=None, compare=False)  # for a place in a bundled file, the user's call of it
 
 
-@dataclass(frozen=True, eq=False)
-class Syntax:
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
+class _ByIdentity:
+    """Makes each subclass a frozen dataclass that compares by identity."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
+
+
+class Syntax(_ByIdentity):
     span: Span = field(repr=False)
 
 
-@dataclass(frozen=True, eq=False)
 class Literal(Syntax):
     value: bool | int | float | str | None
 
 
-@dataclass(frozen=True, eq=False)
 class Name(Syntax):
     text: str
 
 
-@dataclass(frozen=True, eq=False)
 class Tuple(Syntax):
     """`(a, b)`, `a, b` or `[a, b]`."""
 
     items: tuple[Expression, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Index(Syntax):
     value: Expression
     index: Expression
 
 
-@dataclass(frozen=True, eq=False)
 class Unary(Syntax):
     operator: str  # - + not
     operand: Expression
 
 
-@dataclass(frozen=True, eq=False)
 class Binary(Syntax):
     """Chained comparisons arrive as an `and` of pairs, and `x += y` as `x = x + y`."""
 
@@ -66,27 +68,23 @@ class Binary(Syntax):
     right: Expression
 
 
-@dataclass(frozen=True, eq=False)
 class IsNone(Syntax):
     """`x is not none` arrives as the `not` of this."""
 
     operand: Expression
 
 
-@dataclass(frozen=True, eq=False)
 class Conditional(Syntax):
     condition: Expression
     then: Expression
     otherwise: Expression
 
 
-@dataclass(frozen=True, eq=False)
 class Keyword(Syntax):
     name: Name
     value: Expression  # a Name for the level in `per=row`
 
 
-@dataclass(frozen=True, eq=False)
 class Call(Syntax):
     """`function(arguments, keywords) as alias`, or for a wrapper `function(rules)(arguments, keywords) as alias`."""
 
@@ -100,7 +98,6 @@ class Call(Syntax):
 Expression = Literal | Name | Tuple | Index | Unary | Binary | IsNone | Conditional | Call
 
 
-@dataclass(frozen=True, eq=False)
 class Range(Syntax):
     lower: Expression
     upper: Expression
@@ -108,40 +105,34 @@ class Range(Syntax):
     includes_upper: bool
 
 
-@dataclass(frozen=True, eq=False)
 class Hyper(Syntax):
     name: Name
     default: Expression | None
     range: Range | None
 
 
-@dataclass(frozen=True, eq=False)
 class Option(Syntax):
     name: Name
     default: Expression | None
     choices: Tuple | None
 
 
-@dataclass(frozen=True, eq=False)
 class Input(Syntax):
     name: Name
     level: Name | None
 
 
-@dataclass(frozen=True, eq=False)
 class State(Syntax):
     name: Name
     initial: Expression
     level: Name | None
 
 
-@dataclass(frozen=True, eq=False)
 class Assign(Syntax):
     target: Name | Tuple  # a Tuple holds targets
     value: Expression
 
 
-@dataclass(frozen=True, eq=False)
 class If(Syntax):
     """`elif` arrives as an `If` alone in `otherwise`."""
 
@@ -150,36 +141,30 @@ class If(Syntax):
     otherwise: Block
 
 
-@dataclass(frozen=True, eq=False)
 class For(Syntax):
     variable: Name
     count: Expression
     body: Block
 
 
-@dataclass(frozen=True, eq=False)
 class Require(Syntax):
     condition: Expression
     message: str
 
 
-@dataclass(frozen=True, eq=False)
 class Default(Syntax):
     name: Name
     value: Expression
 
 
-@dataclass(frozen=True, eq=False)
 class View(Syntax):
     shape: Expression
 
 
-@dataclass(frozen=True, eq=False)
 class Evaluate(Syntax):
     value: Expression
 
 
-@dataclass(frozen=True, eq=False)
 class Report(Syntax):
     """`report NAME = EXPR` binds a local, and makes its model-level value readable after the step."""
 
@@ -187,17 +172,14 @@ class Report(Syntax):
     value: Expression
 
 
-@dataclass(frozen=True, eq=False)
 class Skip(Syntax):
     """`skip` abandons the whole step."""
 
 
-@dataclass(frozen=True, eq=False)
 class Yield(Syntax):
     """`yield` is where the step options run the rule; no other spec may use it."""
 
 
-@dataclass(frozen=True, eq=False)
 class Return(Syntax):
     value: Expression
 
@@ -207,13 +189,11 @@ Statement = Declaration | State | Assign | If | For | Require | View | Evaluate 
 Block = tuple[Statement, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Parameter(Syntax):
     name: Name
     default: Expression | None
 
 
-@dataclass(frozen=True, eq=False)
 class Function(Syntax):
     name: Name
     parameters: tuple[Parameter, ...]
@@ -221,13 +201,11 @@ class Function(Syntax):
     body: Block
 
 
-@dataclass(frozen=True, eq=False)
 class Import(Syntax):
     module: Name
     names: tuple[Name, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Optimizer(Syntax):
     name: Name
     parameters: tuple[Name, ...]  # the rules that it wraps
@@ -235,7 +213,6 @@ class Optimizer(Syntax):
     body: Block
 
 
-@dataclass(frozen=True, eq=False)
 class Module(Syntax):
     imports: tuple[Import, ...]
     functions: tuple[Function, ...]

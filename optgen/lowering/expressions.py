@@ -15,7 +15,7 @@ from optgen.language.diagnostics import fault
 from optgen.language.spec import OWN_NAMES, Rule, Spec
 from optgen.lowering.calls import call_rule, inline
 from optgen.lowering.functions import call_builtin
-from optgen.lowering.products import matmul
+from optgen.lowering.matrices import matmul
 from optgen.lowering.scope import Frame, Scope, Side
 from optgen.lowering.shapes import apply, bare, broadcast
 from optgen.lowering.values import Shape, Unusable, Value, describe, from_constant, number, truth, whole_number

@@ -11,8 +11,7 @@ from optgen.ir.ops import Type
 from optgen.language import builtins
 from optgen.language.diagnostics import fault
 from optgen.language.syntax import Span
-from optgen.lowering.matrices import MATRIX_FUNCTIONS, Argument
-from optgen.lowering.products import rounded, transpose
+from optgen.lowering.matrices import MATRIX_FUNCTIONS, Argument, rounded, transpose
 from optgen.lowering.reductions import reduce
 from optgen.lowering.scope import Scope
 from optgen.lowering.shapes import apply, bare, broadcast

@@ -1,16 +1,51 @@
-"""The built-in functions that make, decompose and reorder matrices. Each works on every matrix of a stack by itself."""
+"""`@`, and the built-in functions that make, decompose and reorder matrices. Each treats a stack matrix by matrix.
+
+A level gives the last two axes: a row value is (rows, 1), a column one (1, columns).
+"""
 
 from collections.abc import Callable
 
 from optgen.ir.node import COLUMNS, FALSE, ONE, TRUE, Level, Node, const, factors, make
+from optgen.language.diagnostics import fault
 from optgen.language.syntax import Span
-from optgen.lowering.products import operation
 from optgen.lowering.scope import Scope
 from optgen.lowering.shapes import bare, broadcast
 from optgen.lowering.sizes import length_of, shaped, shortest
-from optgen.lowering.values import Value, fault, number, truth
+from optgen.lowering.values import Value, number, truth
 
 Argument = tuple[Value, Span]
+
+
+def transpose(scope: Scope, x: Node) -> Node:
+    if x.level.within(Level.MATRIX):
+        return x
+    if x.op == "transpose":
+        return broadcast(x.arguments[0], x.attribute)
+    return _operation(scope, "transpose", Level.matrix(x.level.across, x.level.down), x)
+
+
+def matmul(scope: Scope, left: Node, right: Node) -> Node:
+    inner = left.level.across, right.level.down
+    message = f"cannot multiply a {left.level.lengths} matrix by a {right.level.lengths} one"
+    is_number = left.level.within(Level.TENSOR) or right.level.within(Level.TENSOR)
+    if is_number or (None in inner and set(inner) - {None, ONE}):
+        raise fault("bad-product", message, scope.span, "`*` multiplies elementwise")
+    scope.require_equal(*inner, message)
+    node = _operation(scope, "matmul", Level.matrix(left.level.down, right.level.across), left, right)
+    return rounded(scope, node) if scope.language == 1 else node  # version 1 rounded the result too
+
+
+def rounded(scope: Scope, x: Node) -> Node:
+    if x.level.within(Level.TENSOR):
+        raise fault("bad-product", "`rounded` takes a factor of a product, but this is one number", scope.span)
+    return _operation(scope, "rounded", x.level, x)
+
+
+def _operation(scope: Scope, op: str, level: Level, *arguments: Node) -> Node:
+    levels = tuple(x.level for x in arguments)
+    node = make(op, tuple(map(bare, arguments)), levels[0] if len(levels) == 1 else levels, level)
+    scope.origins[node] = scope.span
+    return node
 
 
 def _zeros(scope: Scope, m: Argument, n: Argument) -> Node:
@@ -26,18 +61,18 @@ def _eye(scope: Scope, m: Argument, n: Argument) -> Node:
 def _eigh(scope: Scope, argument: Argument) -> Value:
     a, m, n = _matrix("eigh", argument)
     scope.require_equal(m, n, f"`eigh` cannot take a {a.level.lengths} matrix")
-    return factors(operation(scope, "eigh", Level.matrix(ONE, n), a))
+    return factors(_operation(scope, "eigh", Level.matrix(ONE, n), a))
 
 
 def _qr(scope: Scope, argument: Argument) -> Value:
     a, m, n = _matrix("qr", argument)
-    return factors(operation(scope, "qr", Level.matrix(ONE, shortest(m, n)), a))
+    return factors(_operation(scope, "qr", Level.matrix(ONE, shortest(m, n)), a))
 
 
 def _svd(scope: Scope, argument: Argument, rank: Argument) -> Value:
     a, m, n = _matrix("svd", argument)
     k = shortest(m, n) if rank[0] is None else shortest(m, n, length_of(scope, *rank, COLUMNS))
-    return factors(operation(scope, "svd", Level.matrix(ONE, k), a))
+    return factors(_operation(scope, "svd", Level.matrix(ONE, k), a))
 
 
 def _solve_triangular(scope: Scope, triangle: Argument, right: Argument, transposed: Argument) -> Node:
@@ -48,22 +83,22 @@ def _solve_triangular(scope: Scope, triangle: Argument, right: Argument, transpo
     if choice not in (TRUE, FALSE):
         raise fault("not-static", "`transposed` can depend only on options and shapes", transposed[1])
     op = "solve_transposed" if choice is TRUE else "solve_triangular"
-    return operation(scope, op, Level.matrix(height, width), u, b)
+    return _operation(scope, op, Level.matrix(height, width), u, b)
 
 
 def _triu(scope: Scope, argument: Argument) -> Node:
     a, *_ = _matrix("triu", argument)
-    return operation(scope, "triu", a.level, a)
+    return _operation(scope, "triu", a.level, a)
 
 
 def _diagonal(scope: Scope, argument: Argument) -> Node:
     a, m, n = _matrix("diagonal", argument)
-    return operation(scope, "diagonal", Level.matrix(ONE, shortest(m, n)), a)
+    return _operation(scope, "diagonal", Level.matrix(ONE, shortest(m, n)), a)
 
 
 def _argsort(scope: Scope, argument: Argument) -> Node:
     x, *_ = _line("`argsort` takes", argument)
-    return operation(scope, "argsort", x.level, x)
+    return _operation(scope, "argsort", x.level, x)
 
 
 def _take(scope: Scope, argument: Argument, indices: Argument) -> Node:
@@ -74,7 +109,7 @@ def _take(scope: Scope, argument: Argument, indices: Argument) -> Node:
         return a
     clash = f"a {order.level.lengths} order does not fit a {a.level.lengths} matrix"
     scope.require_equal(*((n, across) if down is ONE else (m, down)), clash)
-    return operation(scope, "take_columns" if down is ONE else "take_rows", Level.matrix(m, n), a, order)
+    return _operation(scope, "take_columns" if down is ONE else "take_rows", Level.matrix(m, n), a, order)
 
 
 def _matrix(function: str, argument: Argument) -> tuple[Node, Node, Node]:

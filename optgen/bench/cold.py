@@ -17,7 +17,7 @@ _IMPORTED_ON_FIRST_USE = ("filelock", "jinja2", "platformdirs", "cuda.bindings.d
 
 
 def measure_cold(case: BenchCase, device_name: str) -> tuple[float, int]:
-    """Milliseconds with an empty cache, imports aside; and bytes at the peak of building and stepping an optimizer."""
+    """The milliseconds to a first step with an empty cache, imports aside, and the peak bytes beyond the state."""
     with (
         tempfile.TemporaryDirectory(prefix="optgen-") as cache,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,

@@ -21,7 +21,7 @@ from optgen.errors import BackendError
 
 
 def optional_module(name: str) -> Any:
-    """None if it is not installed, or does not load here."""
+    """Imports a module, or gives None if it is not installed, or does not load here."""
     try:
         return importlib.import_module(name)
     except Exception:  # a build for another torch, or for a GPU, fails in ways of its own

@@ -68,7 +68,7 @@ class Ratio:
 
 @dataclass(frozen=True)
 class Summary:
-    """Of one of optgen's interfaces on one backend, over all cases."""
+    """How one of optgen's interfaces did on one backend, over all cases."""
 
     name: str
     cases: int

@@ -65,7 +65,7 @@ class Bench:
         return result
 
     def _time_all(self, case: BenchCase, result: Measurement, progress: Progress) -> None:
-        """As many contenders at a time as fit in memory together."""
+        """Times the contenders in heats, each with as many as fit in memory together."""
         # They are torch's wherever torch is installed, so that its optimizers can run on them too.
         shared = torch_arrays(case, self._device.name) if optional_module("torch") else numpy_arrays(case)
         heat: list[_Entrant] = []

@@ -29,7 +29,7 @@ class Workload:
         return sum(map(math.prod, self.shapes))
 
     def draw_ids(self) -> list[npt.NDArray[np.int64]]:
-        """For each table; the same on every call."""
+        """The row ids of each table's gradient, which are the same on every call."""
         random = np.random.default_rng(0)
         if self.zipf is None:
             return [random.integers(shape[0], size=self.ids) for shape in self.shapes]

@@ -8,8 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from optgen.check import intervals, storage
-from optgen.check.intervals import OPERATIONS, Array, Interval
-from optgen.check.rounding import Grid, grid_of
+from optgen.check.intervals import OPERATIONS, Array, Grid, Interval, grid_of
 from optgen.ir.codecs import Codec
 
 # Units in the last place. Division and roots may be approximate, or become products with a reciprocal.
@@ -74,7 +73,7 @@ class Arithmetic:
 
     def product(self, a: Interval, b: Interval, grid: Grid) -> Interval:
         """Of matrices, added up in this grid."""
-        return intervals.product(a, b, *grid)
+        return intervals.product(a, b, grid)
 
     def found(self, op: str, arguments: list[Interval], shapes: list[tuple[int, ...]], grid: Grid) -> list[Interval]:
         """The results of a decomposition, a solve or a sort. Intervals cannot bound them: see `witness.py`."""

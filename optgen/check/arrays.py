@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from optgen.check.intervals import Array
-from optgen.check.rounding import grid_of
+from optgen.check.intervals import Array, grid_of
 from optgen.errors import BackendError
 from optgen.plan.tensors import dense_strides
 from optgen.rows import PADDING_ID
@@ -52,7 +51,7 @@ def draw_values(kind: str, shape: tuple[int, ...], dtype: str, random: np.random
 
 
 def draw_ids(table: tuple[int, ...], dtype: str, batch: int, random: np.random.Generator) -> Array:
-    """Unsorted, with repeats. `batch` picks their shape, which may be empty or have two axes, and any padding."""
+    """Unsorted row ids, with repeats. The number `batch` picks their shape, and whether some are padding."""
     rows, longest = table[0], 70 if math.prod(table[1:]) < 300 else 6
     shapes = [(5,), (1,), (2,), (0,), (2, 3), (9,), (17,), (longest,)] if rows else [(0,)]
     shape = shapes[batch % len(shapes)]
@@ -62,7 +61,7 @@ def draw_ids(table: tuple[int, ...], dtype: str, batch: int, random: np.random.G
 
 
 class Placed:
-    """`array` is what the optimizer is given: a view of `buffer`, on the host or the GPU."""
+    """Values in a layout. `array`, which the optimizer is given, is a view of `buffer` on the host or the GPU."""
 
     def __init__(self, values: Array, layout: str, on_gpu: bool) -> None:
         library = gpu_library() if on_gpu else np

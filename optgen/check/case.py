@@ -13,12 +13,13 @@ from optgen.check.arrays import LAYOUTS, ORDINARY_VALUES, PARAM_LAYOUTS, VALUES,
 from optgen.check.intervals import Array
 from optgen.errors import UsageError
 from optgen.plan.specialize import FLOATS
+from optgen.plan.tensors import Layout
 
 IDS = "row ids"
 
 
 @dataclass(frozen=True)
-class Tensor:
+class CaseTensor:
     shape: tuple[int, ...] = ()
     name: str = "weight"
     grouped: bool = False  # whether it has the settings of `Case.group`
@@ -34,7 +35,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Case:
-    tensors: tuple[Tensor, ...] = ()
+    tensors: tuple[CaseTensor, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     group: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # The keywords of each step. An input finer than the model is given as a kind of values.
@@ -53,7 +54,7 @@ class Case:
         tensor = self.tensors[position]
         return draw_values(tensor.values, tensor.shape, tensor.dtype, np.random.default_rng(tensor.seed))
 
-    def draw(self, position: int, index: int, input_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    def draw(self, position: int, index: int, inputs: Mapping[str, Layout]) -> dict[str, Array]:
         """A tensor's arrays for a step: "grad", its `IDS` if it is sparse, and the inputs. It may have none."""
         tensor, count = self.tensors[position], len(self.steps)
         if (kind := tensor.grads[index % count]) is None:
@@ -65,8 +66,8 @@ class Case:
             arrays[IDS] = draw_ids(shape, tensor.id_dtype, tensor.seed, random)
             shape = arrays[IDS].shape + shape[1:]
         arrays["grad"] = draw_values(kind, shape, tensor.grad_dtype, random)
-        for name, shape in input_shapes.items():
-            arrays[name] = draw_values(self.keywords(index)[name], shape, tensor.grad_dtype, random)
+        for name, layout in inputs.items():
+            arrays[name] = draw_values(self.keywords(index)[name], layout.shape, layout.dtype, random)
         return {name: as_laid_out(values, tensor.grad_layout) for name, values in arrays.items()}
 
     @property
@@ -92,7 +93,7 @@ class Case:
 
 
 def encode(backend: str, case: Case) -> str:
-    def changed(record: Case | Tensor) -> dict[str, Any]:
+    def changed(record: Case | CaseTensor) -> dict[str, Any]:
         values = {item.name: getattr(record, item.name) for item in fields(record)}
         return {name: value for name, value in values.items() if value != getattr(type(record)(), name)}
 
@@ -107,7 +108,7 @@ def decode(text: str) -> tuple[str, Case]:
 
     try:
         data = frozen(json.loads(text))
-        backend, tensors = data.pop("backend"), tuple(Tensor(**tensor) for tensor in data.pop("tensors"))
+        backend, tensors = data.pop("backend"), tuple(CaseTensor(**tensor) for tensor in data.pop("tensors"))
         case = Case(tensors, **data)
         are_mappings = all(isinstance(each, dict) for each in (case.settings, case.group, *case.steps))
         are_valid = tensors and all(_is_valid(tensor, len(case.steps)) for tensor in tensors)
@@ -119,7 +120,7 @@ def decode(text: str) -> tuple[str, Case]:
     return backend, case
 
 
-def _is_valid(tensor: Tensor, steps: int) -> bool:
+def _is_valid(tensor: CaseTensor, steps: int) -> bool:
     return (
         all(isinstance(number, int) and number >= 0 for number in (*tensor.shape, tensor.seed))
         and {tensor.dtype, tensor.grad_dtype} <= {*FLOATS}

@@ -1,4 +1,4 @@
-"""Turns drawn wishes into cases that the rule accepts, one change at a time.
+"""Makes cases that the rule accepts: it applies each freely drawn choice in turn, and drops those that are refused.
 
 Compiling costs far more than stepping, so there are few setups, and all the cases of one run the same kernels.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 from optgen.check import strategies
 from optgen.check.admission import admit, kernels
 from optgen.check.arrays import ORDINARY_VALUES, VALUES
-from optgen.check.case import Case, Tensor
+from optgen.check.case import Case, CaseTensor
 from optgen.check.strategies import Alternatives, Example, Setup
 from optgen.errors import Error, SettingError
 from optgen.ir.program import Program
@@ -23,6 +22,7 @@ from optgen.language.settings import all_settings, structure_of
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.plan.binding import Binding
+from optgen.plan.geometry import matrices_of
 
 CASES_PER_SETUP = 8
 RUN_LENGTH = 10  # steps, of a case with ordinary values
@@ -35,7 +35,7 @@ VariantSets = set[tuple[Program, ...]]  # A backend compiles one module for each
 
 
 def draw_cases(spec: Spec, count: int, seed: int, fixed: Mapping[str, Any], setup: Setup | None = None) -> list[Case]:
-    """Raises if the rule accepts nothing with these settings.
+    """Draws `count` cases that all have the `fixed` settings. Raises if the rule accepts nothing with those.
 
     The first setup has the rule's defaults, in float32, unless one is given. The others are drawn.
     """
@@ -66,14 +66,14 @@ class _Fitter:
         refusals = []
         for values in itertools.islice(itertools.product(*map(strategies.guesses, required.values())), 64):
             case = Case(settings={**dict(zip(required, values, strict=True)), **self._fixed}, steps=(own_inputs,))
-            if (filled := self._with_tensors(case, Tensor())).tensors:
+            if (filled := self._with_tensors(case, CaseTensor())).tensors:
                 return filled
             refusals.append(case)
-        kernels(self._spec, replace(refusals[0], tensors=(Tensor(_PROBES[0]),)))
+        kernels(self._spec, replace(refusals[0], tensors=(CaseTensor(_PROBES[0]),)))
         raise SettingError(f"{self._spec.name} accepts none of the tensors that the check can draw")
 
     def template(self, setup: Setup) -> Case:
-        """One step or two, on a tensor of each variant."""
+        """The case that a setup's cases are varied from: one step or two, on a tensor of each variant."""
         # The tensors come before the settings for rows, so that a rule which cannot be lazy still gets sparse ones.
         for_rows = {name: values for name, values in setup.settings.items() if name in _ROW_SETTINGS}
         others = {name: values for name, values in setup.settings.items() if name not in for_rows}
@@ -122,7 +122,7 @@ class _Fitter:
         return replace(case, later_steps=RUN_LENGTH - len(case.steps)) if case.is_ordinary else case
 
     def _alike(self, case: Case, hypers: Alternatives) -> dict[str, tuple[Any, ...]]:
-        """The values that are none just where the case's are."""
+        """Keeps the values that are none in the same places as the case's, and so need no other kernel."""
         current = resolve_settings(self._spec, case.settings)
         return {
             name: tuple(
@@ -139,7 +139,7 @@ class _Fitter:
                 case = _first(case, (replace(case, **change) for change in changes), accept)
         return case
 
-    def _with_tensors(self, case: Case, model: Tensor, most: int = _MAX_VARIANTS) -> Case:
+    def _with_tensors(self, case: Case, model: CaseTensor, most: int = _MAX_VARIANTS) -> Case:
         """Adds tensors like the model, in shapes and with names that each run another variant."""
         limit = min(len(case.tensors) + most, _MAX_VARIANTS)
         count = _variant_count(self._kernels(case)) if case.tensors else 0
@@ -150,13 +150,13 @@ class _Fitter:
         return case
 
     def _kernels(self, case: Case) -> VariantSets:
-        """Empty for a case that is refused, or too slow to check."""
+        """What the case compiles. It is empty for a case that is refused, or too slow to check."""
         try:
             found = kernels(self._spec, case)
         except Error:
             return set()
         has_products = any(program.has_products for programs in found for program in programs)
-        bindings = (each.binding for step in case.steps for each in admit(self._spec, case, step))
+        bindings = (binding for step in case.steps for binding in admit(self._spec, case, step))
         return set() if has_products and any(map(_is_too_large, bindings)) else found
 
     def _is_accepted(self, case: Case) -> bool:
@@ -164,11 +164,11 @@ class _Fitter:
 
 
 def _is_too_large(binding: Binding) -> bool:
-    *batch, rows, columns = (1, 1, *binding.viewed)
-    return binding.lowered.program.has_products and math.prod(batch) * max(rows, columns) ** 2 > _MAX_PRODUCT
+    batch, rows, columns = matrices_of(binding.viewed)
+    return binding.lowered.program.has_products and batch * max(rows, columns) ** 2 > _MAX_PRODUCT
 
 
-def _probes(model: Tensor) -> Iterator[tuple[tuple[int, ...], str]]:
+def _probes(model: CaseTensor) -> Iterator[tuple[tuple[int, ...], str]]:
     yield from ((shape, model.name) for shape in dict.fromkeys([model.shape or _PROBES[0], *_PROBES]))
     yield from ((_PROBES[0], other) for other in strategies.NAMES if other != model.name)
 

@@ -23,7 +23,7 @@ class Mismatch(Exception):
 
 
 def require_within(what: str, found: Array, allowed: Interval, **context: Array) -> None:
-    """The arrays of `context` that have an element for each of the values are quoted beside the first wrong one."""
+    """Raises at the first value outside its interval, and quotes the same element of each array in `context`."""
     allowed = allowed.map(lambda part: part.reshape(found.shape))
     wrong = ~allowed.holds(found)
     if wrong.any():
@@ -92,7 +92,7 @@ class Tally:
             self._wide_intervals[name].append(float(np.mean(is_wide)))
 
     def add_run(self, are_narrow: Sequence[bool]) -> None:
-        """Takes whether each param's bound was narrow."""
+        """Counts a whole run, given for each param whether its bound was narrow enough to show a fault."""
         self.runs += 1
         self._wide_runs += [not is_narrow for is_narrow in are_narrow]
 
@@ -104,7 +104,7 @@ class Tally:
         return ", ".join(parts) + f"; the runs decide where intervals are too wide: {', '.join(wide)}" * bool(wide)
 
     def complaint(self) -> str | None:
-        """A state may well be rounding error, as that of a compensated sum is. The params must not be."""
+        """Why a pass would mean nothing, if the params' bounds are too wide. A state may be all rounding error."""
         if self._wide_runs and min(fmean(self._wide_intervals.get("param", [1])), fmean(self._wide_runs)) > _MOST_WIDE:
             return (
                 "the bounds for `param` are too wide to say anything: on ordinary values, rounding alone could "

@@ -19,27 +19,25 @@ from optgen.optimizer import optimizer_class
 from optgen.rows import PADDING_ID, Rows
 from optgen.runtime.libraries import to_numpy
 
-Given = Sequence[Mapping[str, Any]]  # each tensor's arrays for a step, as `Case.draw` names them
+StepArrays = Sequence[Mapping[str, Any]]  # each tensor's arrays for a step, as `Case.draw` names them
 
 
 def gradient(arrays: Mapping[str, Any]) -> Any:
     return Rows(arrays[IDS], arrays["grad"]) if IDS in arrays else arrays.get("grad")
 
 
-class Driver:
+class InterfaceDriver:
     params: list[Any]
+    reports: Mapping[str, Any]  # of the last step
 
     def __init__(self, spec: Spec, case: Case) -> None:
         self._spec, self._case = spec, case
 
-    def step(self, given: Given, keywords: Mapping[str, Any]) -> Any:
+    def step(self, given: StepArrays, keywords: Mapping[str, Any]) -> Any:
         raise NotImplementedError
 
     def states(self) -> list[Mapping[str, Any]]:
         """Each tensor's state, and last the model's."""
-        raise NotImplementedError
-
-    def reports(self) -> Mapping[str, Any]:
         raise NotImplementedError
 
     def variables(self) -> list[dict[str, Array]]:
@@ -49,7 +47,7 @@ class Driver:
             arrays["param"] = to_numpy(param).copy()
         return variables
 
-    def _split(self, given: Given, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _split(self, given: StepArrays, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The step's hypers, and its inputs. One that is finer than the model has an array, or None, by key."""
         declared = all_settings(self._spec, "input")
         inputs = {
@@ -63,7 +61,7 @@ class Driver:
         return dict(zip(self._case.keys, items, strict=True))
 
 
-class CoreDriver(Driver):
+class CoreDriver(InterfaceDriver):
     def __init__(self, spec: Spec, case: Case, params: list[Any], backend: str) -> None:
         super().__init__(spec, case)
         self.params = params
@@ -74,19 +72,18 @@ class CoreDriver(Driver):
             if case.earlier_steps and STEP.name in state:
                 state[STEP.name] = np.array(float(case.earlier_steps))
 
-    def step(self, given: Given, keywords: Mapping[str, Any]) -> Any:
+    def step(self, given: StepArrays, keywords: Mapping[str, Any]) -> Any:
         hypers, inputs = self._split(given, keywords)
-        return self._optimizer.step(self._by_key(list(map(gradient, given))), **hypers, **inputs)
+        updated = self._optimizer.step(self._by_key(list(map(gradient, given))), **hypers, **inputs)
+        self.reports = self._optimizer.reports
+        return updated
 
     def states(self) -> list[Any]:
         return [*self._optimizer.state.values(), self._optimizer.model_state]
 
-    def reports(self) -> Mapping[str, Any]:
-        return self._optimizer.reports
 
-
-class TorchDriver(Driver):
-    """Each tensor has a group of its own. That keeps their order, which keys the noise."""
+class TorchDriver(InterfaceDriver):
+    """Gives each tensor a group of its own, so that torch keeps the order that their noise depends on."""
 
     @staticmethod
     def fitted(case: Case) -> Case:
@@ -113,7 +110,7 @@ class TorchDriver(Driver):
         ]
         self._optimizer: Any = spec_class(spec)(groups, **case.settings)
 
-    def step(self, given: Given, keywords: Mapping[str, Any]) -> None:
+    def step(self, given: StepArrays, keywords: Mapping[str, Any]) -> None:
         import torch
 
         from optgen.runtime.libraries.torch import from_numpy
@@ -133,6 +130,7 @@ class TorchDriver(Driver):
         for group in groups:
             group.update(hypers)
         self._optimizer.step(**{k: list(x.values()) if isinstance(x, dict) else x for k, x in inputs.items()})
+        self.reports = self._optimizer.reports
         for group, settings in zip(groups, usual, strict=True):
             group.update({name: settings[name] for name in hypers})
 
@@ -140,11 +138,8 @@ class TorchDriver(Driver):
         states = [self._optimizer.state.get(param, {}) for param in self.params]
         return [*({k: x for k, x in state.items() if x is not None} for state in states), self._optimizer.model_state]
 
-    def reports(self) -> Mapping[str, Any]:
-        return self._optimizer.reports  # type: ignore[no-any-return]
 
-
-class OptaxDriver(Driver):
+class OptaxDriver(InterfaceDriver):
     """Takes `update` and `step` by turns, where the gradients are dense."""
 
     @staticmethod
@@ -181,7 +176,7 @@ class OptaxDriver(Driver):
             settings["learning_rate"] = settings.pop("lr")
         return spec_factory(self._spec)(**settings)
 
-    def step(self, given: Given, keywords: Mapping[str, Any]) -> None:
+    def step(self, given: StepArrays, keywords: Mapping[str, Any]) -> None:
         import jax
         import optax
 
@@ -196,15 +191,13 @@ class OptaxDriver(Driver):
                 updates, self._state = transformation.update(grads, self._state, params, **inputs)
                 params = optax.apply_updates(params, updates)
         self.params = [params[key] for key in self._case.keys]
+        self.reports = self._state.reports
         self._calls += 1
 
     def states(self) -> list[Mapping[str, Any]]:
         trees = self._state.tensors.items()
         states = [{name: tree[key] for name, tree in trees if hasattr(tree[key], "shape")} for key in self._case.keys]
         return [*states, self._state.model]
-
-    def reports(self) -> Mapping[str, Any]:
-        return self._state.reports  # type: ignore[no-any-return]
 
 
 ADAPTERS: dict[str, type[TorchDriver | OptaxDriver]] = {"torch": TorchDriver, "optax": OptaxDriver}

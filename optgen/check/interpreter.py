@@ -10,8 +10,7 @@ import numpy as np
 
 from optgen.check import intervals
 from optgen.check.arithmetic import Arithmetic
-from optgen.check.intervals import Array, Interval, point
-from optgen.check.rounding import Grid, grid_of
+from optgen.check.intervals import Array, Grid, Interval, grid_of, point
 from optgen.check.sensitivity import Sensitivity
 from optgen.ir.node import BATCH_AXIS, Level, Node, argument_levels, factors, in_order, scalar
 from optgen.ir.ops import DECOMPOSITIONS, MATRIX_OPS, OPS, REDUCTIONS, WITNESSED_OPS, Type

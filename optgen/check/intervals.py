@@ -1,4 +1,4 @@
-"""Interval arithmetic over the extended reals and NaN, with exact results: `rounding.py` adds the error.
+"""Interval arithmetic over the extended reals and NaN, with exact results: `arithmetic.py` adds the rounding.
 
 A condition is an interval within [0, 1]. A zero has either sign.
 """
@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -48,6 +49,33 @@ class Interval(NamedTuple):
 
 
 ANYTHING = Interval(np.array(-np.inf), np.array(np.inf), np.array(True))
+
+
+class Grid(NamedTuple):
+    """The numbers of a floating-point format."""
+
+    eps: float
+    tiny: float  # the smallest normal one
+    largest: float
+
+    def spacing(self, x: Array) -> Array:
+        """The unit in the last place."""
+        return np.asarray(np.maximum(np.ldexp(self.eps / 2, np.frexp(x)[1]), self.eps * self.tiny))
+
+    def down(self, x: Array) -> Array:
+        spacing = self.spacing(x)
+        rounded = np.floor(x / spacing) * spacing
+        return np.where(rounded < -self.largest, -np.inf, np.where(x < np.inf, np.minimum(rounded, self.largest), x))
+
+    def outward(self, a: Interval) -> Interval:
+        """Holds every value both as it is and as any rounding leaves it, so more precision is never a fault."""
+        return a if self == grid_of("float64") else Interval(self.down(a.low), -self.down(-a.high), a.nan)
+
+
+@functools.cache
+def grid_of(dtype: str) -> Grid:
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return Grid(float(limits.eps), float(limits.tiny), float(limits.max))
 
 
 def point(x: npt.ArrayLike) -> Interval:
@@ -219,16 +247,16 @@ def extreme(a: Interval, axes: tuple[int, ...], combine: str) -> Interval:
 
 def total(a: Interval, axes: tuple[int, ...], dtype: str = "float64") -> Interval:
     """A sum taken in any order. Unlike the rest, it includes the rounding of every partial sum in `dtype`."""
-    limits = np.finfo(dtype)
+    grid = grid_of(dtype)
 
     def upper_bound(x: Array) -> tuple[Array, Array]:
         finite = np.where(np.isfinite(x), x, 0)
         gains, losses = (np.maximum(part, 0).sum(axes, keepdims=True) for part in (finite, -finite))
         additions = np.maximum(np.count_nonzero(a.magnitude, axes, keepdims=True) - 1, 0)
-        slack = additions * (float(limits.eps) + 2 * _EPS) / 2
-        bound = gains * (1 + slack) - np.minimum(losses, float(limits.max)) * (1 - slack)
-        bound += additions * float(limits.tiny) * ((gains > 0) & (losses > 0))  # a partial sum may be flushed
-        may_overflow = (gains * (1 + slack) > float(limits.max)) | _any(x == np.inf, axes)
+        slack = additions * (grid.eps + 2 * _EPS) / 2
+        bound = gains * (1 + slack) - np.minimum(losses, grid.largest) * (1 - slack)
+        bound += additions * grid.tiny * ((gains > 0) & (losses > 0))  # a partial sum may be flushed
+        may_overflow = (gains * (1 + slack) > grid.largest) | _any(x == np.inf, axes)
         bound = np.where(_any(x == -np.inf, axes), -np.inf, np.where(may_overflow, np.inf, bound))
         return _only(~_any(np.isnan(x), axes), bound), may_overflow
 
@@ -238,15 +266,15 @@ def total(a: Interval, axes: tuple[int, ...], dtype: str = "float64") -> Interva
     return Interval(_only(low <= high, low), _only(low <= high, high), nan)
 
 
-def product(a: Interval, b: Interval, eps: float, tiny: float, largest: float) -> Interval:
-    """Of matrices, with its rounding: in any order, in a format with this precision and range."""
+def product(a: Interval, b: Interval, grid: Grid) -> Interval:
+    """Of matrices, with its rounding: it may be added up in any order, in this format."""
     a_radius, b_radius = ((x.high - x.low) / 2 for x in (a, b))
     a_center, b_center = a.low + a_radius, b.low + b_radius
     length, scale = a.low.shape[-1], a.magnitude @ b.magnitude
-    radius = a_radius @ b.magnitude + np.abs(a_center) @ b_radius + (length + 2) * (eps / 2 + _EPS) * scale
-    radius = radius + length * tiny * ((a.magnitude > 0) @ (b.magnitude > 0))
+    radius = a_radius @ b.magnitude + np.abs(a_center) @ b_radius + (length + 2) * (grid.eps / 2 + _EPS) * scale
+    radius = radius + length * grid.tiny * ((a.magnitude > 0) @ (b.magnitude > 0))
     center = a_center @ b_center
-    is_known = (scale + radius < largest) & ~a.nan.any(-1, keepdims=True) & ~b.nan.any(-2, keepdims=True)
+    is_known = (scale + radius < grid.largest) & ~a.nan.any(-1, keepdims=True) & ~b.nan.any(-2, keepdims=True)
     return Interval(
         np.where(is_known, center - radius, -np.inf), np.where(is_known, center + radius, np.inf), ~is_known
     )

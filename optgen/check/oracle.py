@@ -12,13 +12,13 @@ import numpy as np
 from optgen.check import intervals, storage
 from optgen.check.arithmetic import Arithmetic
 from optgen.check.interpreter import Extents, Interpreter, combine
-from optgen.check.intervals import Array, Interval, point
-from optgen.check.rounding import grid_of
+from optgen.check.intervals import Array, Interval, grid_of, point
 from optgen.ir.codecs import Codec
-from optgen.ir.node import ROW_AXIS, Hyper, Level, Node, Operand
+from optgen.ir.node import ROW_AXIS, Level, Node, Operand
 from optgen.ir.program import Access, level_shape
 from optgen.lowering.lazy import row_starts
 from optgen.plan.binding import Binding
+from optgen.plan.geometry import matrices_of
 from optgen.plan.specialize import working_dtype
 from optgen.rows import PADDING_ID, Rows
 
@@ -28,8 +28,6 @@ class JudgedTensor:
     """A tensor that has a gradient."""
 
     binding: Binding
-    index: int
-    numbers: Mapping[Hyper, float]
     arrays: storage.Arrays  # its param and state
     grad: Array | Rows
     inputs: storage.Arrays
@@ -173,8 +171,6 @@ class TensorOracle:
     def _interpret(
         self, rows: Array | None, loads: Mapping[Operand, Interval], starts: Mapping[Node, Operand]
     ) -> Interpreter:
-        known = replace(self.subject.binding.known, hypers=self.subject.numbers, index=self.subject.index)
-
         def given(node: Node) -> Any:
             if node.op == "load":
                 operand = node.attribute
@@ -191,7 +187,7 @@ class TensorOracle:
                 return (positions >> 32 * node.attribute).astype(np.uint32)
             if node in starts:
                 return self._converted(starts[node], loads[starts[node]])
-            return None if node.arguments else point(known.value(node))
+            return None if node.arguments else point(self.subject.binding.known.value(node))
 
         return Interpreter(self.program, self._extents_for(rows), self._arithmetic, given)
 
@@ -199,8 +195,7 @@ class TensorOracle:
 def _extents(binding: Binding) -> Extents:
     if binding.specialized.program.access.is_lazy:
         return 1, binding.param.shape[0], math.prod(binding.param.shape[1:])
-    *batch, rows, columns = (1, 1, *binding.viewed)
-    return math.prod(batch), rows, columns
+    return matrices_of(binding.viewed)
 
 
 def _reshaped(value: Interval, shape: tuple[int, ...]) -> Interval:

@@ -9,8 +9,7 @@ import numpy as np
 
 from optgen.check import storage
 from optgen.check.arithmetic import CORRECTLY_ROUNDED, ULPS, Arithmetic
-from optgen.check.intervals import Array, Interval, point
-from optgen.check.rounding import Grid, grid_of
+from optgen.check.intervals import Array, Grid, Interval, grid_of, point
 from optgen.emit.support import linalg
 from optgen.emit.support.numpy_dense import solve_triangular
 from optgen.ir.codecs import Blocks, Codec

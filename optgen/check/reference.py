@@ -15,19 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optgen.check import storage
-from optgen.check.admission import Admitted, admit
+from optgen.check.admission import admit
 from optgen.check.case import Case
 from optgen.check.compare import Mismatch, index_text
-from optgen.check.drivers import CoreDriver, Driver, gradient
-from optgen.check.intervals import Array
+from optgen.check.drivers import CoreDriver, InterfaceDriver, gradient
+from optgen.check.intervals import Array, grid_of
 from optgen.check.oracle import JudgedTensor, Oracle, codec_of
 from optgen.check.perturbation import Perturbed
-from optgen.check.rounding import grid_of
 from optgen.ir.codecs import Codec
 from optgen.ir.node import Level
 from optgen.ir.program import STEP
 from optgen.language.diagnostics import counted
 from optgen.language.spec import Spec
+from optgen.plan.binding import Binding
 from optgen.plan.specialize import working_dtype
 from optgen.runtime.libraries import to_numpy
 
@@ -58,7 +58,7 @@ def reference_for(spec: Spec, case: Case, on_gpu: bool) -> Reference:
 
 
 class Reference:
-    """For one case. Its runs are made when they are first needed."""
+    """The float64 and the disturbed runs of one case. Each is made when it is first needed."""
 
     def __init__(self, spec: Spec, case: Case, on_gpu: bool) -> None:
         self._spec, self._case = spec, case
@@ -69,7 +69,7 @@ class Reference:
         self._codecs: dict[Place, Codec] = {}  # of the case's own formats
         self._disturbed: list[Ending] = []
 
-    def require_near(self, driver: Driver) -> list[bool]:
+    def require_near(self, driver: InterfaceDriver) -> list[bool]:
         """Raises `Mismatch` unless the driver's run ended within bounds. Says for which params the bound is narrow."""
         self._disturbed_run(0)
         found, is_narrow = self._ending(driver, self._codecs), []
@@ -82,7 +82,7 @@ class Reference:
         return is_narrow
 
     def _require(self, place: Place, found: Array, wanted: Array, whose: str, source: str) -> float:
-        """Returns the bound on the root mean square."""
+        """Raises unless `found` is near `wanted`. Returns the bound on their root mean square distance."""
         exact, found = self._exact[place], found.reshape(wanted.shape)
         dtypes = [tensor.dtype for tensor in self._case.tensors]
         eps = max(grid_of(working_dtype(dtype)).eps for dtype in (dtypes if place.owner < 0 else [dtypes[place.owner]]))
@@ -109,7 +109,7 @@ class Reference:
         raise Mismatch("\n  ".join(lines))
 
     def _widest_useful_bound(self, place: Place) -> float:
-        """Half of the way that the param has come, beside what storing it costs."""
+        """Half of the distance that the param has moved, plus what rounding it to its dtype can do."""
         end, norm = self._exact[place], _NORMS["in root mean square"]
         start = self._case.first_param(place.owner).astype(np.float64)
         is_finite, eps = np.isfinite(end), grid_of(self._case.tensors[place.owner].dtype).eps
@@ -126,7 +126,7 @@ class Reference:
         return [
             [
                 {k: x if x.dtype.kind == "i" else x.astype(np.float64) for k, x in arrays.items()}
-                for arrays in (self._case.draw(p, index, each.input_shapes) for p, each in enumerate(admitted))
+                for arrays in (self._case.draw(p, index, each.inputs) for p, each in enumerate(admitted))
             ]
             for index, admitted in zip(range(self._case.length), itertools.cycle(self._admitted))
         ]
@@ -157,17 +157,17 @@ class Reference:
         return self._disturbed[index]
 
     def _interpreted(
-        self, admitted: Sequence[list[Admitted]], arithmetic: Perturbed, codecs: dict[Place, Codec]
+        self, admitted: Sequence[list[Binding]], arithmetic: Perturbed, codecs: dict[Place, Codec]
     ) -> Ending:
         """Runs the rule in this arithmetic, and notes the codec of each variable that it stores."""
         count = np.array(float(self._case.earlier_steps))
         variables = [*({"param": param, STEP.name: count} for param in self._first_params()), {STEP.name: count}]
         ending = {Place(position, "param"): own["param"] for position, own in enumerate(variables[:-1])}
         reports: Mapping[str, Any] = {}
-        for arrays, tensors in zip(self._given, itertools.cycle(admitted)):
+        for arrays, bindings in zip(self._given, itertools.cycle(admitted)):
             subjects = [
-                JudgedTensor(each.binding, position, each.numbers, dict(variables[position]), gradient(given), given)
-                for position, (each, given) in enumerate(zip(tensors, arrays, strict=True))
+                JudgedTensor(binding, dict(own), gradient(given), given)
+                for binding, own, given in zip(bindings, variables[:-1], arrays, strict=True)
                 if given
             ]
             oracle = Oracle(subjects, dict(variables[_MODEL]), arithmetic)
@@ -176,7 +176,7 @@ class Reference:
                 continue
             for subject, tensor in zip(subjects, oracle.tensors, strict=True):
                 for variable, value in tensor.results().items():
-                    owner = _MODEL if variable.level == Level.MODEL else subject.index
+                    owner = _MODEL if variable.level == Level.MODEL else subject.binding.known.index
                     codec = codec_of(subject.binding, variable)
                     array = arithmetic.stored(codec, value).low.reshape(subject.binding.shape_of(variable))
                     variables[owner][variable.name] = array
@@ -184,14 +184,14 @@ class Reference:
                         ending[Place(owner, variable.name)], codecs[Place(owner, variable.name)] = array, codec
         return ending | {Place(_REPORTS, name): value.low.reshape(()) for name, value in reports.items()}
 
-    def _ending(self, driver: Driver, codecs: Mapping[Place, Codec]) -> Ending:
-        """An adapter need not show every state, so those that are absent are left out."""
+    def _ending(self, driver: InterfaceDriver, codecs: Mapping[Place, Codec]) -> Ending:
+        """The values that the driver ended with, without the states that an adapter does not show."""
         variables = driver.variables()
         ending = {Place(owner, "param"): x["param"].astype(np.float64) for owner, x in enumerate(variables[:-1])}
         for place, codec in codecs.items():
             if place.name in variables[place.owner]:
                 ending[place] = storage.values(codec, variables[place.owner])
-        return ending | {Place(_REPORTS, k): to_numpy(x).astype(np.float64) for k, x in driver.reports().items()}
+        return ending | {Place(_REPORTS, k): to_numpy(x).astype(np.float64) for k, x in driver.reports.items()}
 
 
 def _in_float64(case: Case) -> Case:

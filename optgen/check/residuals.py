@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from optgen.check.intervals import Array, Interval
-from optgen.check.rounding import Grid
+from optgen.check.intervals import Array, Grid, Interval
 
 _UNITS = 8  # of rounding, for each row or column of the longer side and for four more
 _NEARLY_LARGEST = 0.999  # Of the entries that are at least this share of a vector's largest, the first is positive.

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from optgen.check.case import Case, Tensor
+from optgen.check.case import Case, CaseTensor
 
 _MAX_TRIALS = 100
-_PLAIN = Tensor()
+_PLAIN = CaseTensor()
 
 
 def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from optgen.check.intervals import Array, Interval, point
-from optgen.check.rounding import Grid, grid_of
+from optgen.check.intervals import Array, Grid, Interval, grid_of, point
 from optgen.ir.codecs import Blocks, Codec, MasterWeights
 from optgen.ir.evaluate import evaluate_elements
 from optgen.ir.ops import BLOCK
@@ -51,7 +50,7 @@ def grid_for(codec: Codec) -> Grid:
 
 
 def stored(codec: Codec, value: Interval) -> Interval:
-    """The value has its full shape. Stochastic rounding picks one of the two nearest numbers of the format."""
+    """Bounds a value of full shape once it is stored: rounding may pick either neighbour in the format."""
     if not isinstance(codec, Blocks):
         return grid_for(codec).outward(value)
     rounded = _BYTE_GRID.outward(value).map(lambda part: part.reshape(-1, BLOCK))

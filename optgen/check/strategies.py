@@ -1,4 +1,4 @@
-"""Hypothesis strategies. They draw freely, as wishes: `cases.py` grants those that the rule accepts."""
+"""Hypothesis strategies. They ignore what the rule accepts, and `cases.py` drops the choices that it refuses."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hypothesis import configuration
 from hypothesis import strategies as st
 
 from optgen.check.arrays import LAYOUTS, PARAM_LAYOUTS
-from optgen.check.case import Tensor
+from optgen.check.case import CaseTensor
 from optgen.language.settings import all_settings
 from optgen.language.spec import Interval, Setting, Spec
 from optgen.plan.specialize import FLOATS
@@ -63,7 +63,7 @@ class Setup:
 
     settings: Alternatives
     group: Alternatives
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[CaseTensor, ...]
     inputs: tuple[frozenset[str], ...]  # those that are given, in odd and in even steps
 
 
@@ -73,7 +73,7 @@ class Example:
 
     hypers: Alternatives
     overrides: Alternatives  # for the last step
-    tensors: tuple[tuple[Tensor, tuple[tuple[int, ...], ...]], ...]  # each with other shapes to try
+    tensors: tuple[tuple[CaseTensor, tuple[tuple[int, ...], ...]], ...]  # each with other shapes to try
     inputs: Sequence[Mapping[str, Any]]  # a value of every input, for each step
     # One set of tensors sits out, since XLA compiles again for each set that has gradients.
     absent: frozenset[int]
@@ -83,7 +83,7 @@ class Example:
 
 
 def numbers(interval: Interval | None, default: object) -> list[float]:
-    """Mostly far larger than a rate, a decay or an epsilon usually is, so that a misplaced one shows."""
+    """Values for a hyper. Most are far above a usual rate, decay or epsilon, so that a misplaced one shows."""
     usual = default if isinstance(default, int | float) else 0.0
     if interval is not None:
         share = [interval.lower + (interval.upper - interval.lower) * x for x in (0.3, 0.5)]
@@ -110,7 +110,7 @@ def _like(setting: Setting, default: object) -> st.SearchStrategy[Any]:
 
 
 def _hyper(setting: Setting) -> st.SearchStrategy[tuple[Any, ...]]:
-    """Only the rule's use of a hyper says whether it may be none, and whether one that is none may be a pair."""
+    """Values to try in turn, since only the rule's use of a hyper says whether it may be none or a pair."""
     value = _like(setting, setting.default)
     if setting.default is not None:
         return st.tuples(st.sampled_from((False, False, False, True)), value).map(lambda x: (None,) * x[0] + x[1:])
@@ -149,9 +149,9 @@ def _settings(settings: Mapping[str, Setting]) -> dict[str, st.SearchStrategy[tu
     return {name: (_hyper if s.kind == "hyper" else _option)(s) for name, s in settings.items() if s.kind != "input"}
 
 
-def _tensor_kinds(grouped: bool) -> st.SearchStrategy[Tensor]:
-    def kind(shape: tuple[int, ...], name: str, dtype: str, grad_dtype: str | None, id_dtype: str | None) -> Tensor:
-        return Tensor(shape, name, grouped, dtype, grad_dtype or dtype, id_dtype)
+def _tensor_kinds(grouped: bool) -> st.SearchStrategy[CaseTensor]:
+    def kind(shape: tuple[int, ...], name: str, dtype: str, grad_dtype: str | None, id_dtype: str | None) -> CaseTensor:
+        return CaseTensor(shape, name, grouped, dtype, grad_dtype or dtype, id_dtype)
 
     shapes = (4, 64), (4, 64), (2, 3, 32), (3, 8, 5)  # The first one to try. Some rules treat a stack apart.
     choices = shapes, NAMES, ("float32", *FLOATS), (*[None] * 4, *FLOATS), (None, None, None, "int64", "int32")
@@ -175,7 +175,7 @@ def setups(spec: Spec) -> st.SearchStrategy[Setup]:
 def examples(spec: Spec, tensors: int, values: Sequence[str]) -> st.SearchStrategy[Example]:
     hypers, kinds = _settings(all_settings(spec, "hyper")), st.sampled_from(values)
     tensor = st.builds(
-        Tensor,
+        CaseTensor,
         layout=st.just("contiguous") | st.sampled_from(PARAM_LAYOUTS),
         grad_layout=st.just("contiguous") | st.sampled_from(LAYOUTS),
         values=st.just("normal") | kinds,

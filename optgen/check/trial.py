@@ -10,25 +10,23 @@ from dataclasses import replace
 import numpy as np
 
 from optgen.check import storage
-from optgen.check.admission import Admitted, admit
+from optgen.check.admission import admit
 from optgen.check.arithmetic import Arithmetic
 from optgen.check.arrays import Placed
 from optgen.check.case import Case
 from optgen.check.compare import Mismatch, Tally, require_unbiased, require_unchanged, require_within
-from optgen.check.drivers import ADAPTERS, CoreDriver, Driver, gradient
-from optgen.check.intervals import ANYTHING, Array, Interval, where
+from optgen.check.drivers import ADAPTERS, CoreDriver, InterfaceDriver, gradient
+from optgen.check.intervals import ANYTHING, Array, Interval, grid_of, where
 from optgen.check.oracle import JudgedTensor, Oracle, TensorOracle, codec_of
 from optgen.check.reference import reference_for
-from optgen.check.rounding import grid_of
 from optgen.check.witness import WITNESS_PREFIX, require_sound, testimony, witnessed, witnesses
 from optgen.ir.codecs import SCALE_SUFFIX
-from optgen.ir.node import ROW_AXIS, Level, Operand
-from optgen.ir.program import FLAG_SUFFIX
+from optgen.ir.node import ROW_AXIS, Level
+from optgen.ir.program import FLAG_SUFFIX, Access
 from optgen.language.spec import Spec
+from optgen.plan.binding import Binding
 from optgen.rows import Rows
 from optgen.runtime.libraries import to_numpy
-
-Given = dict[str, Placed]  # one tensor's arrays for a step
 
 
 def run_case(spec: Spec, backend: str, case: Case, tally: Tally) -> None:
@@ -37,7 +35,7 @@ def run_case(spec: Spec, backend: str, case: Case, tally: Tally) -> None:
         warnings.filterwarnings("ignore", "the pattern .* matches no")  # Patterns and names are drawn apart.
         # The oracle reads state as the core interface lays it out, so an adapter is judged by its whole run alone.
         checked_steps = 0 if backend in ADAPTERS else len(case.steps)
-        programs = (each.binding.lowered.program for step in case.steps for each in admit(spec, case, step))
+        programs = (each.lowered.program for step in case.steps for each in admit(spec, case, step))
         if checked_steps and any(map(witnesses, programs)):
             # Every step is checked, since few may decompose. The whole run is then made by the rule as it is written.
             _Trial(witnessed(spec), backend, case, tally).run(case.length)
@@ -52,13 +50,13 @@ def run_case(spec: Spec, backend: str, case: Case, tally: Tally) -> None:
 
 class _Trial:
     def __init__(self, spec: Spec, backend: str, case: Case, tally: Tally) -> None:
-        self._case, self._tally = case, tally
+        self._spec, self._case, self._tally = spec, case, tally
         self._on_gpu = backend == "cuda"
         self._arithmetic = Arithmetic.of(backend)
         self._admitted = [admit(spec, case, keywords, self._on_gpu) for keywords in case.steps]
         self._params = [Placed(case.first_param(p), t.layout, self._on_gpu) for p, t in enumerate(case.tensors)]
         driver = ADAPTERS.get(backend) or functools.partial(CoreDriver, backend=backend)
-        self.driver: Driver = driver(spec, case, [param.array for param in self._params])
+        self.driver: InterfaceDriver = driver(spec, case, [param.array for param in self._params])
 
     def run(self, checked_steps: int) -> None:
         for index in range(self._case.length):
@@ -75,7 +73,7 @@ class _Trial:
             self.driver.step(arrays, self._case.keywords(index))
             return
         memory_before, before = self._memory(given), self.driver.variables()
-        subjects = {p: _subject(p, admitted[p], before[p], each) for p, each in enumerate(given) if each}
+        subjects = {p: _subject(admitted[p], before[p], each) for p, each in enumerate(given) if each}
         updated = bool(to_numpy(self.driver.step(arrays, self._case.keywords(index))))
 
         for what, memory in self._memory(given).items():
@@ -94,18 +92,20 @@ class _Trial:
                 _require_kept(key, before[position].keys(), before[position], after[position])
         written = {o.name for tensor in stepped.values() for o in tensor.program.stores if o.level == Level.MODEL}
         _require_kept("the model", before[-1].keys() - written, before[-1], after[-1])
-        if updated and self._case.is_ordinary and any(each.unlazy for each in admitted):
-            unlazy = [replace(each, binding=admitted[p].unlazy or each.binding) for p, each in subjects.items()]
-            for tensor in Oracle(unlazy, before[-1], self._arithmetic).tensors:
-                self._check_laziness(tensor, after[tensor.subject.index])
+        if updated and self._case.is_ordinary and any(each.program.access is Access.LAZY for each in admitted):
+            unlazy = admit(self._spec, self._case, self._case.keywords(index), self._on_gpu, may_turn_lazy=False)
+            if any(a.program.access is not b.program.access for a, b in zip(admitted, unlazy, strict=True)):
+                judged = [replace(subject, binding=unlazy[p]) for p, subject in subjects.items()]
+                for p, tensor in zip(subjects, Oracle(judged, before[-1], self._arithmetic).tensors, strict=True):
+                    _check_laziness(self._case.keys[p], tensor, after[p])
         self._tally.steps += 1
 
-    def _draw(self, position: int, index: int, admitted: Admitted) -> Given:
+    def _draw(self, position: int, index: int, binding: Binding) -> dict[str, Placed]:
         layout = self._case.tensors[position].grad_layout
-        arrays = self._case.draw(position, index, admitted.input_shapes)
+        arrays = self._case.draw(position, index, binding.inputs)
         return {name: Placed(values, layout, self._on_gpu) for name, values in arrays.items()}
 
-    def _memory(self, given: list[Given]) -> dict[str, Array]:
+    def _memory(self, given: list[dict[str, Placed]]) -> dict[str, Array]:
         """All that no step may write."""
         memory = {}
         for key, param, arrays in zip(self._case.keys, self._params, given, strict=True):
@@ -116,7 +116,7 @@ class _Trial:
     def _check_outcome(self, oracle: Oracle, updated: bool) -> None:
         if not (oracle.applied.holds(float(updated)) if oracle.tensors else not updated):
             raise Mismatch(f"step() returned {updated}, but should have returned {not updated}")
-        found, reports = self.driver.reports(), oracle.reports
+        found, reports = self.driver.reports, oracle.reports
         if missing := reports.keys() - found.keys():
             raise Mismatch(f"{', '.join(sorted(missing))} should have been reported")
         for name, value in reports.items():
@@ -142,7 +142,8 @@ class _Trial:
                     raise Mismatch(f"{owner} should have a {operand.dtype} array named {operand.name}")
             names = {operand.name for operand in codec.operands} if arrays is after else set()
             is_lazy = oracle.rows is not None and variable not in subject.binding.lowered.every_row
-            if is_lazy and variable.level & ROW_AXIS and _has_started(variable, before):
+            has_started = before.get(variable.name + FLAG_SUFFIX, True)
+            if is_lazy and variable.level & ROW_AXIS and has_started:
                 _require_kept(key, names & untouched, before, after, oracle.rows)
             untouched -= names
             self._compare(variable.name, value)
@@ -153,19 +154,19 @@ class _Trial:
                 require_unbiased(what, found, value, allowed)
         _require_kept(key, untouched, before, after)
 
-    def _check_laziness(self, oracle: TensorOracle, after: storage.Arrays) -> None:
-        """A step that is lazy without being asked must give what updating every row does, unless that is a NaN."""
-        key = self._case.keys[oracle.subject.index]
-        for variable, value in oracle.results().items():
-            if variable.level & ROW_AXIS:
-                codec = codec_of(oracle.subject.binding, variable)
-                allowed = storage.stored(codec, value)
-                allowed = where(allowed.nan, ANYTHING, allowed)
-                require_within(f"with lazy rows, {key}'s {variable.name}", storage.decode(codec, after), allowed)
-
     def _compare(self, name: str, value: Interval) -> None:
         if not name.startswith(WITNESS_PREFIX):
             self._tally.add(name, value, self._case.is_ordinary)
+
+
+def _check_laziness(key: str, oracle: TensorOracle, after: storage.Arrays) -> None:
+    """A step that is lazy without being asked must give what updating every row does, unless that is a NaN."""
+    for variable, value in oracle.results().items():
+        if variable.level & ROW_AXIS:
+            codec = codec_of(oracle.subject.binding, variable)
+            allowed = storage.stored(codec, value)
+            allowed = where(allowed.nan, ANYTHING, allowed)
+            require_within(f"with lazy rows, {key}'s {variable.name}", storage.decode(codec, after), allowed)
 
 
 def _require_kept(
@@ -184,11 +185,6 @@ def _require_kept(
         require_unchanged(f"{owner}'s {name}", before[name], after[name], kept)
 
 
-def _has_started(variable: Operand, arrays: storage.Arrays) -> bool:
-    return bool(arrays.get(variable.name + FLAG_SUFFIX, True))
-
-
-def _subject(position: int, admitted: Admitted, variables: storage.Arrays, given: Given) -> JudgedTensor:
+def _subject(binding: Binding, variables: storage.Arrays, given: dict[str, Placed]) -> JudgedTensor:
     arrays = {name: placed.view(placed.snapshot()) for name, placed in given.items()}
-    inputs = {name: arrays[name] for name in admitted.input_shapes}
-    return JudgedTensor(admitted.binding, position, admitted.numbers, variables, gradient(arrays), inputs)
+    return JudgedTensor(binding, variables, gradient(arrays), {name: arrays[name] for name in binding.inputs})

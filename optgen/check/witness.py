@@ -15,9 +15,8 @@ from typing import NamedTuple
 
 from optgen.check import residuals, storage
 from optgen.check.compare import Mismatch
-from optgen.check.intervals import Array, Interval, point
+from optgen.check.intervals import Array, Interval, grid_of, point
 from optgen.check.oracle import TensorOracle
-from optgen.check.rounding import grid_of
 from optgen.ir.branches import as_condition, needed_when
 from optgen.ir.node import ONE, Level, Node, Operand, apply, argument_levels, factors, load, make
 from optgen.ir.ops import DECOMPOSITIONS, WITNESSED_OPS

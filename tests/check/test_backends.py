@@ -10,7 +10,7 @@ import pytest
 import optgen
 from optgen.check import check_spec
 from optgen.check.admission import admit, kernels
-from optgen.check.case import Tensor
+from optgen.check.case import CaseTensor
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
 from optgen.check.harness import check_cases
 from optgen.check.strategies import Setup, sample
@@ -90,7 +90,7 @@ def varied_cases(name):
     )
     formats = {"state_dtype": ("int8",), "matmul_dtype": ("bfloat16",), "master_weights": (seed_of(name) % 2 == 1,)}
     half = "float16" if seed_of(name) % 3 == 0 else "bfloat16"
-    tensors = Tensor(id_dtype="int64"), Tensor(dtype=half, grad_dtype=half)
+    tensors = CaseTensor(id_dtype="int64"), CaseTensor(dtype=half, grad_dtype=half)
     inputs = frozenset(key for key, setting in spec.settings.items() if setting.kind == "input")
     setup = Setup(in_turn(name, STEP_OPTIONS) | options | formats | rows, {}, tensors, (inputs,))
     return draw_cases(spec, 2, seed_of(name), {}, setup)
@@ -142,7 +142,7 @@ def test_the_varied_cases_are_what_they_claim():
     accesses = set()
     for name in EVERY_SPEC:
         case = varied_cases(name)[0]
-        variants = [each.binding.specialized.program for each in admit(spec_named(name), case, case.steps[0])]
+        variants = [each.specialized.program for each in admit(spec_named(name), case, case.steps[0])]
         accesses |= {program.access for program in variants}
         assert case.is_ordinary and case.settings["state_dtype"] == "int8"
         assert any(tensor.id_dtype for tensor in case.tensors), name

@@ -9,7 +9,7 @@ import optgen
 from optgen.check import check_spec, replay
 from optgen.check.admission import admit, kernels
 from optgen.check.arrays import LAYOUTS, PARAM_LAYOUTS, VALUES, Placed
-from optgen.check.case import IDS, Case, Tensor, decode, encode
+from optgen.check.case import IDS, Case, CaseTensor, decode, encode
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
 from optgen.ir.cut import MAX_PASSES
 from optgen.ir.program import Access
@@ -107,9 +107,9 @@ def test_a_state_that_is_all_rounding_error_is_left_to_the_runs():
 
 
 def test_a_gpu_is_expected_to_multiply_in_bfloat16():
-    spec, case = load_spec("muon"), Case((Tensor((4, 8)),))
+    spec, case = load_spec("muon"), Case((CaseTensor((4, 8)),))
     for on_gpu, dtype in {False: "float32", True: "bfloat16"}.items():
-        assert admit(spec, case, {}, on_gpu)[0].binding.specialized.program.matmul_dtype == dtype
+        assert admit(spec, case, {}, on_gpu)[0].specialized.program.matmul_dtype == dtype
 
 
 def test_bfloat16_products_and_stacks_of_matrices_are_drawn():
@@ -120,14 +120,14 @@ def test_bfloat16_products_and_stacks_of_matrices_are_drawn():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_xla_may_avoid_an_overflow_by_fusing_a_product(dtype):
-    case = Case((Tensor((2000,), dtype=dtype, grad_dtype=dtype, values="extremes", grads=("extremes",)),))
+    case = Case((CaseTensor((2000,), dtype=dtype, grad_dtype=dtype, values="extremes", grads=("extremes",)),))
     report = replay(rule("param = (param - 1.5 * grad) - grad / 0.5"), encode("xla", case))
     assert report.passed, str(report)
 
 
 def test_xla_may_flush_row_state_as_it_narrows_it():
     spec = rule("state squares = 0 per row", "squares += mean(grad * grad, per=row)", "param -= squares")
-    case = Case((Tensor((2, 3), grads=("tiny",) * 30),), steps=({},) * 30)
+    case = Case((CaseTensor((2, 3), grads=("tiny",) * 30),), steps=({},) * 30)
     assert replay(spec, encode("xla", case)).passed
 
 

@@ -7,8 +7,7 @@ import pytest
 
 from optgen.check import intervals, storage
 from optgen.check.arithmetic import Arithmetic
-from optgen.check.intervals import OPERATIONS, Interval, point
-from optgen.check.rounding import grid_of
+from optgen.check.intervals import OPERATIONS, Interval, grid_of, point
 from optgen.ir.codecs import Blocks
 from optgen.ir.node import Level, Operand
 from optgen.ir.ops import OPS, Type
@@ -108,7 +107,7 @@ def test_a_sum_holds_in_any_order():
 def test_a_product_holds_the_exact_and_the_rounded_result():
     a, b = np.random.default_rng(0).normal(size=(2, 9, 9)).astype(np.float32)
     exact = np.vectorize(lambda x: Fraction(float(x)))
-    result = intervals.product(point(a), point(b), *grid_of("float32"))
+    result = intervals.product(point(a), point(b), grid_of("float32"))
     assert result.holds(a @ b).all() and result.holds((exact(a) @ exact(b)).astype(float)).all()
     assert (result.high - result.low).max() < 2e-5
 

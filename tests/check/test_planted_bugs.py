@@ -8,7 +8,7 @@ import pytest
 
 from optgen.check import check_spec, replay
 from optgen.check.arrays import draw_values
-from optgen.check.case import Case, Tensor, decode, encode
+from optgen.check.case import Case, CaseTensor, decode, encode
 from optgen.check.harness import check_cases
 from optgen.emit import python_module
 from optgen.emit.bundle import bundle
@@ -91,7 +91,7 @@ def test_a_wrong_operator_is_shrunk_and_reported_with_the_right_numbers(plant, m
     plant(backend, r"(total\w*) \+ (grad\w* \*)", r"\1 - \2")
     result, case = failure(backend)
     (tensor,) = case.tensors
-    assert case == Case((Tensor(seed=tensor.seed),))
+    assert case == Case((CaseTensor(seed=tensor.seed),))
 
     pattern = r"in step 1, layer0.weight's total is (\S+), but should be in \[(\S+), (\S+)\]\n.*grad was (\S+)"
     found, low, high, grad = map(float, re.match(pattern, result.text, re.DOTALL).groups())
@@ -139,44 +139,46 @@ def test_a_second_chunk_that_never_runs_is_shrunk_to_its_first_element(plant):
 def test_a_write_past_the_end(plant):
     overrun = "np.lib.stride_tricks.as_strided(tensors[0].param, (4,))[3] = 1"
     plant("numpy", r"    if applied:", f"    {overrun}\n        if applied:")
-    text = replayed(Case((Tensor((3,)),)))
+    text = replayed(Case((CaseTensor((3,)),)))
     assert re.search(r"the memory around layer0.weight\[\d+\] must not change, but went from 7.0 to 1.0", text)
 
 
 def test_a_gradient_used_as_scratch(plant):
     plant("numpy", r"    return bool\(applied\)", "    tensors[0].grad[...] *= -1\n        return bool(applied)")
-    assert "the buffer of layer0.weight's grad" in replayed(Case((Tensor((3,)),)))
+    assert "the buffer of layer0.weight's grad" in replayed(Case((CaseTensor((3,)),)))
 
 
 def test_a_skipped_step_that_writes(plant):
     plant("numpy", r"    if applied:", "    if True:")
-    assert "layer0.weight's param[0] must not change" in replayed(Case((Tensor((3,)),), steps=({"update_signal": 0},)))
+    assert "layer0.weight's param[0] must not change" in replayed(
+        Case((CaseTensor((3,)),), steps=({"update_signal": 0},))
+    )
 
 
 def test_a_wrong_flag(plant):
     plant("numpy", r"return bool\(applied\)", "return True")
-    case = Case((Tensor((9,), grads=("nonfinite",)),), {"skip_nonfinite": True})
+    case = Case((CaseTensor((9,), grads=("nonfinite",)),), {"skip_nonfinite": True})
     assert "step() returned True, but should have returned False" in replayed(case)
 
 
 def test_a_wrong_report(plant):
     plant("numpy", r"bool\(applied\), reports", "bool(applied), {name: x * 1.000001 for name, x in reports.items()}")
-    assert "the report grad_norm is" in replayed(Case((Tensor((3,)),), {"max_grad_norm": 1.0}))
+    assert "the report grad_norm is" in replayed(Case((CaseTensor((3,)),), {"max_grad_norm": 1.0}))
 
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_repeated_ids_that_are_not_summed(plant, lazy):
     plant("numpy", r"np\.add\.at\(summed, slots, np\.float64\(values\)\)", "summed[slots] = values")
-    assert "'s total[" in replayed(Case((Tensor((3, 2), id_dtype="int64"),), {"lazy": lazy}))
+    assert "'s total[" in replayed(Case((CaseTensor((3, 2), id_dtype="int64"),), {"lazy": lazy}))
 
 
 def test_narrow_state_that_is_a_code_or_two_off(plant):
     plant("numpy", r"(total\w*) \+ (grad\w* \*)", r"1.25 * \1 + \2")
-    assert "'s total[" in replayed(Case((Tensor((1, 32)),), {"state_dtype": "int8"}))
+    assert "'s total[" in replayed(Case((CaseTensor((1, 32)),), {"state_dtype": "int8"}))
 
 
 def test_a_slightly_wrong_coefficient_inside_newton_schulz(plant):
-    muon, case = load_spec("muon").source.text, Case((Tensor((8, 17)),), {"lr": 1.0, "matmul_dtype": "float32"})
+    muon, case = load_spec("muon").source.text, Case((CaseTensor((8, 17)),), {"lr": 1.0, "matmul_dtype": "float32"})
     assert replay(fresh(muon), encode("numpy", case)).passed
     plant("numpy", r"(tensor\.hypers\[.ns_coefficients.\]\[2\])", r"(\1 * 1.003)")
     assert "'s param[" in replayed(case, muon)
@@ -188,7 +190,7 @@ def test_a_crash_is_a_failure_with_its_traceback(plant):
     assert result.status == "failed" and "IndexError" in result.text
 
 
-MUON_IN_BFLOAT16 = Case((Tensor((16, 48)),), {"lr": 0.1, "matmul_dtype": "bfloat16"}, later_steps=9)
+MUON_IN_BFLOAT16 = Case((CaseTensor((16, 48)),), {"lr": 0.1, "matmul_dtype": "bfloat16"}, later_steps=9)
 
 
 @pytest.mark.parametrize(("backend", "whose"), [("xla", ""), ("numpy", "the reference's ")])
@@ -203,7 +205,7 @@ def test_the_run_decides_where_bfloat16_products_leave_the_intervals_too_wide(pl
 def test_a_fault_after_the_checked_steps_is_shrunk_and_reported_with_the_right_numbers(plant):
     plant("xla", r"0\.5 \* grad", "0.5 * grad * f32(jnp.where(step == 6, 1.01, 1))")
     spec = fresh(rule("param -= 0.5 * grad * (step > 0)"))
-    result = check_cases(spec, "xla", [Case((Tensor((3,)),), later_steps=9)], print)
+    result = check_cases(spec, "xla", [Case((CaseTensor((3,)),), later_steps=9)], print)
     text, (_, case) = result.text, decode(result.case)
     assert case.length == 6 and case.tensors[0].shape == ()
 
@@ -234,20 +236,20 @@ def test_a_maximum_that_drops_a_nan(plant):
 
 def test_repeats_of_an_id_that_share_their_noise(plant):
     plant("numpy", r"part\.repeats\.astype", "(0 * part.repeats).astype")
-    case = Case((Tensor((2, 8), id_dtype="int32"),), {"lazy": True, "use_gradient_accumulation": False})
+    case = Case((CaseTensor((2, 8), id_dtype="int32"),), {"lazy": True, "use_gradient_accumulation": False})
     assert "'s param[" in replayed(case, rule("param -= grad + uniform()"))
 
 
 @pytest.mark.parametrize(("noise", "way"), [("0x8000", "to the nearer"), ("0", "outwards")])
 def test_stochastic_rounding_that_is_biased(plant, noise, way):
     plant("numpy", r"(np\.where\(param == param, param, np\.nan\)\)\.view\(u32\)) \+ .*", rf"\1 + u32({noise})")
-    text = replayed(Case((Tensor((1000,), dtype="bfloat16"),)), rule("param -= grad"))
+    text = replayed(Case((CaseTensor((1000,), dtype="bfloat16"),)), rule("param -= grad"))
     assert "'s param is rounded with a bias" in text and way in text
 
 
 def test_a_rule_that_turns_lazy_where_that_changes_the_result(monkeypatch):
     monkeypatch.setattr(laziness, "_ignores_untouched_rows", lambda *_: True)
-    case = Case((Tensor((30, 2), id_dtype="int64"),), {"weight_decay_factor": 0.01})
+    case = Case((CaseTensor((30, 2), id_dtype="int64"),), {"weight_decay_factor": 0.01})
     assert "with lazy rows, layer0.weight's param[" in replayed(case)
 
 
@@ -255,7 +257,7 @@ def test_an_adapter_that_folds_a_product_with_zero(plant):
     text = rule("hyper k = 0 in [0, 0]", "state v = 0", "param -= grad + k * (1 / v)")
     assert check_spec(fresh(text), ["optax"], 1).passed
     plant("optax", r" \+ f32\(k\) \* \(1\.0 / v\)", "")
-    assert "but the float64 reference gives nan" in replayed(Case((Tensor((2,)),)), text, "optax")
+    assert "but the float64 reference gives nan" in replayed(Case((CaseTensor((2,)),)), text, "optax")
 
 
 def test_an_adapter_that_wipes_the_state(monkeypatch):
@@ -269,7 +271,7 @@ def test_an_adapter_that_wipes_the_state(monkeypatch):
     assert "after 2 steps, layer0.weight's step is 1.0, but the float64 reference gives 2.0" in found(RULE, "torch", 1)
 
 
-OBLONG = Case((Tensor((2, 24, 5), seed=3),), later_steps=5)  # whose Gram matrices have 19 eigenvalues of zero
+OBLONG = Case((CaseTensor((2, 24, 5), seed=3),), later_steps=5)  # whose Gram matrices have 19 eigenvalues of zero
 MATRIX_BUGS = {
     "smallest first": (ROTATED, r"xp\.flip\(part, axis=-1\)", "part", "`eigh` is wrong: the eigenvalues do not"),
     "no sign convention": (

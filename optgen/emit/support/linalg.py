@@ -74,6 +74,13 @@ def solved(xp: Any, solve: Function, u: Array, b: Array) -> Array:
     return xp.where(is_regular, solve(xp.where(is_regular, u, xp.triu(xp.ones_like(u))), b), math.nan)
 
 
+def eliminated(xp: Any, u: Array, b: Array, transposed: bool) -> Array:
+    """Solves for an upper triangle, or its transpose, with a library that has only a general solver."""
+    if transposed:  # Elimination has nothing to do in an upper triangle, which this is once it is turned around.
+        return xp.linalg.solve(u.mT[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
+    return xp.linalg.solve(u, b)
+
+
 def diagonal(xp: Any, a: Array) -> Array:
     return xp.linalg.diagonal(a)[..., None, :]
 

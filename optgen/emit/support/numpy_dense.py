@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .core import Array, Arrays, Model, Rule, Tensor, Variant, stored
-from .linalg import solved
+from .linalg import eliminated, solved
 
 f32, f64, u32 = np.float32, np.float64, np.uint32
 
@@ -36,12 +36,7 @@ def product(a: Array, b: Array, dtype: str) -> Array:
 
 
 def solve_triangular(u: Array, b: Array, transposed: bool = False) -> Array:
-    def solve(u: Array, b: Array) -> Array:
-        if transposed:  # Elimination has nothing to do in an upper triangle, which this is once it is turned around.
-            return np.linalg.solve(u.mT[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
-        return np.linalg.solve(u, b)
-
-    return solved(np, solve, u, b)
+    return solved(np, lambda u, b: eliminated(np, u, b, transposed), u, b)
 
 
 def commit(arrays: Arrays, values: Arrays) -> None:

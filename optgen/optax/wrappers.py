@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optgen.optax.rearranged import Arrangement, rearranged
 from optgen.optax.shards import refuse_moved_shards
 from optgen.optax.transformation import Transformation, bundle
 
@@ -18,39 +19,14 @@ from optgen.optax.transformation import Transformation, bundle
 def with_longest_axes_last(inner: Transformation, shortest: int) -> Transformation:
     """Shows `inner` each tensor with its two longest axes last, if both have at least this length."""
 
-    def order(shape: tuple[int, ...]) -> list[int]:
+    def arrange(_: int, shape: tuple[int, ...]) -> Arrangement | None:
         longest = sorted(np.argsort(shape)[-2:].tolist())
-        is_moved = len(shape) > 2 and min(shape[axis] for axis in longest) >= shortest
-        return [axis for axis in range(len(shape)) if not is_moved or axis not in longest] + longest * is_moved
+        order = [axis for axis in range(len(shape)) if axis not in longest] + longest
+        if order == sorted(order) or min(shape[axis] for axis in longest) < shortest:
+            return None
+        return Arrangement(shape, order, tuple(shape[axis] for axis in order))
 
-    def moved(tree: Any, like: Any, back: bool = False) -> Any:
-        def move(reference: Any, x: Any) -> Any:
-            axes = order(np.shape(reference))
-            if axes == sorted(axes) or getattr(x, "ndim", None) != len(axes):  # `inner` names a bad gradient's fault
-                return x
-            if isinstance(x, jax.ShapeDtypeStruct):
-                return jax.eval_shape(functools.partial(jnp.transpose, axes=axes), x)
-            return jnp.transpose(x, np.argsort(axes).tolist() if back else axes)
-
-        refuse_moved_shards(inner.partition_specs, like, lambda _, shape: order(shape) != sorted(order(shape)))
-        return None if tree is None else jax.tree.map(move, like, tree)
-
-    def around(method: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
-        def call(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-            like = grads if params is None else params
-            result, state = method(moved(grads, like), state, moved(params, like), **extra)
-            return moved(result, like, back=True), state
-
-        return call
-
-    return bundle(
-        lambda params: inner.init(moved(params, params)),
-        around(inner.update),
-        around(inner.step),
-        lambda state, params: moved(inner.eval_params(state, moved(params, params)), params, back=True),
-        lambda state, params: inner.convert_state(state, moved(params, params)),
-        laid_out=moved,
-    )
+    return rearranged(lambda _: (inner, arrange))
 
 
 def with_loss_as_value(inner: Transformation) -> Transformation:

@@ -51,7 +51,7 @@ class BenchCase:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """For each step."""
+        """The rule's inputs, which every step is given."""
         return loss_input(load_spec(self.source), 1.0)
 
     @property
@@ -60,7 +60,7 @@ class BenchCase:
 
     @property
     def array_bytes(self) -> int:
-        """Of the params and every set of gradients."""
+        """The size of the params and every set of gradients."""
         workload = self.workload
         if workload.ids:
             widths = sum(width for _, width in workload.shapes)

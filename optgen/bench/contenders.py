@@ -59,7 +59,7 @@ def optimizer_step(case: BenchCase, shared: ParamsAndGrads, backend: str) -> Ste
 
 
 def contenders_of(case: BenchCase, device: Device, lineup: Lineup, shared: ParamsAndGrads) -> Iterator[Contender]:
-    """Those on the shared arrays come first."""
+    """Everything to time for a case. Those that step the `shared` arrays come before those with their own."""
     interfaces = lineup.interfaces or tuple(_NEEDS)
     is_steady = case.workload.gradients == "steady"
     replay = lineup.replay and is_steady

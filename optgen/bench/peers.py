@@ -62,7 +62,7 @@ _OPTAX_NAMES = {"lookahead": "", "sophia": "", "muon_adamw": "muon", "optimistic
 
 
 def torch_peers(case: BenchCase) -> Iterator[tuple[str, Callable[..., Any], Mapping[str, Any]]]:
-    """The package, class and fixed arguments of each one that is installed."""
+    """The package, class and fixed arguments of each torch peer that is installed."""
     rule = _ALIKE.get(case.rule, case.rule)
     if case.workload.ids:
         peers = [_SPARSE.get(rule)] if case.settings["lazy"] else []
@@ -109,7 +109,7 @@ def optax_peer(case: BenchCase) -> Callable[..., Any] | None:
 
 
 def rule_settings(case: BenchCase) -> dict[str, Any]:
-    """Those that a peer has to honour, apart from clipping, which goes in front of it."""
+    """The settings that a peer has to honour, apart from clipping, which goes in front of it."""
     return {name: value for name, value in case.settings.items() if name not in (*RUNTIME_SETTINGS, "max_grad_norm")}
 
 

@@ -21,5 +21,9 @@ class CheckpointError(Error, ValueError):
     """A checkpoint is unreadable, or belongs to another optimizer or model."""
 
 
+class ExportError(Error, ValueError):
+    """A target cannot do what the rule needs."""
+
+
 class BackendError(Error, RuntimeError):
     """A compiler, driver or optional package is missing or has failed."""

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import keyword
 import math
-import os
 import re
-from collections.abc import Collection, Mapping
-from pathlib import Path, PurePath
+import textwrap
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from optgen.emit.native.module import emit_cpp, emit_cuda
-from optgen.emit.python import export_module
-from optgen.emit.render import ascii_identifier, render
-from optgen.errors import BackendError, Error, SettingError
-from optgen.files import write_atomically
+from optgen.emit.native.module import Export, emit_cpp, emit_cuda
+from optgen.emit.python import export_module, support_of
+from optgen.emit.python_module import Flavor, docstring_text
+from optgen.emit.render import ascii_identifier, comment_text, render
+from optgen.emit.support_folder import folder_name, shared_files
+from optgen.errors import BackendError, ExportError, SettingError, UsageError
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.plan.driver import plan_every_shape
@@ -25,16 +24,36 @@ FILES = {"numpy": "reference.py", "xla": "xla.py", "cuda": "kernel.cu", "cpu": "
 DEFAULT_BACKENDS = ("numpy", "xla", "cuda", "cpu")
 
 
-class OutputError(Error, FileExistsError):
-    """A file that optgen did not write is in the way."""
+class Request(NamedTuple):
+    """What `optgen compile` is asked for."""
+
+    spec: Spec
+    settings: Mapping[str, Any] = {}  # These become the class's defaults, and pick the variant of the other files.
+    dtype: str = "float32"
+    backends: Collection[str] = ()  # None, or "stablehlo" alone, also asks for those of the usual four that can do it.
+    name: str | None = None  # of the package; by default the optimizer's
+    grad_dtype: str | None = None  # by default the parameters'
+    is_sparse: bool = False  # whether gradients may be sparse rows, which a setting for such gradients also says
+    shapes: Sequence[str] = ()  # of the model that the StableHLO module steps
 
 
 class Package(NamedTuple):
+    name: str
+    files: dict[str, str]
+    shared: dict[str, str]  # the support code that it needs beside it
+    omissions: list[str]  # a sentence for each export that was left out
+
+
+class _Files(NamedTuple):
+    own: dict[str, str]
+    shared: Sequence[str] = ()
+
+
+class _Class(NamedTuple):
     """The context of `package.py.j2`. From `path` on, each string is a Python literal."""
 
     name: str
-    exports: list[str]
-    dtype: str
+    omissions: list[str]
     path: str
     source: str
     libraries: dict[str, str]
@@ -42,9 +61,13 @@ class Package(NamedTuple):
     presets: dict[str, str]
 
 
-def package_name(spec: Spec) -> str:
-    name = ascii_identifier(spec.name)
-    return f"{name}_" if keyword.iskeyword(name) else name
+def package_name(request: Request) -> str:
+    if request.name is None:
+        name = ascii_identifier(request.spec.name)
+        return f"{name}_" if keyword.iskeyword(name) else name
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", request.name) or keyword.iskeyword(request.name):
+        raise UsageError(f"a package's name must be one for Python and C, such as my_adamw, not `{request.name}`")
+    return request.name
 
 
 def open_settings(spec: Spec, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,88 +76,93 @@ def open_settings(spec: Spec, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict.fromkeys(required, float), **settings}
 
 
-def package_files(
-    spec: Spec, settings: Mapping[str, Any] = {}, dtype: str = "float32", backends: Collection[str] = DEFAULT_BACKENDS
-) -> dict[str, str]:
-    """Each file's text by its name. `settings` become the class's defaults, and with `dtype` pick the variant."""
-    given = open_settings(spec, settings)
-    values = resolve_settings(spec, given)
+def compile_package(request: Request) -> Package:
+    """Raises if an export that was asked for by name cannot do what the rule needs."""
+    spec, settings, name = request.spec, request.settings, package_name(request)
+    values = resolve_settings(spec, open_settings(spec, settings))
     if "backend" in settings:
         raise SettingError("a package serves every backend: give `backend` to the optimizer itself")
-    presets = {name: _literal(name, settings[name]) for name in sorted(settings)}
-    options = [f"{name}={values[name]!a}" for name, setting in spec.settings.items() if setting.kind == "option"]
-    stated = dict.fromkeys([*options, *(f"{name}={values[name]!a}" for name in presets)])
-    note = f"This variant: {', '.join([f'{dtype} parameters', *stated])}."
-    every_shape = plan_every_shape(spec, values, dtype, "cpu")
-    texts = {}
-    if "numpy" in backends:
-        texts["numpy"] = export_module(spec, "numpy", given, dtype)
-    if "xla" in backends:
-        texts["xla"] = export_module(spec, "jax", given, dtype)
-    if "cuda" in backends or "cpu" in backends:
-        emitters = {"cuda": emit_cuda, "cpu": emit_cpp}
-        texts |= {
-            backend: emit(every_shape.schedule, note) for backend, emit in emitters.items() if backend in backends
-        }
-    if "stablehlo" in backends:
-        texts["stablehlo"] = _stablehlo(spec, given, dtype)
-    files = {FILES[backend]: text for backend, text in texts.items()}
-    package = Package(
-        name=package_name(spec),
-        exports=list(files),
-        dtype=dtype,
+    if request.shapes and "stablehlo" not in request.backends:
+        raise UsageError("only the StableHLO export takes shapes: add --backend stablehlo")
+    presets = {key: _literal(key, settings[key]) for key in sorted(settings)}
+    plan_every_shape(spec, values, request.dtype, "numpy")  # Raises if the rule refuses the settings.
+    is_sparse = request.is_sparse or bool(settings.get("lazy")) or "use_gradient_accumulation" in settings
+    request = request._replace(name=name, grad_dtype=request.grad_dtype or request.dtype, is_sparse=is_sparse)
+
+    usual = DEFAULT_BACKENDS if set(request.backends) <= {"stablehlo"} else ()
+    files, shared, reasons = dict[str, str](), list[str](), dict[str, list[str]]()
+    for backend in (each for each in FILES if each in (*usual, *request.backends)):
+        try:
+            export = _EXPORTS[backend](request, values, backend)
+        except ExportError as error:
+            if backend in request.backends:
+                raise ExportError(f"{name} cannot have a {FILES[backend]}: {error}") from None
+            reasons.setdefault(str(error), []).append(FILES[backend])
+        else:
+            files |= export.own
+            shared += export.shared
+    omissions = [f"There is no {' or '.join(names)}: {reason}." for reason, names in reasons.items()]
+    context = _Class(
+        name,
+        list(map(docstring_text, omissions)),
         path=ascii(PurePath(spec.source.path).name),
         source=_long_string(spec.source.text),
         libraries={ascii(key): _long_string(source.text) for key, source in sorted(spec.libraries.items())},
         language=spec.language,
-        presets={ascii(name): literal for name, literal in presets.items()},
+        presets={ascii(key): literal for key, literal in presets.items()},
     )
-    files["__init__.py"] = render("package.py.j2", **package._asdict())
-    return {name: text + _seal(name, text) for name, text in files.items()}
+    files["__init__.py"] = render("package.py.j2", **context._asdict())
+    return Package(name, files, shared_files(shared), omissions)
 
 
-def refuse_foreign_files(folder: Path, names: Collection[str]) -> None:
-    for name in names:
-        if os.path.lexists(folder / name) and _own_text(folder / name) is None:
-            raise OutputError(
-                f"{folder / name} was not written by optgen, or has been edited: move it, or choose another folder"
-            )
+def _python(request: Request, values: Mapping[str, Any], backend: str) -> _Files:
+    flavor: Flavor = "jax" if backend == "xla" else "numpy"
+    settings = open_settings(request.spec, request.settings)
+    text = export_module(request.spec, flavor, settings, request.dtype, request.is_sparse, folder_name())
+    return _Files({FILES[backend]: text}, support_of(flavor, request.is_sparse))
 
 
-def write_package(folder: Path, files: Mapping[str, str]) -> None:
-    """Each file is replaced whole or not at all. optgen's other exports go, since they may be of an older rule."""
-    refuse_foreign_files(folder, files)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in FILES.values():
-        if name not in files and _own_text(folder / name) is not None:
-            (folder / name).unlink(missing_ok=True)
-    for name, text in files.items():
-        if _own_text(folder / name) != text:
-            write_atomically(folder / name, functools.partial(Path.write_bytes, data=text.encode()))
+def _native(request: Request, values: Mapping[str, Any], backend: str) -> _Files:
+    step = plan_every_shape(request.spec, values, request.dtype, "cpu")
+    if any(member.program.has_products for member in step.members):
+        raise ExportError("the rule takes matrix products or decompositions, which need an array library")
+    if request.is_sparse or request.grad_dtype != request.dtype or values.get("state_dtype") == "int8":
+        raise ExportError("it takes neither sparse rows, 8-bit state nor gradients of another dtype")
+    export = Export(package_name(request), f"../{folder_name()}", _heading(request, values, backend))
+    text = (emit_cuda if backend == "cuda" else emit_cpp)(step.schedule, export)
+    return _Files({FILES[backend]: text}, [f"{backend}_support.h"])
 
 
-def _stablehlo(spec: Spec, settings: Mapping[str, Any], dtype: str) -> str:
+def _heading(request: Request, values: Mapping[str, Any], backend: str) -> list[str]:
+    """The comment that a native file opens with."""
+    spec, device = request.spec, "CUDA" if backend == "cuda" else "the CPU"
+    options = [name for name, setting in spec.settings.items() if setting.kind == "option"]
+    arrays = [f"{request.dtype} parameters", f"{'dense or sparse ' * request.is_sparse}{request.grad_dtype} gradients"]
+    stated = [f"{name}={values[name]!a}" for name in dict.fromkeys([*options, *sorted(request.settings)])]
+    paragraphs = [
+        f"{spec.name} for {device}. {spec.docstring}".partition("\n")[0],
+        f"This variant: {', '.join([*arrays, *stated])}.",
+        "Generated by optgen from templates/native/module.cpp.j2. Do not edit.",
+    ]
+    return [comment_text(line) for paragraph in paragraphs for line in textwrap.wrap(paragraph, 116)]
+
+
+def _stablehlo(request: Request, values: Mapping[str, Any], backend: str) -> _Files:
     try:
         from optgen.emit.stablehlo import emit_stablehlo
     except ModuleNotFoundError as error:
         raise BackendError(f"a StableHLO export needs {error.name}: install optgen's `jax` extra") from error
-    return emit_stablehlo(spec, settings, dtype=dtype)
+    if request.is_sparse:
+        raise ExportError("it takes dense gradients only")
+    settings = open_settings(request.spec, request.settings)
+    return _Files({FILES[backend]: emit_stablehlo(request.spec, settings, dtype=request.dtype)})
 
 
-def _seal(name: str, text: str) -> str:
-    """A last line that tells optgen's own files from any other, and from those that were edited."""
-    assert text.endswith("\n")
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-    return f"\n{'#' if name.endswith('.py') else '//'} optgen replaces this file only while it is unedited: {digest}\n"
-
-
-def _own_text(path: Path) -> str | None:
-    """The file's text, if optgen wrote it. Line endings may have been converted, as git does."""
-    if path.is_symlink() or not path.is_file():
-        return None
-    text = path.read_text(encoding="utf-8", errors="replace")
-    body = text[: -len(_seal(path.name, "\n"))]
-    return text if body.endswith("\n") and text == body + _seal(path.name, body) else None
+_EXPORTS: dict[str, Callable[[Request, Mapping[str, Any], str], _Files]] = {
+    **dict.fromkeys(("numpy", "xla"), _python),
+    **dict.fromkeys(("cuda", "cpu"), _native),
+    "stablehlo": _stablehlo,
+}
 
 
 def _literal(name: str, value: object) -> str:

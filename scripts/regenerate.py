@@ -1,13 +1,15 @@
 """Refreshes what the repository derives from the catalogue: generated/, tests/pinned/, the stubs and its table."""
 
 from pathlib import Path
+from typing import Any
 
 from optgen.cli.listing import families, summary_of
 from optgen.explain import explain
-from optgen.export import package_files, write_package
+from optgen.export import Request, compile_package
 from optgen.language.resolve import load_spec
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
+from optgen.output import write_packages
 from scripts.pinned import CASES, pinned_files
 from scripts.stubs import STUBS
 
@@ -15,23 +17,21 @@ ROOT = Path(__file__).parent.parent
 CATALOGUE_PAGE = ROOT / "docs" / "catalogue.md"
 PINNED = ROOT / "tests" / "pinned"
 TABLE_MARK = "<!-- `make generated` writes the rest of this page. -->\n"
-GENERATED = (
-    "adamw",
-    "classical_momentum",
-    "declearn_momentum",
-    "hf_adam_weight_decay",
-    "ort_adamw",
-    "sgd",
-    "tpu_adadelta",
-    "tpu_adagrad",
-    "tpu_adam",
-    "tpu_centered_rmsprop",
-    "tpu_ftrl",
-    "tpu_momentum",
-    "tpu_proximal_adagrad",
-    "tpu_rmsprop",
-    "tpu_sgd",
-)
+# Between them these show every path. Each has the exports that show its own path best.
+GENERATED: dict[str, dict[str, Any]] = {
+    "adamw": {},
+    "ort_adamw": {"backends": ["numpy", "cuda"]},
+    "hf_adam_weight_decay": {"settings": {"max_grad_norm": 1.0}, "backends": ["numpy", "cuda"]},
+    "declearn_momentum": {"backends": ["numpy", "cpu"]},
+    "tpu_ftrl": {"settings": {"lazy": True}, "backends": ["numpy", "cuda"]},
+    "adafactor": {"backends": ["xla"]},
+    "lion": {"settings": {"state_dtype": "int8"}, "backends": ["cuda"]},
+    "muon": {"backends": ["numpy"]},
+}
+
+
+def write_generated(output: Path) -> None:
+    write_packages(output, [compile_package(Request(load_spec(name), **rest)) for name, rest in GENERATED.items()])
 
 
 def table_row(spec: Spec) -> str:
@@ -54,8 +54,7 @@ def catalogue_page() -> str:
 
 
 def main() -> None:
-    for name in GENERATED:
-        write_package(ROOT / "generated" / name, package_files(load_spec(name)))
+    write_generated(ROOT / "generated")
     for name in CASES:
         for file, text in pinned_files(name).items():
             (PINNED / file).write_text(text, encoding="utf-8")

@@ -2,19 +2,27 @@
 
 import pytest
 
-from optgen.export import package_files
-from optgen.language.resolve import load_spec
 from scripts.pinned import CASES, pinned_files
-from scripts.regenerate import CATALOGUE_PAGE, GENERATED, PINNED, ROOT, catalogue_page
+from scripts.regenerate import CATALOGUE_PAGE, PINNED, ROOT, catalogue_page, write_generated
 from scripts.stubs import STUBS
 
 
-@pytest.mark.parametrize("name", GENERATED)
-def test_generated_package_is_fresh(name):
-    found = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "generated" / name).glob("[!.]*.*")}
-    fresh = package_files(load_spec(name))
-    stale = sorted(file for file in {*found, *fresh} if found.get(file) != fresh.get(file))
-    assert not stale, "run `make generated`"
+def texts_under(folder):
+    paths = (path for path in folder.glob("*/[!.]*.*") if path.parent.name != "__pycache__")
+    return {str(path.relative_to(folder)): path.read_text(encoding="utf-8") for path in paths}
+
+
+def test_generated_packages_are_fresh(tmp_path):
+    write_generated(tmp_path)
+    found, fresh = texts_under(ROOT / "generated"), texts_under(tmp_path)
+    assert not sorted(file for file in {*found, *fresh} if found.get(file) != fresh.get(file)), "run `make generated`"
+
+
+def test_generated_packages_are_short():
+    lines = {file: text.count("\n") for file, text in texts_under(ROOT / "generated").items()}
+    assert lines["adamw/kernel.cu"] < 200
+    assert lines["adamw/reference.py"] < 100
+    assert sum(lines.values()) < 6000
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.export import package_files, write_package
+from optgen.emit.python_module import execute
+from optgen.export import Request, compile_package
 from optgen.language.resolve import spec_from_text
 from optgen.language.spec import LANGUAGE
 
@@ -35,10 +36,10 @@ def test_a_package_of_the_catalogue_steps_as_it_did():
     assert stepped(Optimizer, np.arange(4.0).reshape(2, 1, 2)) == pytest.approx(expected, rel=1e-12)
 
 
-def test_a_new_package_of_the_same_text_has_todays_meaning(tmp_path):
+def test_a_new_package_of_the_same_text_has_todays_meaning():
     spec = spec_from_text(runpy.run_path(RELEASED / "broadcasting-0.1.0.txt")["SOURCE"])
-    write_package(tmp_path, package_files(spec, backends=[]))
-    assert stepped(runpy.run_path(tmp_path / "__init__.py")["Optimizer"], np.ones((2, 3))) == [OWN_SHAPES] * 6
+    package = execute(compile_package(Request(spec, backends=["numpy"])).files["__init__.py"])
+    assert stepped(package.Optimizer, np.ones((2, 3))) == [OWN_SHAPES] * 6
 
 
 def test_a_pickled_class_keeps_its_meaning_through_another_pickle(tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from optgen.cli.options import dtype_option, settings_option
+from optgen.cli.options import DTYPES, dtype_option, settings_option
 from optgen.errors import UsageError
 
 
@@ -33,7 +33,10 @@ from optgen.errors import UsageError
 )
 @settings_option
 @dtype_option
-def command(specs: Sequence[str], output: Path, backends: Sequence[str], settings: dict[str, Any], dtype: str) -> None:
+@click.option("--grad-dtype", type=DTYPES, help="Of the gradients, if it is not --dtype.")
+@click.option("--sparse", is_flag=True, help="Also take gradients as rows of a table. --set lazy=true implies it.")
+@click.option("--name", help="Of the package and of its C functions, in place of the optimizer's.")
+def command(specs: Sequence[str], output: Path, sparse: bool, **options: Any) -> None:
     """Write a package to import, with standalone kernels.
 
     Nothing is written if a spec has a fault, or if a file that optgen did not write is in the way.
@@ -43,19 +46,17 @@ def command(specs: Sequence[str], output: Path, backends: Sequence[str], setting
     click.get_current_context().call_on_close(gc.enable)
     atexit.register(gc.freeze)
 
-    from optgen.export import DEFAULT_BACKENDS, package_files, package_name, refuse_foreign_files, write_package
+    from optgen.export import Package, Request, compile_package
     from optgen.language.resolve import load_spec
+    from optgen.output import write_packages
 
-    if set(backends) <= {"stablehlo"}:
-        backends = [*DEFAULT_BACKENDS, *backends]
-    packages: dict[Path, dict[str, str]] = {}
+    packages: dict[str, Package] = {}
     for source in dict.fromkeys(specs):
-        spec = load_spec(source)
-        folder = output / package_name(spec)
-        if folder in packages:
-            raise UsageError(f"two of these specs would both be written to {folder}: rename one optimizer")
-        packages[folder] = package_files(spec, settings, dtype, backends)
-        refuse_foreign_files(folder, packages[folder])
-    for folder, files in packages.items():
-        write_package(folder, files)
-        click.echo(f"{folder}: {', '.join(files)}")
+        package = compile_package(Request(load_spec(source), is_sparse=sparse, **options))
+        if packages.setdefault(package.name, package) is not package:
+            raise UsageError(f"two of these specs would both be written to {output / package.name}: rename one")
+    write_packages(output, packages.values())
+    for package in packages.values():
+        click.echo(f"{output / package.name}: {', '.join(package.files)}")
+        for omission in package.omissions:
+            click.echo(f"{output / package.name}: {omission}", err=True)

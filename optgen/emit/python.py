@@ -1,145 +1,218 @@
-"""The standalone `reference.py` and `xla.py`: the module that the runtime runs, with `init` and `step` around it."""
+"""The standalone `reference.py` and `xla.py`: each variant's update, with `init` and `step` around them."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from optgen.emit.bundle import bundle
-from optgen.emit.python_module import Emitter, Flavor, dict_text, function_text, suffixes
+from optgen.emit.python_module import Flavor, dict_text, docstring_text, filled, suffixes
+from optgen.emit.python_plain import PlainEmitter
 from optgen.emit.python_printer import Printer, literal, quoted
 from optgen.emit.render import ascii_identifier, render
+from optgen.emit.support_folder import homes
 from optgen.errors import SettingError
-from optgen.ir.link import Unit
-from optgen.ir.node import Level, Node, Operand, apply, find
-from optgen.ir.program import Program
+from optgen.ir.node import Level, Node, Operand, const, find
+from optgen.ir.ops import BLOCK
+from optgen.ir.printer import describe_leaf, settled
+from optgen.ir.program import Access
+from optgen.language import syntax
 from optgen.language.diagnostics import SpecError
 from optgen.language.settings import all_settings, input_names
 from optgen.language.spec import Interval, Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.locality import reads_whole_tensor
-from optgen.lowering.lower import Lowered
-from optgen.lowering.scope import Requirement
+from optgen.plan.binding import Member
 from optgen.plan.driver import plan
+from optgen.plan.geometry import has_blocks
 from optgen.plan.placeholders import first_fill
 from optgen.plan.settings import check_runtime_settings, seed_word, settings_of
+from optgen.plan.step import Step
 from optgen.plan.tensors import typical_tensor
 
+OWN_SUPPORT = "optgen.emit.support"
+_LIBRARIES = {"jax": "jax", "jnp": "jax.numpy as jnp", "ml_dtypes": "ml_dtypes", "np": "numpy as np"}
 
-class Context(NamedTuple):
-    """What `standalone.py.j2` lays out. All but the name and the docstring is Python."""
+
+class _Context(NamedTuple):
+    """What `standalone.py.j2` lays out. All but the name, the docstring and the dtypes is Python."""
 
     name: str
     docstring: str
-    imports: str
-    settings: str
-    functions: list[str]
-    support: str
-    rule_table: str
+    dtypes: str
+    is_sparse: bool
     library: str
+    has_math: bool
+    libraries: list[str]
+    is_beside_support: bool
+    imports: list[str]
+    hypers: str
+    options: str
+    functions: list[str]
+    has_own_update: bool
+    rule_table: str
     arguments: dict[str, str]  # of `Standalone`
 
 
-def export_module(spec: Spec, flavor: Flavor, settings: Mapping[str, Any], dtype: str = "float32") -> str:
-    """The standalone module for parameters of this dtype and of every shape, with these settings as its defaults."""
+def export_module(
+    spec: Spec,
+    flavor: Flavor,
+    settings: Mapping[str, Any],
+    dtype: str = "float32",
+    is_sparse: bool = False,
+    support: str = OWN_SUPPORT,
+) -> str:
+    """For parameters of this dtype and of every shape, with these settings as its defaults.
+
+    `support` is where it imports the fixed code from: optgen itself, or a folder beside the module's package.
+    """
     values = resolve_settings(spec, settings)
-    if values.get("state_dtype") == "int8":
-        raise SettingError("8-bit state depends on each tensor's shape, so only optgen.load has it, not an export")
+    step, inputs = _plan(spec, flavor, values, dtype, is_sparse)
+    defaults, options = ({name: values[name] for name in all_settings(spec, kind)} for kind in ("hyper", "option"))
+    follows_param = _follows_param(spec, step, dtype)
+    dtypes = (dtype, "float64") if follows_param else (dtype,)
+    emitter = PlainEmitter(step.unit, flavor, defaults, follows_param)
+    _, table, modules, used = emitter.emit()
+    host = Printer("np", on_host=True, used=used)
 
-    def emit(*choices: frozenset[str]) -> str:
+    def choice(member: Member, suffix: str) -> str:
+        doc = "If this is the tensor's variant: the shape that the rule sees, and each state's shape, fill and dtype."
+        fields = [emitter.define(f"fit{suffix}", "(param, name, hypers)", doc, _fit(host, member, follows_param))]
+        fields += [literal(taken)] if (taken := tuple(sorted(inputs[member.tensor.group]))) else []
+        fields += ["is_sparse=True"] * (member.program.access is not Access.DENSE)
+        return f"{host.use('Choice')}({', '.join(fields)})"
+
+    variants = {member.program: member for member in step.members}.values()
+    intervals = {name: x.interval for name, x in all_settings(spec, "hyper").items() if defaults[name] is not None}
+    has_noise = bool(find(step.unit.roots, ["position", "place"]))
+    arguments = {
+        "choices": filled("[", list(map(choice, variants, suffixes(step.unit))), "]"),
+        "dtypes": literal(dtypes),
+        "ranges": dict_text({name: _range(interval) for name, interval in intervals.items() if interval}),
+        "seed": literal(seed_word(check_runtime_settings(values).seed)) * has_noise,
+        "model_inputs": literal(tuple(sorted(_per_model(spec)))),
+        "model_layout": _layout(host, step.unit.model_states, follows_param),
+        "reports": literal(tuple(step.unit.reports)),
+    }
+    refuses_shards = flavor == "jax" and any(reads_whole_tensor(binding.lowered) for binding in step.bindings)
+    library = "JAX_WITHOUT_SHARDS" if refuses_shards else flavor.upper()
+    imported = homes([*modules, "standalone", f"{flavor}_standalone"], {*used, library, "Standalone"})
+    context = _Context(
+        ascii_identifier(spec.name),
+        docstring_text(spec.docstring or spec.name),
+        " or ".join(dtypes),
+        is_sparse,
+        library,
+        "math" in used,
+        [text for name, text in _LIBRARIES.items() if name in used],
+        support != OWN_SUPPORT,
+        [f"from {support}.{module} import {_listed(names)}" for module, names in imported.items()],
+        dict_text({name: literal(value) for name, value in defaults.items()}),
+        dict_text({name: literal(value) for name, value in options.items()}),
+        emitter.texts(),
+        emitter.has_own_update,
+        table,
+        {key: text for key, text in arguments.items() if text not in ("", "()", "{}")},
+    )
+    return render("standalone.py.j2", **context._asdict())
+
+
+def support_of(flavor: Flavor, is_sparse: bool) -> list[str]:
+    """The files of `support/` from which an export's imports start."""
+    return [f"{flavor}_{part}.py" for part in ("standalone", "sparse" if is_sparse else "dense")]
+
+
+def _per_model(spec: Spec) -> frozenset[str]:
+    return frozenset(name for name in input_names(spec) if spec.settings[name].level == "model")
+
+
+def _plan(
+    spec: Spec, flavor: Flavor, values: Mapping[str, Any], dtype: str, is_sparse: bool
+) -> tuple[Step, Sequence[frozenset[str]]]:
+    """A member for each kind of tensor, and the inputs that each of the step's groups is given."""
+    tensors = [typical_tensor(dtype, is_sparse=rows) for rows in dict.fromkeys([False, is_sparse])]
+    if values.get("state_dtype") == "int8":  # These come second, for the tensors that have no room for blocks.
+        odd = [typical_tensor(dtype, (3, 3), is_sparse=rows) for rows in dict.fromkeys([False, is_sparse])]
+        tensors += [tensor._replace(is_generic=True) for tensor in odd]
+
+    def planned(*choices: frozenset[str]) -> tuple[Step, Sequence[frozenset[str]]]:
         groups = [settings_of(spec, values, inputs) for inputs in choices]
-        tensors = [typical_tensor(dtype)._replace(group=group) for group in range(len(groups))]
-        step = plan(spec, groups, tensors, "xla" if flavor == "jax" else "numpy").pure
-        origins = [(choices[member.tensor.group], member.binding.lowered) for member in step.members]
-        return render("standalone.py.j2", **_context(step.unit, flavor, spec, values, origins)._asdict())
+        kinds = [tensor._replace(group=group) for group in range(len(groups)) for tensor in tensors]
+        step = plan(spec, groups, kinds, "xla" if flavor == "jax" else "numpy").pure
+        step.unit  # noqa: B018  # Linking raises if the variants disagree about the model.
+        return step, choices
 
-    every = input_names(spec)
-    per_model = frozenset(name for name in every if spec.settings[name].level == "model")
-    if every != per_model:
+    if input_names(spec) != _per_model(spec):
         # Unless the rule insists on them, or its model-level values depend on it, a step may leave the others out.
         with contextlib.suppress(SpecError, SettingError):
-            return emit(every, per_model)
-    return emit(every)
+            return planned(input_names(spec), _per_model(spec))
+    return planned(input_names(spec))
 
 
-def _context(
-    unit: Unit, flavor: Flavor, spec: Spec, values: Mapping[str, Any], origins: Sequence[tuple[frozenset[str], Lowered]]
-) -> Context:
-    """`origins` has, for each of the unit's variants, the inputs that it takes and the rule that it came from."""
-    functions, table, modules, used = Emitter(unit, flavor).emit()
-    host = Printer("np", on_host=True, used=used)
-    choices = []
-    for program, suffix, (taken, lowered) in zip(unit.variants, suffixes(unit), origins, strict=True):
-        functions.append(_fit(host, program, lowered.requirements, f"fit{suffix}"))
-        choices.append(f"({literal(tuple(sorted(taken)))}, fit{suffix})")
-    hypers, inputs = all_settings(spec, "hyper"), all_settings(spec, "input")
-    defaults = dict_text({name: literal(values[name]) for name in hypers})
-    options = dict_text({name: literal(values[name]) for name in all_settings(spec, "option")})
-    arguments = {
-        "choices": f"[{', '.join(choices)}]",
-        "dtype": quoted(next(operand.dtype for operand in unit.variants[0].stores if operand.role == "param")),
-        "ranges": dict_text({name: _range(hyper.interval) for name, hyper in hypers.items() if hyper.interval}),
-        "seed": literal(seed_word(check_runtime_settings(values).seed)),
-        "model_inputs": literal(tuple(name for name in sorted(origins[0][0]) if inputs[name].level == "model")),
-        "model_layout": _layout(host, unit.model_states),
-        "reports": literal(tuple(unit.reports)),
-    }
-    refuses_shards = flavor == "jax" and any(reads_whole_tensor(lowered) for _, lowered in origins)
-    library = "JAX_WITHOUT_SHARDS" if refuses_shards else flavor.upper()
-    imports, support = bundle([*modules, "standalone", f"{flavor}_standalone"], {*used, library, "Standalone"})
-    name, docstring = ascii_identifier(spec.name), _docstring(spec.docstring or spec.name)
-    settings = f"HYPERS = {defaults}\nOPTIONS = {options}"
-    return Context(name, docstring, imports, settings, functions, support, table, library, arguments)
+def _follows_param(spec: Spec, step: Step, dtype: str) -> bool:
+    """Whether the same code is right for float64 parameters: nothing in it may depend on the dtype."""
+    names = (node.text for node in syntax.walk((spec.body, *spec.callees.values())) if isinstance(node, syntax.Name))
+    programs = [binding.program for binding in step.bindings]
+    dtypes = {o.dtype for program in programs for o in program.operands if not o.level.within(Level.TENSOR)}
+    dtypes |= {dtype, *(program.matmul_dtype for program in programs)}
+    return dtypes == {"float32"} and "machine_eps" not in names
 
 
-def _docstring(text: str) -> str:
-    """The text as the start of a docstring, whatever it holds."""
-    lines = (line.encode("unicode_escape").decode().replace('"', '\\"') for line in text.split("\n"))
-    return "\n".join(lines)
+def _listed(names: list[str]) -> str:
+    return ", ".join(names) if len(", ".join(names)) < 72 else filled("(", names, ")", start=120)
 
 
 def _range(interval: Interval) -> str:
-    lower, upper = ("<=" if closed else "<" for closed in (interval.includes_lower, interval.includes_upper))
-    return (
-        f'("{interval}", lambda x: {literal(float(interval.lower))} {lower} x {upper} {literal(float(interval.upper))})'
-    )
+    lower, upper = (describe_leaf(const(end)) for end in (interval.lower, interval.upper))
+    return quoted(f"{'(['[interval.includes_lower]}{lower}, {upper}{')]'[interval.includes_upper]}")
 
 
 def _test(host: Printer, condition: Node, failure: str, unknown: str | None = None) -> list[str]:
     """Lines that run `failure` unless the condition holds, and `unknown` if it reads a hyper that is not known yet."""
-    lines, (holds,) = host.body([condition])
-    lines += [f"if not ({holds}):", f"    {failure}"]
+    is_negated = condition.op == "not"
+    lines, (holds,) = host.body(condition.arguments if is_negated else [condition])
+    lines += [f"if {holds}:" if is_negated else f"if not ({holds}):", f"    {failure}"]
     if not (names := dict.fromkeys(node.attribute.name for node in find([condition], ["hyper"]))):
         return lines
     opening = f"if {' and '.join(f'{quoted(name)} in hypers' for name in names)}:"
     return [opening, *(f"    {line}" for line in lines), *(["else:", f"    {unknown}"] if unknown else [])]
 
 
-def _fit(host: Printer, program: Program, requirements: Sequence[Requirement], name: str) -> str:
-    lines = ["shape = param.shape"]
-    for guard, outcome in program.guards.items():
-        if outcome is not None:
-            lines += _test(host, guard if outcome else apply("not", guard), "return None", "return None")
-    for each in requirements:
+def _fit(host: Printer, member: Member, follows_param: bool) -> list[str]:
+    program, lowered, lines = member.program, member.binding.lowered, ["shape = param.shape"]
+    conditions = settled(lowered.program.guards)
+    facts = find([*conditions, *(each.condition for each in lowered.requirements), *(program.view or ())], ["fact"])
+    reads, names = host.body(facts)
+    host, lines = replace(host, given=dict(zip(facts, names, strict=True))), lines + reads
+    for condition in conditions:
+        lines += _test(host, condition, "return None", "return None")
+    for each in lowered.requirements:
         lines += _test(host, each.condition, f"raise ValueError({quoted(each.message)})")
-    if program.view is None:
-        lines.append("view = shape")
-    else:
-        statements, lengths = host.body(program.view)
-        lines += [*statements, f"view = tuple(map(int, [{', '.join(lengths)}]))"]
-    layout = _layout(host, program.tensor_states)
-    lines += [*host.axes_of("view"), f"return view, {layout}"]
-    doc = "If this is the tensor's variant: the shape that the rule sees, and each state's shape, fill and dtype."
-    return function_text(f"{name}(param, name, hypers)", doc, lines)
+    view = "shape" if program.view is None else "view"
+    lines += [] if program.view is None else host.view_lines(program.view)
+    if has_blocks(program):
+        within_rows = f" or math.prod({view}[-1:]) % {BLOCK}" * lowered.program.is_tiled
+        lines += [f"if {host.use('math')}.prod(shape[1:]) % {BLOCK}{within_rows}:", "    return None"]
+    if program.access is not Access.DENSE and lowered.program.is_tiled:
+        message = "the rule has values per row, column or matrix, so a tensor with a sparse gradient must be a matrix"
+        lines += [f"if len({view}) != 2 or {view}[0] != shape[0]:", f"    raise ValueError({quoted(message)})"]
+    layout = _layout(host, program.tensor_states, follows_param, view)
+    return [*lines, *host.axes_of(view), f"return {view}, {layout}"]
 
 
-def _layout(host: Printer, states: Sequence[Operand]) -> str:
-    def entry(state: Operand) -> str:
+def _layout(host: Printer, states: Sequence[Operand], follows_param: bool, view: str = "") -> str:
+    def like(state: Operand) -> str:
+        if state.block > 1:
+            return f"(shape[0], math.prod(shape[1:]) // {state.block})"
+        if state.level.has_own_shape:
+            return host.level_shape(state.level)
         axes = {Level.ROW: "1", Level.COLUMN: "2", Level.MATRIX: "1, 2"}.get(state.level)
-        like = f"{host.use('reduced')}(view, {axes})" if axes else "param" if state.level == Level.ELEMENT else "()"
-        like = host.level_shape(state.level) if state.level.has_own_shape else like
-        dtype = "int32" if state.name == "step" else state.dtype
-        return f"({like}, {literal(first_fill(state, states))}, {quoted(dtype)})"
+        return f"{host.use('reduced')}({view}, {axes})" if axes else "param" if state.level == Level.ELEMENT else "()"
+
+    def entry(state: Operand) -> str:
+        dtype = quoted("int32" if state.name == "step" else state.dtype)
+        dtype = "param.dtype" if follows_param and state.dtype == "float32" else dtype
+        return f"({like(state)}, {literal(first_fill(state, states))}, {dtype})"
 
     return dict_text({state.name: entry(state) for state in states})

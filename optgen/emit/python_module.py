@@ -11,12 +11,13 @@ from typing import Any, Literal, NamedTuple
 
 from optgen.emit.python_printer import Printer, literal, quoted
 from optgen.ir.link import Unit
-from optgen.ir.node import ROW_AXIS, Node, Operand, find
+from optgen.ir.node import ROW_AXIS, TRUE, Node, Operand, find
 from optgen.ir.ops import IDENTITIES, REDUCTIONS
 from optgen.ir.program import Access, Program
 from optgen.rows import PADDING_ID
 
 Flavor = Literal["numpy", "jax"]
+_WIDEST_LINE = 120
 _COMBINERS = {"add": "add", "max": "maximum", "min": "minimum"}
 
 
@@ -53,14 +54,33 @@ def suffixes(unit: Unit) -> list[str]:
     return [f"_{index}" for index in range(len(unit.variants))] if len(unit.variants) > 1 else [""]
 
 
-def function_text(signature: str, doc: str, lines: Sequence[str]) -> str:
-    return f"def {signature}:\n" + textwrap.indent("\n".join([f'"""{doc}"""', *lines]), "    ")
+def docstring_text(text: str) -> str:
+    """The text as the inside of a docstring, whatever it holds."""
+    return "\n".join(line.encode("unicode_escape").decode().replace('"', '\\"') for line in text.split("\n"))
+
+
+def filled(opening: str, items: Sequence[str], closing: str, start: int = 20) -> str:
+    """On one line if they fit after column `start`, and else on as few as they need."""
+    if start + len(line := f"{opening}{', '.join(items)}{closing}") <= _WIDEST_LINE:
+        return line
+    rows = [""]
+    for item in items:
+        rows += [""] * (bool(rows[-1]) and len(rows[-1]) + len(item) > _WIDEST_LINE - 10)
+        rows[-1] += f" {item},"
+    return "\n".join([opening, *(f"   {row}" for row in rows), closing])
 
 
 def dict_text(entries: Mapping[str, str]) -> str:
-    """A dict of expressions by name, on one line if that is short."""
-    items = [f"{quoted(name)}: {text}" for name, text in entries.items()]
-    return line if len(line := f"{{{', '.join(items)}}}") <= 100 else "{\n    " + ",\n    ".join(items) + ",\n}"
+    return filled("{", [f"{quoted(name)}: {text}" for name, text in entries.items()], "}")
+
+
+class _Function(NamedTuple):
+    """All of one but its name."""
+
+    decorator: str
+    parameters: str
+    doc: str
+    body: str
 
 
 class Emitter:
@@ -68,41 +88,70 @@ class Emitter:
         self.unit, self.flavor = unit, flavor
         totals = {gather: f"model.totals[{index}]" for index, gather in enumerate(unit.gathers)}
         self.printer = Printer("jnp" if flavor == "jax" else "np", unit.labels, totals, has_shards=has_shards)
-        self.functions: list[str] = []
+        self._functions: dict[_Function, tuple[str, list[str]]] = {}  # each one's name, and the cases that it is for
 
     def emit(self) -> Emitted:
-        unit, flavor, xp = self.unit, self.flavor, self.printer.xp
-        variants = "".join(f"    {entry},\n" for entry in map(self._variant, unit.variants, suffixes(unit)))
-        self._decision()
+        unit, flavor, use, xp = self.unit, self.flavor, self.printer.use, self.printer.xp
+        variants = filled("[", list(map(self._variant, unit.variants, suffixes(unit))), "]")
         combines = [gather.attribute.combine for gather in unit.gathers]
         gathers = ", ".join(f"({xp}.{_COMBINERS[combine]}, {literal(IDENTITIES[combine])})" for combine in combines)
-        rule = "JaxRule" if flavor == "jax" else "NumPyRule"
-        table = f"VARIANTS = [\n{variants}]\nRULE = {rule}(VARIANTS, decide, gathers=[{gathers}])"
+        arguments = "VARIANTS" if unit.model_roots == [TRUE] else f"VARIANTS, {self._decision()}"
+        arguments += f", gathers=[{gathers}]" * bool(gathers)
+        rule = f"{use('JaxRule' if flavor == 'jax' else 'NumPyRule')}({arguments})"
+        self.printer.used.update([xp, "np"])
         is_dense = all(variant.access is Access.DENSE for variant in unit.variants)
         linalg = ["linalg"] if any(variant.has_products for variant in unit.variants) else []
         modules = ["core", *linalg, f"{flavor}_dense", *([] if is_dense else ["sparse", f"{flavor}_sparse"])]
-        return Emitted(self.functions, table, modules, self.printer.used | {rule, xp, "np", "f32", "f64", "u32"})
+        return Emitted(self.texts(), f"VARIANTS = {variants}\nRULE = {rule}", modules, self.printer.used)
 
-    def _variant(self, program: Program, suffix: str) -> str:
-        in_blocks = self.flavor == "numpy" and program.access is Access.SCATTERED and not program.has_products
-        printer = replace(
+    def define(
+        self, name: str, parameters: str, doc: str, lines: list[str], decorator: str = "", case: str = ""
+    ) -> str:
+        """The function's name, which is an earlier one's if that has the same text."""
+        name, cases = self._functions.setdefault(_Function(decorator, parameters, doc, "\n".join(lines)), (name, []))
+        cases.append(case)
+        return name
+
+    def texts(self) -> list[str]:
+        texts = []
+        for (decorator, parameters, doc, body), (name, cases) in self._functions.items():
+            where = textwrap.fill(f"For a tensor where {'; or where '.join(dict.fromkeys(cases))}.", _WIDEST_LINE - 4)
+            doc += f"\n\n{docstring_text(where)}\n" * all(cases)
+            texts.append(f"{decorator}def {name}{parameters}:\n" + textwrap.indent(f'"""{doc}"""\n{body}', "    "))
+        return texts
+
+    def _printer_of(self, program: Program) -> Printer:
+        return replace(
             self.printer,
             labels=program.labels,
             dtype=program.dtype,
             matmul_dtype=program.matmul_dtype,
             has_matrices=program.is_tiled or program.has_products,
             has_padding=self.flavor == "jax" and program.access.is_lazy,
-            has_ids=program.access.is_lazy or in_blocks,
+            has_ids=program.access.is_lazy or self._runs_in_blocks(program),
             has_repeats=program.access is Access.REPEATED,
         )
+
+    def _runs_in_blocks(self, program: Program) -> bool:
+        return self.flavor == "numpy" and program.access is Access.SCATTERED and not program.has_products
+
+    def _of_tensor(self, printer: Printer, name: str, doc: str, lines: list[str]) -> str:
+        opening = [*printer.dtype_of("tensor.param"), *printer.axes_of("tensor.view")]
+        return self.define(name, "(tensor, model)", doc, opening + lines)
+
+    def _update(self, program: Program, printer: Printer, stores: Mapping[Operand, Node], suffix: str) -> str:
+        """Defines the function that gives these stores, and returns its entry in the variant's table."""
+        doc = "The tensor's new weights and state."
+        return self._of_tensor(printer, f"update{suffix}", doc, _storing(printer, stores))
+
+    def _variant(self, program: Program, suffix: str) -> str:
+        printer, in_blocks = self._printer_of(program), self._runs_in_blocks(program)
         dtypes = [program.has_products and program.matmul_dtype, *(operand.dtype for operand in program.stores)]
         if self.flavor == "numpy" and "bfloat16" in dtypes:
             printer.use("ml_dtypes")
 
         def define(name: str, doc: str, lines: list[str]) -> str:
-            lines = [*printer.axes_of("tensor.view"), *lines]
-            self.functions.append(function_text(f"{name}{suffix}(tensor, model)", doc, lines))
-            return name + suffix
+            return self._of_tensor(printer, name + suffix, doc, lines)
 
         if in_blocks:
             reductions = [x for x in find(program.roots, REDUCTIONS) if x.attribute & ~x.level & ROW_AXIS]
@@ -130,8 +179,7 @@ class Emitter:
             doc = "What advances once for all of the batch's ids, and the reductions over them."
             update_batch = define("update_batch", doc, _storing(printer, once, sums))
             printer = replace(printer, given={**printer.given, **{x: f"tensor.sums[{i}]" for i, x in enumerate(sums)}})
-        update = define("update", "The tensor's new weights and state.", _storing(printer, stores))
-        fields = [update, f"[{', '.join(shares)}]"]
+        fields = [self._update(program, printer, stores, suffix), f"[{', '.join(shares)}]"]
         if program.access is not Access.DENSE:
             by_row = [o.name for o in program.operands if o.level & ROW_AXIS and o.role in ("state", "input")]
             fields += [literal(("param", *by_row)), str(PADDING_ID), update_batch, str("repeated" in printer.used)]
@@ -144,14 +192,14 @@ class Emitter:
         kind = "ScatteredInBlocks" if in_blocks else program.access.value.title()
         return f"{printer.use(kind)}({', '.join(fields)})"
 
-    def _decision(self) -> None:
+    def _decision(self) -> str:
         unit = self.unit
         lines, (applied, *results) = self.printer.body(unit.model_roots)
-        reports = dict(zip(unit.reports, (f"f64({text})" for text in results), strict=False))
+        reports = dict(zip(unit.reports, (f"{self.printer.use('f64')}({text})" for text in results), strict=False))
         stores = dict(zip((operand.name for operand in unit.stores), results[len(reports) :], strict=True))
         lines.append(f"return {applied}, {dict_text(reports)}, {dict_text(stores)}")
         doc = "Whether the step applies, what it reports, and the model's new state."
-        self.functions.append(function_text("decide(model)", doc, lines))
+        return self.define("decide", "(model)", doc, lines)
 
 
 def _storing(printer: Printer, stores: Mapping[Operand, Node], sums: Sequence[Node] | None = None) -> list[str]:

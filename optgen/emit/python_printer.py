@@ -88,10 +88,12 @@ SPELLINGS: dict[str, Code] = {
     "from_pattern": Code("u32({}).view(f32)"),
 }
 
-_CASTS = {"float32": "f32", "float64": "f64"}
+FOLLOWS_PARAM = "real"  # in place of a dtype: float64 for such a param, and else float32
+_CASTS = {"float32": "f32", "float64": "f64", FOLLOWS_PARAM: FOLLOWS_PARAM}
 _MODULE_NAMES = """math np jnp computed_once f32 f64 u32 tensor model batch rows columns shape name hypers axis_length
 named positions repeated block_max product sum_of sum_squares_of amax_of amin_of touched rounded keeping_nan
-whole_shape shard_of across_shards eigh qr svd solve_triangular diagonal argsort take eye places only_if branch"""
+whole_shape shard_of across_shards eigh qr svd solve_triangular diagonal argsort take eye places only_if branch
+real view"""
 RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_MODULE_NAMES.split()])
 _WIDEST_LINE = 112
 
@@ -132,7 +134,7 @@ def _side_by_side(reads: Iterable[Statement]) -> list[str]:
         return f"{', '.join(each.variable for each in row)} = {', '.join(each.text for each in row)}"
 
     rows: list[list[Statement]] = []
-    for read in reads:
+    for read in (each for each in reads if each.variable != each.text):
         if not rows or len(joined([*rows[-1], read])) > _WIDEST_LINE:
             rows.append([])
         rows[-1].append(read)
@@ -174,6 +176,12 @@ class Printer:
         self.used.add(name)
         return name
 
+    def took(self, name: str) -> bool:
+        """Whether what was printed since the last call has used this name, which each function defines for itself."""
+        was_used = name in self.used
+        self.used.discard(name)
+        return was_used
+
     def body(self, roots: Sequence[Node]) -> Body:
         """Statements, and an expression for each root."""
         printer = replace(self, needs=needed_when(roots, self.given.__contains__))
@@ -201,16 +209,18 @@ class Printer:
             block = list(run)
             end += len(block)
             leaves = list(itertools.takewhile(lambda node: is_leaf(node) or not node.arguments, block))
-            body = [*_side_by_side(map(statement, leaves)), *_lines(rolled(map(statement, block[len(leaves) :])))]
+            kinds = [[x for x in leaves if (x.op == "hyper") == is_hyper] for is_hyper in (True, False)]
+            body = [line for kind in kinds for line in _side_by_side(map(statement, kind))]
+            body += _lines(rolled(map(statement, block[len(leaves) :])))
             lines += self._under(when, body, [names[node] for node in block if layout.last_use[node] >= end], names)
         return Body(lines, [self._code(root, names).text for root in roots])
 
     def _reserved(self) -> Collection[str]:
-        return RESERVED
+        return {*RESERVED, *self.given.values()}
 
     def _argument(self, node: Node) -> str | None:
-        """The function's argument that holds this leaf, if one does."""
-        return None
+        """The variable that already holds this leaf, if one does."""
+        return self.given.get(node) if self.on_host else None
 
     def _under(self, when: When, lines: list[str], results: list[str], variables: Mapping[Node, str]) -> list[str]:
         """The lines, made to run only when they are needed. Later lines read the `results`."""
@@ -239,7 +249,8 @@ class Printer:
         if node.op == "hyper":
             return "_".join([node.attribute.name, *map(str, node.attribute.path)])
         if node.op == "fact":
-            return "length" if node.attribute.kind == "extent" else str(node.attribute.kind)
+            kind, axis = node.attribute
+            return str(kind if kind != "extent" else f"length {axis}".replace("-", "minus "))
         if node in self.given:
             return "total"
         return "position" if node.op == "position" else temporary(node, {})
@@ -284,10 +295,10 @@ class Printer:
         return self.dtype if level.is_fine else "float64"
 
     def _cast(self, level: Level) -> str:
-        return "np.float64" if self.on_host else _CASTS[self._dtype(level)]
+        return "np.float64" if self.on_host else self.use(_CASTS[self._dtype(level)])
 
     def _matmul_dtype(self) -> str:
-        return quoted(self.matmul_dtype)
+        return self.use(FOLLOWS_PARAM) if self.matmul_dtype == FOLLOWS_PARAM else quoted(self.matmul_dtype)
 
     def _leaf(self, node: Node) -> str:
         owner = "" if self.on_host else "model." if node.level == Level.MODEL else "tensor."
@@ -335,7 +346,7 @@ class Printer:
         text = self._array(operand, owner)
         if operand.block > 1:
             text = f"{text}.repeat({BLOCK}, axis=1).reshape(tensor.param.shape)"
-        cast = "u32" if operand.type is Type.BITS else self._cast(operand.level)
+        cast = self.use("u32") if operand.type is Type.BITS else self._cast(operand.level)
         return f"{cast}({self._shaped(text, operand.level)})"
 
     def _shape(self, level: Level) -> str:
@@ -347,10 +358,16 @@ class Printer:
 
     def axes_of(self, view: str) -> list[str]:
         """The line that names the axes, if what was printed since the last call needs them."""
-        if "batch" not in self.used:
-            return []
-        self.used.remove("batch")
-        return [f"*batch, rows, columns = (1, 1)[len({view}):] + {view}"]
+        return [f"*batch, rows, columns = (1, 1)[len({view}):] + {view}"] * self.took("batch")
+
+    def dtype_of(self, param: str) -> list[str]:
+        """Likewise, the line that names the working dtype."""
+        line = f"{FOLLOWS_PARAM} = {self.xp}.float64 if {param}.dtype == np.float64 else {self.xp}.float32"
+        return [line] * self.took(FOLLOWS_PARAM)
+
+    def view_lines(self, view: Sequence[Node]) -> list[str]:
+        lines, lengths = self.body(view)
+        return [*lines, f"view = tuple(map(int, [{', '.join(lengths)}]))"]
 
     def _length(self, length: Node | None) -> str:
         text = re.sub("floor|ceil|sqrt", lambda name: f"{self.use('math')}.{name[0]}", length_text(length))
@@ -376,6 +393,7 @@ class Printer:
         else:
             texts = [argument.within(binds + index) for index, argument in enumerate(arguments)]
         text = pattern.format(*texts, xp=self.xp, real=real)
+        self.used.update(("u32", "f32") if node.op in ("to_bits", "seldom", "pattern", "from_pattern") else ())
         if node in self.extremes:
             text = f"{self.use('keeping_nan')}({text.replace('(', ', ', 1)}"
         is_untyped = node.op == "select" and all(side.op == "const" for side in node.arguments[1:])

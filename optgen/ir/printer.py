@@ -1,6 +1,9 @@
 """The IR as text, for `optgen explain --ir`."""
 
-from optgen.ir.node import Node, in_order
+import itertools
+from collections.abc import Mapping
+
+from optgen.ir.node import Node, apply, in_order
 from optgen.ir.ops import REDUCTIONS
 from optgen.ir.program import Program
 
@@ -35,6 +38,16 @@ def format_condition(condition: Node, holds: bool) -> str:
             texts[node] = f"{node.op}({', '.join(parts)})" if parts else describe_leaf(node)
         texts[node] = texts[node] if len(texts[node]) < 200 else "..."
     return texts[condition] if holds else f"not {texts[condition]}"
+
+
+def settled(guards: Mapping[Node, bool | None]) -> list[Node]:
+    """The conditions that hold for a variant."""
+    return list(dict.fromkeys(g if holds else apply("not", g) for g, holds in guards.items() if holds is not None))
+
+
+def format_guards(guards: Mapping[Node, bool | None]) -> str:
+    tests = ((x.arguments[0], False) if x.op == "not" else (x, True) for x in settled(guards))
+    return " and ".join(itertools.starmap(format_condition, tests))
 
 
 def format_program(program: Program) -> str:

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from optgen import export, output
+from optgen.emit.support_folder import folder_name
 from optgen.language.resolve import load_spec
 
 USUAL = {"__init__.py", "reference.py", "xla.py", "kernel.cu", "cpu.cpp"}
@@ -20,6 +22,10 @@ def contents(folder):
 
 def module(path):
     return runpy.run_path(str(path))
+
+
+def optimizer_of(name):
+    return module(f"generated/{name}/__init__.py")["__getattr__"]("Optimizer")
 
 
 def write_spec(body, name="rule", file="rule.opt"):
@@ -34,7 +40,7 @@ def test_settings_reach_the_class_and_every_export(cli):
     ones = {"w": np.ones(3, np.float32)}
     reference = module("generated/adamw/reference.py")
     stepped, _ = reference["step"](ones, ones, reference["init"](ones))
-    opt = module("generated/adamw/__init__.py")["Optimizer"]({"w": np.ones(3, np.float32)}, backend="numpy")
+    opt = optimizer_of("adamw")({"w": np.ones(3, np.float32)}, backend="numpy")
     opt.step(ones)
     np.testing.assert_allclose([stepped["w"], opt.params["w"]], 0.85, rtol=1e-6)
     assert "max_exp_avg_sq" in opt.state["w"]
@@ -43,7 +49,7 @@ def test_settings_reach_the_class_and_every_export(cli):
 def test_dtype_picks_the_variant(cli):
     cli("compile", "sgd", "--dtype", "bfloat16", "--backend", "cuda")
     assert set(contents("generated/sgd")) == {"__init__.py", "kernel.cu"}
-    assert "param (bfloat16" in Path("generated/sgd/kernel.cu").read_text()
+    assert "Array<bfloat16> param_array" in Path("generated/sgd/kernel.cu").read_text()
 
 
 def test_stablehlo_is_added_and_old_exports_go(cli):
@@ -95,7 +101,7 @@ import os, pathlib, signal
 from optgen.cli import main
 write = pathlib.Path.write_bytes
 def die_in_the_kernel(path, data):
-    if b"__global__" in data:
+    if b"KERNEL(" in data:
         write(path, data[:100])
         os.kill(os.getpid(), signal.SIGKILL)
     write(path, data)
@@ -133,12 +139,53 @@ def test_users_text_stays_text(cli):
     original = load_spec(path)
     Path("helper.opt").unlink()
 
-    compiled = module("generated/beta/__init__.py")["Optimizer"]
+    compiled = optimizer_of("beta")
     assert compiled.spec.source.text == original.source.text
     assert compiled.spec.libraries["helper"].text == original.libraries["helper"].text
     assert (compiled.__doc__, compiled.presets) == (original.docstring, {"tag": tag})
     assert module("generated/beta/reference.py")["OPTIONS"]["tag"] == tag
     subprocess.run(["c++", "-std=c++17", "-fsyntax-only", "generated/beta/cpu.cpp"], check=True)
+
+
+def test_the_python_exports_need_no_optgen(cli):
+    cli("compile", "adafactor", "--set", "max_grad_norm=1")
+    script = """if True:
+        import sys
+        sys.modules["optgen"] = None
+        import numpy, generated.adafactor.reference as reference
+        assert not {"ml_dtypes", "jax"} & set(sys.modules)
+        import generated.adafactor.xla as xla
+        ones = [numpy.ones((2, 2), "f4")]
+        (ours,), (theirs,) = (each.step(ones, ones, each.init(ones))[0] for each in (reference, xla))
+        assert numpy.allclose(ours, theirs) and ours[0, 0] < 1
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_what_a_target_cannot_do_is_left_out_with_the_reason(cli):
+    assert "There is no kernel.cu or cpu.cpp: the rule takes matrix products" in cli("compile", "muon")
+    assert set(contents("generated/muon")) == {"__init__.py", "reference.py", "xla.py"}
+    assert "There is no kernel.cu" in module("generated/muon/__init__.py")["__doc__"]
+
+
+def test_a_setting_for_sparse_gradients_gives_a_sparse_export(cli):
+    cli("compile", "adam", "--set", "lazy=true", "--set", "weight_decay=1", "--backend", "numpy")
+    param, _ = module("generated/adam/reference.py")["update"](np.ones((2, 1), "f4"), ([1], [[1.0]]), {})
+    assert param[0] == 1 > param[1]
+
+
+def test_support_code_stays_while_a_package_needs_it(cli, monkeypatch):
+    def supports():
+        return {path.name for path in Path("generated").glob("_optgen_*")}
+
+    with monkeypatch.context() as earlier:
+        for user in (export, output):
+            earlier.setattr(user, "folder_name", lambda: "_optgen_earlier")
+        cli("compile", "sgd", "lion")
+    cli("compile", "sgd")
+    assert supports() == {"_optgen_earlier", folder_name()}
+    cli("compile", "lion")
+    assert supports() == {folder_name()}
 
 
 def test_a_keyword_names_an_importable_package(cli):
@@ -155,7 +202,7 @@ def test_required_hypers_and_inputs_stay_arguments(cli):
     stepped, _ = reference["step"](ones, ones, state, lr=0.5, curvature=[2 * ones[0]])
     assert stepped[0].tolist() == [0.75, 0.75]
     with pytest.raises(TypeError, match="lr"):
-        module("generated/rule/__init__.py")["Optimizer"](ones)
+        optimizer_of("rule")(ones)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +218,8 @@ def test_required_hypers_and_inputs_stay_arguments(cli):
         (["muon_adamw", "--set", "adamw_names=[head.weight]"], "a list or one string"),
         (["adamw", "--set", "lr=cosine(1, 10)"], "plain value"),
         (["adamw", "--set", "backend=gpu"], "serves every backend"),
-        (["adamw", "--set", "state_dtype=int8"], "8-bit state"),
+        (["muon", "--backend", "numpy", "--backend", "cuda"], "muon cannot have a kernel.cu: the rule takes matrix"),
+        (["adamw", "--name", "../up"], "a package's name"),
         (["adamw", "adamv"], "did you mean `adam"),
         (["adamw", "broken.opt"], "broken.opt:2:14"),
         (["adamw", "twin.opt"], "both be written"),

@@ -1,8 +1,7 @@
 """The emitted Python: how it reads, and the standalone modules."""
 
+import ast
 import re
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -44,7 +43,7 @@ def test_an_expression_prints_as_it_was_written(expression):
 
 def test_the_spec_s_names_pass_from_value_to_value():
     source = export_module(spec_of("hyper β = 0.5\nstate m = 0\nm = β * m + grad\nparam -= m"), "numpy", {})
-    lines = ["# m = beta * m + grad", "m = f32(beta) * m + grad", "# param -= m", "param = param - m"]
+    lines = ["# m = beta * m + grad", "m = real(beta) * m + grad", "# param -= m", "param = param - m"]
     assert "".join(f"    {line}\n" for line in lines) in source
 
 
@@ -129,28 +128,104 @@ def test_a_hyper_without_a_number_must_be_given_to_each_step():
         module.step(params, params, module.init(params))
 
 
-def test_8_bit_state_is_not_exported():
-    with pytest.raises(optgen.SettingError, match="8-bit"):
-        export_module(load_spec("adamw"), "numpy", {"state_dtype": "int8"})
+def pasted(source, name="update"):
+    """The function by itself, as in a notebook."""
+    (function,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == name)
+    names = {"np": np, "jax": jax, "jnp": jax.numpy}
+    exec(ast.unparse(function), names)
+    return names[name]
 
 
-def test_the_reference_needs_numpy_alone_and_is_reproducible(tmp_path):
-    source = export_module(load_spec("adafactor"), "numpy", {"max_grad_norm": 1.0})
-    (tmp_path / "reference.py").write_text(source)
-    script = """if True:
-        import sys, numpy, reference
-        params = [numpy.ones((2, 2), "f4")]
-        reference.step(params, params, reference.init(params))
-        assert not {"optgen", "ml_dtypes", "jax"} & set(sys.modules)
-        from optgen.emit.python import export_module
-        from optgen.language.resolve import load_spec
-        print(export_module(load_spec("adafactor"), "numpy", {"max_grad_norm": 1.0}), end="")
-    """
-    path = f"import sys; sys.path[:0] = {[str(tmp_path), *sys.path]!r}\n"
-    assert (
-        subprocess.run([sys.executable, "-c", path + script], capture_output=True, text=True, check=True).stdout
-        == source
-    )
+@flavors
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-14)])
+def test_adamw_s_update_can_be_pasted_and_follows_the_dtype(flavor, dtype, tolerance):
+    source = export_module(load_spec("adamw"), flavor, {})
+    module, update, state = execute(source), pasted(source), {}
+    (param,) = params = [x.astype(dtype) for x in draw([(3, 2)], 0)]
+    opt = optgen.load("adamw")([param.copy()], lr=0.1, betas=(0.8, 0.9), backend="numpy")
+    with jax.enable_x64(dtype == "float64"):
+        whole = module.init(params)
+        for seed in (1, 2, 3):
+            grads = [x.astype(dtype) for x in draw([(3, 2)], seed)]
+            opt.step(grads)
+            param, state = update(param, grads[0], state, lr=0.1, betas=(0.8, 0.9))
+            params, whole = module.step(params, grads, whole, lr=0.1, betas=(0.8, 0.9))
+    assert param.dtype == state["exp_avg"].dtype == whole["tensors"][0]["exp_avg"].dtype == dtype
+    np.testing.assert_allclose([param, params[0]], [opt.params[0]] * 2, rtol=tolerance)
+
+
+def test_a_rule_that_reads_machine_eps_takes_only_its_own_dtype():
+    with pytest.raises(ValueError, match="float64"):
+        execute(export_module(spec_of("param -= grad + machine_eps"), "numpy", {})).init([np.ones(1)])
+
+
+@pytest.mark.parametrize("name", ["adafactor", "muon", "prodigy", "adagrad", "sgld"])
+def test_every_module_has_an_update_for_one_tensor(name):
+    update, (param,), state = execute(export_module(load_spec(name), "numpy", {})).update, draw([(4, 3)], 0), {}
+    opt = optgen.load(name)([param.copy()], lr=0.5, backend="numpy")
+    for seed in (1, 2, 3):
+        opt.step(draw([(4, 3)], seed))
+        param, state = update(param, *draw([(4, 3)], seed), state, lr=0.5)
+    np.testing.assert_array_equal(param, opt.params[0])
+
+
+@flavors
+def test_a_loop_stays_a_loop(flavor):
+    source = export_module(load_spec("muon"), flavor, {"ns_steps": 7})
+    assert source.count("for _ in range(7):") == source.count("# B = ") > 0
+
+
+def assert_steps_as_the_runtime(name, flavor, shapes, grads_of, is_sparse=False, **settings):
+    module = execute(export_module(load_spec(name), flavor, settings, is_sparse=is_sparse))
+    opt = optgen.load(name)(draw(shapes, 0), backend="numpy", **settings)
+    params = draw(shapes, 0)
+    state, step = module.init(params), jax.jit(module.step) if flavor == "jax" else module.step
+    for seed in (1, 2, 3):
+        opt.step(grads_of(seed))
+        params, state = step(params, grads_of(seed), state)
+    for ours, theirs in zip(params, opt.params, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5 if flavor == "jax" else 0, atol=1e-6 * (flavor == "jax"))
+    return state
+
+
+@flavors
+def test_8_bit_state_goes_to_the_tensors_that_have_room_for_it(flavor):
+    shapes = [(2, 64), (2, 5)]
+    state = assert_steps_as_the_runtime("adamw", flavor, shapes, lambda seed: draw(shapes, seed), state_dtype="int8")
+    assert [each["exp_avg"].dtype == np.int8 for each in state["tensors"]] == [True, False]
+
+
+@flavors
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("adam", {}),
+        ("adagrad", {"lazy": True, "initial_accumulator_value": 0.5}),
+        ("rowwise_adagrad", {}),
+        ("tpu_momentum", {"lazy": True, "use_gradient_accumulation": False}),
+    ],
+)
+def test_a_table_may_have_a_sparse_gradient_beside_a_dense_one(flavor, name, settings):
+    def grads_of(seed):
+        values, dense = draw([(4, 3), (2, 3)], seed)
+        return [optgen.Rows(np.array([seed, 0, optgen.PADDING_ID, seed]), values), dense]
+
+    assert_steps_as_the_runtime(name, flavor, [(5, 3), (2, 3)], grads_of, is_sparse=True, **settings)
+
+
+@flavors
+def test_sparse_rows_are_checked(flavor):
+    dense, sparse = (execute(export_module(load_spec("sgd"), flavor, {}, is_sparse=each)) for each in (False, True))
+    params, row = [np.ones((3, 2), "f4")], np.ones((1, 2), "f4")
+    for module, grad, message in [
+        (dense, ([0], row), "--sparse"),
+        (sparse, ([-1], row), "outside"),
+        (sparse, ([3], row), "outside"),
+        (sparse, ([0.0], row), "integer"),
+        (sparse, ([0, 1], row), "a row of shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            module.step(params, [grad], module.init(params))
 
 
 def test_an_input_that_the_rule_insists_on_is_required():

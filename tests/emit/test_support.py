@@ -1,17 +1,15 @@
-"""The fixed code in optgen/emit/support, and what the exports copy of it."""
+"""The fixed code in optgen/emit/support, and what the exports import of it."""
 
+import ast
 import builtins
 import dis
 import importlib
-import re
 import types
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from optgen.emit import support
-from optgen.emit.bundle import statements
 from optgen.emit.python import export_module
 from optgen.emit.python_module import Emitter, execute
 from optgen.emit.python_printer import RESERVED
@@ -29,16 +27,11 @@ def globals_read(code):
 
 @pytest.mark.parametrize("module", MODULES)
 def test_a_support_module_imports_nothing_of_optgen(module):
-    importlib.import_module(f"{support.__name__}.{module}")
-    assert "optgen" not in {each.module.split(".")[0] for each in statements(module)}
-
-
-@pytest.mark.parametrize("other", ["numpy", "jax"])
-def test_the_modules_of_one_library_can_share_a_file(other):
-    own = [each for module in MODULES if not module.startswith(other) for each in statements(module)]
-    counts = Counter(name for each in own if not each.module for name in each.defines)
-    emitted = r"init|step|decide|(update|update_batch|fit|share)(_\d+)*|HYPERS|OPTIONS|VARIANTS|RULE|STANDALONE"
-    assert not [name for name, count in counts.items() if count > 1 or re.fullmatch(emitted, name)]
+    path = Path(importlib.import_module(f"{support.__name__}.{module}").__file__)
+    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    assert "optgen" not in {name.split(".")[0] for name in names}
 
 
 @flavors
@@ -60,7 +53,7 @@ def test_an_export_holds_only_what_its_rule_needs(flavor):
 @flavors
 def test_text_that_looks_like_a_call_picks_no_helper(flavor):
     spec = spec_of('hyper lr = 1\nrequire lr > 0, "product(*batch) is too small"\nparam -= lr * grad')
-    assert "def product(" not in export_module(spec, flavor, {})
+    assert "product" not in vars(execute(export_module(spec, flavor, {})))
 
 
 @flavors
@@ -69,4 +62,4 @@ def test_no_variable_can_hide_a_helper(flavor):
     opt.step(draw([(2, 64)], 1))
     emitter = Emitter(opt._engine._prepared[0].runner.step.unit, flavor, has_shards=flavor == "jax")
     assert {"positions", "block_max"} <= emitter.emit().used
-    assert emitter.printer.used - {"Dense"} <= RESERVED
+    assert emitter.printer.used - {"Dense", "NumPyRule", "JaxRule"} <= RESERVED

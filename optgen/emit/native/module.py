@@ -30,6 +30,7 @@ class Export(NamedTuple):
     name: str
     support: str  # the path to the headers
     comment: Sequence[str] = ()
+    last_line: str = ""
 
 
 class _PassCode(NamedTuple):
@@ -48,16 +49,17 @@ class _Module(NamedTuple):
     namespace: str
     declarations: list[str]  # of the constants that the support code needs
     support: str
+    last_line: str
     passes: list[_PassCode]
     summed: dict[int, tuple[str, str]]  # for each variant that sums repeated ids: the types of the terms and the sums
 
 
-def emit_cuda(schedule: Schedule, note: str = "", export: Export | None = None) -> str:
-    return _render(_module(schedule, True, export)._replace(comment=note.splitlines()))
+def emit_cuda(schedule: Schedule, export: Export | None = None) -> str:
+    return _render(_module(schedule, True, export))
 
 
-def emit_cpp(schedule: Schedule, note: str = "", export: Export | None = None) -> str:
-    return _render(_module(schedule, False, export)._replace(comment=note.splitlines()))
+def emit_cpp(schedule: Schedule, export: Export | None = None) -> str:
+    return _render(_module(schedule, False, export))
 
 
 def without_spills(schedule: Schedule) -> Callable[[str, str], str]:
@@ -102,6 +104,7 @@ def _module(schedule: Schedule, is_cuda: bool, export: Export | None, spills: Ma
         namespace=namespace,
         declarations=declarations,
         support=f'#include "{export.support}/{device}_support.h"' if export else pasted(f"{device}_support.h"),
+        last_line=export.last_line if export else "",
         passes=[_pass(tables, k, stage, is_cuda, spills.get(k, 0)) for k, stage in enumerate(schedule.passes)],
         summed={
             variant: (C_TYPES[slots.grad.dtype], C_TYPES[program.dtype])

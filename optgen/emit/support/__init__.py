@@ -1,4 +1,1 @@
-"""The fixed code around an emitted rule. The runtime imports it, and an export copies the definitions that it uses.
-
-So that copies work, these modules import nothing of optgen, and those for one library define no name twice.
-"""
+"""The fixed code around an emitted rule. It imports nothing of optgen, so that compiled packages can have a copy."""

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,8 +54,8 @@ class Variant:
 @dataclass(frozen=True, eq=False)
 class Rule:
     variants: list[Variant]
-    decide: Function
-    gathers: list[tuple[Function, float]]  # for each of the model's totals: how the shares combine, and from what
+    decide: Function = lambda model: (True, {}, {})
+    gathers: Sequence[tuple[Function, float]] = ()  # for each of the model's totals: how shares combine, and from what
 
     def gather(self, tensors: list[Tensor], hypers: dict[str, Any], state: Arrays) -> Model:
         model = Model(hypers, state, [])

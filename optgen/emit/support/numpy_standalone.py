@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import ml_dtypes  # noqa: F401  # teaches NumPy the name "bfloat16"
 import numpy as np
 
 from .core import Array, Arrays, Function, Tensor

@@ -96,6 +96,8 @@ class _Usage:
     def why_float32(self, state: Operand) -> str:
         if state in self.cancelling:
             return "a difference with it feeds a root or a divisor"
+        if any(x.op == "part" for x in _outcomes(self.stores[state], ("select", "recast", "transpose"))):
+            return "it keeps a factor of a decomposition"
         if state in self.copies:
             return "it copies the weights"
         if state in self.rebuilding:

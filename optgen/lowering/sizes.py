@@ -36,11 +36,17 @@ def length_of(scope: Scope, value: Value, span: Span, preferred: Node) -> Node:
     if length.op == "const" and not (length.attribute.is_integer() and 1 <= length.attribute <= _LONGEST):
         message = f"a size must be a whole number from 1 to {_LONGEST:,}, but this is {length_text(length)}"
         raise fault("bad-size", message, span)
-    if length.arguments:
+    if not all(map(_keeps_whole, in_order([length]))):
         is_whole = apply("eq", size, apply("min", apply("abs", apply("floor", size)), _LONGEST))
         message = f"a size must be a whole number that is not negative, and {length_text(length)} is not"
         scope.requirements.append(Requirement(is_whole, message, span))
     return length
+
+
+def _keeps_whole(node: Node) -> bool:
+    if node.op == "const":
+        return bool(node.attribute.is_integer() and node.attribute >= 0)
+    return node.op in ("length", "add", "mul", "min", "max")
 
 
 def shortest(*lengths: Node) -> Node:

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from optgen.ir.codecs import Blocks
-from optgen.ir.node import Node, Operand, apply, load
-from optgen.ir.ops import Type
+from optgen.ir.node import Node, Operand, apply, find, load
+from optgen.ir.ops import COSTLY_OPS, Type
 from optgen.ir.program import Program
 from optgen.plan.specialize import Specialized
 
@@ -42,9 +42,18 @@ def keeping_edits(program: Program, specialized: Specialized) -> Program:
     states = specialized.program.states
     values = {o.name: load(o) for o in states} | {o.name: codec.decode() for o, codec in specialized.codecs.items()}
 
-    def has_value(flag: Node) -> Node:
-        value = values[flag.attribute.of]
-        return apply("or", apply("le", 1, flag), apply("ne", value, flag))
+    def has_value(node: Node) -> Node:
+        if node not in tests:
+            return node
+        flag = node.arguments[0]
+        return apply("or", apply("le", 1, flag), apply("ne", values[flag.attribute.of], flag))
 
-    flags = [load(state) for state in program.states if state.kind == "flag"]
-    return program.substituted({apply("ne", flag, 0): has_value(flag) for flag in flags})
+    def spared(node: Node) -> Node:
+        """A first value that takes a product or a decomposition must not be computed again once the flag is set."""
+        if node.op != "select" or node.arguments[0] not in tests or not find(node.arguments[2:], COSTLY_OPS):
+            return node
+        test, value, _ = node.arguments
+        return apply("select", apply("le", 1, test.arguments[0]), value, node)
+
+    tests = {apply("ne", load(state), 0) for state in program.states if state.kind == "flag"}
+    return program.rewritten(spared).rewritten(has_value)

@@ -14,6 +14,7 @@ import numpy as np
 
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.node import Node, find
+from optgen.ir.ops import MATRIX_OPS
 from optgen.ir.program import FLAG_SUFFIX
 from optgen.plan.binding import Member
 from optgen.plan.placeholders import flags_of
@@ -125,7 +126,7 @@ def _first_value(start: Start, groups: Sequence[Group]) -> Any:
     initial, member = _initial(start), start.member
     if initial.op == "load" and initial.attribute.role == "param":
         return to_numpy(start.tensor.param)
-    if find([initial], ["load", "gather", "position"]):
+    if find([initial], ["load", "gather", "position", *MATRIX_OPS]):
         return None
     numbers = groups[member.tensor.group].numbers
     read = (node.attribute for node in find([initial], ["hyper"]))

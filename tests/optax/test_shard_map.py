@@ -26,6 +26,13 @@ WHOLE = dict.fromkeys(SHAPES, P())
 PER_TENSOR = "state m = param\nm += grad / norm(grad) + mean(param) + amax(grad) + amin(m)\nparam -= m / numel"
 PER_AXIS = "param -= mean(grad, per=row) + amax(grad, per=column) + normal() + mean(amin(grad, per=row)) / rows"
 PRODUCT = "param -= grad @ transpose(grad) @ grad / norm(grad) ** 2 if ndim > 1 else grad"
+REFRESHED = """
+    if ndim > 2:
+        state P = normal(rows, 2)
+        if step == 2:
+            P, _ = qr(grad @ transpose(grad) @ P / norm(grad @ transpose(grad)) + eye(rows, 2))
+        param -= P @ transpose(P) @ grad
+"""
 NAN_IN_AMAX = "if not isfinite(amax(grad, per=model)):\n    skip\nparam -= grad"
 
 
@@ -117,6 +124,7 @@ RIGHT = {
     "rows and columns": lambda: with_specs(ANY_AXES, PER_AXIS),
     "a view": lambda: with_specs(FIRST_AXES, EVERYTHING),
     "a split stack": lambda: with_specs(STACK_ONLY, PRODUCT),
+    "a split stack's own state and branches": lambda: with_specs(STACK_ONLY, REFRESHED),
     "unchecked, with specs": lambda: with_specs(ANY_AXES, PER_TENSOR, check_vma=False),
     "unchecked, elementwise": lambda: two_steps(adamw(0.1), ANY_AXES, check_vma=False),
     "whole": lambda: two_steps(rule(PER_AXIS), WHOLE),

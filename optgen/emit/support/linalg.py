@@ -31,8 +31,9 @@ def column_signs(xp: Any, vectors: Array) -> Array:
         return 1
     sizes = xp.abs(vectors)
     is_large = sizes >= NEARLY_LARGEST * xp.max(sizes, axis=-2, keepdims=True)
-    first = xp.argmax(xp.astype(is_large, xp.int8), axis=-2, keepdims=True)
-    return xp.sign(xp.take_along_axis(vectors, first, axis=-2))
+    # JAX cannot compile an argmax that was traced with 64-bit numbers into a caller that has none.
+    is_first = is_large & (xp.cumulative_sum(xp.astype(is_large, vectors.dtype), axis=-2) == 1)
+    return xp.sign(xp.sum(xp.where(is_first, vectors, 0), axis=-2, keepdims=True))
 
 
 def eigh(xp: Any, a: Array) -> list[Array]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from optgen import schedules as schedules
     from optgen import torch as torch
     from optgen.against import compare
-    from optgen.language.diagnostics import SpecError
+    from optgen.language.diagnostics import SpecError, SpecWarning
     from optgen.language.resolve import catalogue
     from optgen.optimizer import Optimizer, load
 
@@ -26,6 +26,7 @@ __all__ = [
     "Rows",
     "SettingError",
     "SpecError",
+    "SpecWarning",
     "UsageError",
     "catalogue",
     "compare",
@@ -38,6 +39,7 @@ _HOMES = {
     "load": "optimizer",
     "compare": "against",
     "SpecError": "language.diagnostics",
+    "SpecWarning": "language.diagnostics",
     "catalogue": "language.resolve",
 }
 _SUBMODULES = ("optax", "schedules", "torch")

@@ -56,7 +56,7 @@ def main_optimizer(main: syntax.Module, faults: Faults) -> syntax.Optimizer | No
     return main.optimizers[0] if main.optimizers else None
 
 
-def _bound_names(statement: syntax.Syntax) -> list[Name]:
+def bound_names(statement: syntax.Syntax) -> list[Name]:
     match statement:
         case syntax.Assign():
             return [node for node in syntax.walk(statement.target) if isinstance(node, Name)]
@@ -78,7 +78,7 @@ class _Body:
         self.step_options = rules.step_options
         self.faults = rules.faults
         self.footprint = Footprint()
-        self.bindings = {name.text: name.span for node in syntax.walk(routine.body) for name in _bound_names(node)}
+        self.bindings = {name.text: name.span for node in syntax.walk(routine.body) for name in bound_names(node)}
         self.names = NamesInScope(functions, self._readable(routine, functions) if isinstance(routine, Rule) else {})
         self.aliases: dict[str, Name] = {}
         self.in_loop = False
@@ -142,7 +142,7 @@ class _Body:
         match statement:
             case syntax.Assign():
                 self._expression(statement.value, depth)
-                for name in _bound_names(statement):
+                for name in bound_names(statement):
                     self._assign(name)
             case syntax.State():
                 self._state(statement, depth)

@@ -7,6 +7,7 @@ import difflib
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from optgen.errors import Error
 from optgen.language.limits import MAX_ERRORS
@@ -23,6 +24,7 @@ class Diagnostic:
     span: Span
     help: str = ""
     notes: tuple[tuple[Span, str], ...] = ()
+    severity: Literal["error", "warning"] = "error"
 
     def __post_init__(self) -> None:
         """A fault inside a bundled file points at the user's call, since that is what the user can change."""
@@ -32,7 +34,7 @@ class Diagnostic:
 
     def __str__(self) -> str:
         gutter = max(len(str(locate(span)[0])) for span, _ in ((self.span, ""), *self.notes))
-        lines = [f"error[{self.code}]: {self.message}", *_excerpt(self.span, "^", gutter)]
+        lines = [f"{self.severity}[{self.code}]: {self.message}", *_excerpt(self.span, "^", gutter)]
         for span, label in self.notes:
             lines += [f"note: {label}", *_excerpt(span, "-", gutter)]
         if self.help:
@@ -55,6 +57,14 @@ class SpecError(Error, ValueError):
 def fault(code: str, message: str, span: Span, help: str = "") -> SpecError:
     """The error to raise where one fault ends the search for more."""
     return SpecError(Diagnostic(code, message, span, help))
+
+
+class SpecWarning(UserWarning):
+    """A spec compiles, but is unlikely to mean what its author did."""
+
+    def __init__(self, diagnostic: Diagnostic) -> None:
+        super().__init__(diagnostic)
+        self.diagnostic = diagnostic
 
 
 class Faults:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
+import sys
 import textwrap
+import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +18,10 @@ from optgen.errors import UsageError
 from optgen.language import combinations, syntax
 from optgen.language.check import check, main_optimizer
 from optgen.language.combinations import Combination, parse_combination
-from optgen.language.diagnostics import fault, listing, nearest, suggest
+from optgen.language.diagnostics import SpecWarning, fault, listing, nearest, suggest
 from optgen.language.files import SUFFIX, Folder, SpecFileError
 from optgen.language.imports import CATALOGUE, LIBRARIES, Importer
+from optgen.language.lint import lint
 from optgen.language.rules import Rules, optimizer_named
 from optgen.language.spec import LANGUAGE, Rule, Setting, Spec
 from optgen.language.syntax import Name, Source
@@ -40,6 +45,19 @@ def load_spec(spec: str | os.PathLike[str]) -> Spec:
         raise UsageError(f"expected a spec's name, path or text, not {type(spec).__name__}")
     if isinstance(spec, str) and spec in catalogue():
         return _catalogue_spec(spec)
+    loaded = _load(spec)
+    for diagnostic in lint(loaded):
+        warnings.warn(SpecWarning(diagnostic), stacklevel=_users_level())
+    return loaded
+
+
+def _users_level() -> int:
+    """The `stacklevel`, for this function's caller, of the nearest call from outside the package."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + sum(1 for _ in itertools.takewhile(lambda name: name.partition(".")[0] == "optgen", modules))
+
+
+def _load(spec: str | os.PathLike[str]) -> Spec:
     if isinstance(spec, str) and not os.path.isfile(spec):
         if "\n" in spec or "\r" in spec:
             return spec_from_text(textwrap.dedent(re.sub(r"\r\n?", "\n", spec)))

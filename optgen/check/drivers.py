@@ -11,6 +11,7 @@ import numpy as np
 
 from optgen.check.case import IDS, Case
 from optgen.check.intervals import Array
+from optgen.check.oracle import report_of
 from optgen.ir.program import STEP
 from optgen.language.settings import all_settings
 from optgen.language.spec import Spec
@@ -28,10 +29,16 @@ def gradient(arrays: Mapping[str, Any]) -> Any:
 
 class InterfaceDriver:
     params: list[Any]
-    reports: Mapping[str, Any]  # of the last step
+    reports: Mapping[str, Any]  # of the last step; one of the tensor level has an entry for each tensor
 
     def __init__(self, spec: Spec, case: Case) -> None:
         self._spec, self._case = spec, case
+
+    def _take_reports(self, reports: Mapping[str, Any], keys: Sequence[Any]) -> None:
+        flat = {name: report for name, report in reports.items() if not isinstance(report, dict)}
+        for name in reports.keys() - flat.keys():
+            flat |= {report_of(name, at): x for at, x in enumerate(map(reports[name].get, keys)) if x is not None}
+        self.reports = flat
 
     def step(self, given: StepArrays, keywords: Mapping[str, Any]) -> Any:
         raise NotImplementedError
@@ -75,7 +82,7 @@ class CoreDriver(InterfaceDriver):
     def step(self, given: StepArrays, keywords: Mapping[str, Any]) -> Any:
         hypers, inputs = self._split(given, keywords)
         updated = self._optimizer.step(self._by_key(list(map(gradient, given))), **hypers, **inputs)
-        self.reports = self._optimizer.reports
+        self._take_reports(self._optimizer.reports, self._case.keys)
         return updated
 
     def states(self) -> list[Any]:
@@ -130,7 +137,7 @@ class TorchDriver(InterfaceDriver):
         for group in groups:
             group.update(hypers)
         self._optimizer.step(**{k: list(x.values()) if isinstance(x, dict) else x for k, x in inputs.items()})
-        self.reports = self._optimizer.reports
+        self._take_reports(self._optimizer.reports, self.params)
         for group, settings in zip(groups, usual, strict=True):
             group.update({name: settings[name] for name in hypers})
 
@@ -191,7 +198,7 @@ class OptaxDriver(InterfaceDriver):
                 updates, self._state = transformation.update(grads, self._state, params, **inputs)
                 params = optax.apply_updates(params, updates)
         self.params = [params[key] for key in self._case.keys]
-        self.reports = self._state.reports
+        self._take_reports(self._state.reports, self._case.keys)
         self._calls += 1
 
     def states(self) -> list[Mapping[str, Any]]:

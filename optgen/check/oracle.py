@@ -16,7 +16,7 @@ from optgen.check.intervals import Array, Interval, grid_of, point
 from optgen.ir.codecs import Codec
 from optgen.ir.node import ROW_AXIS, Level, Node, Operand
 from optgen.ir.program import Access, level_shape
-from optgen.lowering.lazy import row_starts
+from optgen.lowering.lazy import lazy_program, row_starts
 from optgen.plan.binding import Binding
 from optgen.plan.geometry import matrices_of
 from optgen.plan.specialize import working_dtype
@@ -38,6 +38,10 @@ def codec_of(binding: Binding, variable: Operand) -> Codec:
     return binding.specialized.codecs.get(variable, Codec(variable, variable.dtype))
 
 
+def report_of(name: str, position: int) -> str:
+    return f"{name} of tensor {position}"
+
+
 class Oracle:
     def __init__(self, subjects: Sequence[JudgedTensor], model: storage.Arrays, arithmetic: Arithmetic) -> None:
         self._gathered: dict[Node, Interval] = {}
@@ -50,7 +54,14 @@ class Oracle:
 
     @property
     def reports(self) -> dict[str, Interval]:
-        return {name: tensor.value(node) for tensor in self.tensors for name, node in tensor.program.reports.items()}
+        """Those of the tensor level are left out unless the step is sure to apply."""
+        found = [(tensor, name, node) for tensor in self.tensors for name, node in tensor.program.reports.items()]
+        own = {name for _, name, node in found if node.level == Level.TENSOR}
+        return {
+            report_of(name, tensor.subject.index) if name in own else name: tensor.value(node)
+            for tensor, name, node in found
+            if name not in own or self.applied.low.item()
+        }
 
     def _gather(self, node: Node) -> Interval:
         if node not in self._gathered:
@@ -72,7 +83,8 @@ class TensorOracle:
         self.subject, self._arithmetic, self._gather = subject, arithmetic, gather
         binding, grad = subject.binding, subject.grad
         runtime = binding.specialized.program
-        self.program = replace(binding.lowered.program, matmul_dtype=runtime.matmul_dtype)
+        program = lazy_program(binding.lowered, runtime.access) if runtime.access.is_lazy else binding.lowered.program
+        self.program = replace(program, matmul_dtype=runtime.matmul_dtype)
         self.extents = _extents(binding)
         self._loads: dict[Operand, Interval] = {}
         for operand in self.program.operands:

@@ -121,7 +121,8 @@ class _Trial:
             raise Mismatch(f"{', '.join(sorted(missing))} should have been reported")
         for name, value in reports.items():
             report = to_numpy(found[name])
-            self._compare(name, value)
+            if any(name in tensor.program.reports for tensor in oracle.tensors):  # a tensor's own are too many to list
+                self._compare(name, value)
             require_within(f"the report {name}", report.astype(float), grid_of(report.dtype.name).outward(value))
 
     def _check_update(

@@ -97,6 +97,8 @@ class Emitter:
         gathers = ", ".join(f"({xp}.{_COMBINERS[combine]}, {literal(IDENTITIES[combine])})" for combine in combines)
         arguments = "VARIANTS" if unit.model_roots == [TRUE] else f"VARIANTS, {self._decision()}"
         arguments += f", gathers=[{gathers}]" * bool(gathers)
+        reported = tuple(report.of for report in unit.tensor_reports)
+        arguments += f", tensor_reports={literal(reported)}" * bool(reported)
         rule = f"{use('JaxRule' if flavor == 'jax' else 'NumPyRule')}({arguments})"
         self.printer.used.update([xp, "np"])
         is_dense = all(variant.access is Access.DENSE for variant in unit.variants)

@@ -139,14 +139,14 @@ class Operand:
     master makes a 16-bit weight an exact float32.
     """
 
-    kind: Literal["param", "grad", "input", "state", "flag", "scale", "master", "scratch"]
+    kind: Literal["param", "grad", "input", "state", "flag", "scale", "master", "scratch", "report"]
     name: str
     level: Level
     dtype: str
     fill: float = 0.0  # what newly allocated state holds
     block: int = 1  # elements to each stored value
     stage: int = 0  # for scratch, which run of the host library reads or writes it
-    of: str = ""  # for a flag or a scale, the name of its state
+    of: str = ""  # for a flag or a scale, the name of its state; for a report, the name that users see
 
     @property
     def role(self) -> str:

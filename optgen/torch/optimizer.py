@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -18,7 +18,7 @@ from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Spec
 from optgen.runtime.interrupts import Integrity, Uninterrupted
 from optgen.runtime.patterns import warn_of_unmatched_patterns
-from optgen.runtime.runner import Outcome
+from optgen.runtime.runner import Outcome, TensorReport
 from optgen.torch import checkpoint
 from optgen.torch.arguments import MODEL_STATE, PROGRESS, Arguments, named_params
 from optgen.torch.attachment import Attachment
@@ -45,6 +45,7 @@ class _Run:
     zero: Callable[[], Any] | None = None  # a weak reference
     attachment: Attachment | None = None
     outcome: Outcome = _NO_UPDATE
+    outcomes: Sequence[tuple[Sequence[torch.Tensor], Outcome]] = ()  # each device's, with its parameters
     integrity: Integrity = field(default_factory=Integrity)
     is_constructed: bool = True
 
@@ -118,6 +119,7 @@ class Optimizer(torch.optim.Optimizer):
             outcomes = run.integrity.apply(steps)
             # A device that had no gradients says False; the others agree.
             run.outcome = max(outcomes, key=lambda outcome: outcome.updated is not False, default=_NO_UPDATE)
+            run.outcomes = [(device.params, each) for device, each in zip(attachment.devices, outcomes, strict=True)]
             run.calls += 1
         return loss
 
@@ -127,14 +129,23 @@ class Optimizer(torch.optim.Optimizer):
         return self._run.outcome.updated  # type: ignore[no-any-return]
 
     @property
-    def reports(self) -> Mapping[str, torch.Tensor]:
-        """What the last step reported, as scalar tensors on the parameters' device."""
-        return self._run.outcome.reports
+    def reports(self) -> Mapping[str, Any]:
+        """What the last step reported, as scalar tensors on the parameters' device.
+
+        A report of the tensor level is a dict by parameter, of those that had a gradient.
+        """
+        reports: dict[str, Any] = {}
+        for params, outcome in self._run.outcomes:
+            for name, report in outcome.reports.items():
+                if isinstance(report, TensorReport):
+                    report = reports.get(name, {}) | {params[at]: report.at(at) for at in sorted(report.places)}
+                reports[name] = report
+        return reports
 
     @property
     def grad_norm(self) -> torch.Tensor | None:
         """The last step's gradient norm before clipping, if `max_grad_norm` was set."""
-        return self.reports.get("grad_norm")
+        return self._run.outcome.reports.get("grad_norm")
 
     @property
     def model_state(self) -> Mapping[str, torch.Tensor]:

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,15 @@ class Rule:
     variants: list[Variant]
     decide: Function = lambda model: (True, {}, {})
     gathers: Sequence[tuple[Function, float]] = ()  # for each of the model's totals: how shares combine, and from what
+    tensor_reports: tuple[str, ...] = ()  # `update` stores each as it does a state, under "report NAME"
+
+    def with_reports(self, xp: Any, tensors: list[Tensor]) -> list[Tensor]:
+        """Gives each tensor a place for its reports, which stay NaN if the step is skipped."""
+        names = [f"report {name}" for name in self.tensor_reports]
+        return [replace(t, state=t.state | {name: xp.full((), np.nan, float) for name in names}) for t in tensors]
+
+    def take_reports(self, states: list[Arrays]) -> dict[str, list[Array]]:
+        return {name: [state.pop(f"report {name}") for state in states] for name in self.tensor_reports}
 
     def gather(self, tensors: list[Tensor], hypers: dict[str, Any], state: Arrays) -> Model:
         model = Model(hypers, state, [])

@@ -136,9 +136,10 @@ class JaxRule(Rule):
                 with jax.sharding.use_abstract_mesh(mesh):
                     automatic = jax.sharding.auto_axes(self.advance, out_sharding=(*specs, jax.P(), jax.P()))
                     arrays, state, applied, reports = automatic(tensors, hypers, state)
-            return arrays, state, applied, {name: x.astype(report_dtype) for name, x in reports.items()}
+            return arrays, state, applied, jax.tree.map(lambda x: x.astype(report_dtype), reports)
 
     def advance(self, tensors: list[Tensor], hypers: dict[str, Any], state: Arrays) -> tuple[Any, ...]:
+        tensors = self.with_reports(jnp, tensors)
         parts = [tensor.variant.reached(tensor) for tensor in tensors]
         model = self.gather(parts, hypers, state)
         applied, reports, new_state = self.decide(model)
@@ -148,4 +149,4 @@ class JaxRule(Rule):
         if names and applied is not True:  # if one shard skips the step, all do
             applied = jax.lax.pmin(jnp.int32(applied), names) > 0
         arrays = [t.variant.apply(t, part, model, applied) for t, part in zip(tensors, parts, strict=True)]
-        return arrays, commit(state, new_state, applied), jnp.asarray(applied), reports
+        return arrays, commit(state, new_state, applied), jnp.asarray(applied), reports | self.take_reports(arrays)

@@ -53,6 +53,7 @@ class NumPyRule(Rule):
     @np.errstate(all="ignore")
     def run(self, tensors: list[Tensor], hypers: dict[str, Any], state: Arrays) -> tuple[bool, Arrays]:
         """One step, in place, with the model's hypers and state. Returns whether it applied, and its reports."""
+        tensors = self.with_reports(np, tensors)
         parts = [tensor.variant.reached(tensor) for tensor in tensors]
         model = self.gather(parts, hypers, state)
         applied, reports, new_state = self.decide(model)
@@ -60,4 +61,4 @@ class NumPyRule(Rule):
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.variant.apply(tensor, part, model)
             commit(state, new_state)
-        return bool(applied), reports
+        return bool(applied), reports | self.take_reports([tensor.state for tensor in tensors])

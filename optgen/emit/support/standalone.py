@@ -68,6 +68,7 @@ class Standalone:
         layouts += [self.model_layout, dict.fromkeys(self.reports, ((), 0.0, "float64"))]
         full = self.library.full
         *tensors, model, reports = [{key: full(*each) for key, each in layout.items()} for layout in layouts]
+        reports |= {key: rebuild([full((), 0.0, "float64") for _ in params]) for key in self.rule.tensor_reports}
         return {"tensors": rebuild(tensors), "model": model, "applied": full((), False, "bool"), "reports": reports}
 
     def step(self, params: Any, grads: Any, state: dict[str, Any], given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -92,6 +93,7 @@ class Standalone:
             tensors.append(Tensor(variant, index, param.shape, view, owned(param), grad, own, hypers, read))
         model = self.held(state["model"], self.model_layout)
         arrays, model, applied, reports = self.library.run(self.rule, tensors, hypers, model)
+        reports |= {key: rebuild(reports[key]) for key in self.rule.tensor_reports}
         params = rebuild([each.pop("param") for each in arrays])
         return params, {"tensors": rebuild(arrays), "model": model, "applied": applied, "reports": reports}
 

@@ -34,7 +34,7 @@ class Request(NamedTuple):
     name: str | None = None  # of the package; by default the optimizer's
     grad_dtype: str | None = None  # by default the parameters'
     is_sparse: bool = False  # whether gradients may be sparse rows, which a setting for such gradients also says
-    shapes: Sequence[str] = ()  # of the model that the StableHLO module steps
+    shapes: Sequence[tuple[str | None, str]] = ()  # each name and shape in the model that the StableHLO module steps
 
 
 class Package(NamedTuple):
@@ -155,7 +155,8 @@ def _stablehlo(request: Request, values: Mapping[str, Any], backend: str) -> _Fi
     if request.is_sparse:
         raise ExportError("it takes dense gradients only")
     settings = open_settings(request.spec, request.settings)
-    return _Files({FILES[backend]: emit_stablehlo(request.spec, settings, dtype=request.dtype)})
+    text = emit_stablehlo(request.spec, settings, request.shapes, request.dtype, grad_dtype=request.grad_dtype)
+    return _Files({FILES[backend]: text})
 
 
 _EXPORTS: dict[str, Callable[[Request, Mapping[str, Any], str], _Files]] = {

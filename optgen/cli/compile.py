@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import gc
+import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,15 @@ import click
 
 from optgen.cli.options import DTYPES, dtype_option, settings_option
 from optgen.errors import UsageError
+
+
+def _shapes(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> list[tuple[str | None, str]]:
+    """Each tensor's name, if it has one, and its lengths with commas between them."""
+    parts = (text.rpartition("=") for text in texts)
+    shapes = [(name or None, re.sub(r"(?<=\d)x(?=\d)", ",", lengths)) for name, _, lengths in parts]
+    if twice := [name for name, count in Counter(name for name, _ in shapes).items() if name and count > 1]:
+        raise UsageError(f"--shape names `{twice[0]}` twice")
+    return shapes
 
 
 @click.command("compile")
@@ -36,6 +47,14 @@ from optgen.errors import UsageError
 @click.option("--grad-dtype", type=DTYPES, help="Of the gradients, if it is not --dtype.")
 @click.option("--sparse", is_flag=True, help="Also take gradients as rows of a table. --set lazy=true implies it.")
 @click.option("--name", help="Of the package and of its C functions, in place of the optimizer's.")
+@click.option(
+    "--shape",
+    "shapes",
+    metavar="[NAME=]SHAPE",
+    multiple=True,
+    callback=_shapes,
+    help="A tensor of the model that the StableHLO module steps, such as w=768x3072 or table=rows,128. Repeatable.",
+)
 def command(specs: Sequence[str], output: Path, sparse: bool, **options: Any) -> None:
     """Write a package to import, with standalone kernels.
 

@@ -23,7 +23,9 @@ def _scramble(x: Node, key: Node | None = None) -> Node:
 
 def _key(stream: str) -> Node:
     key = apply("to_bits", zlib.crc32(stream.encode()))
-    for part in (make("hyper", (), SEED, Level.TENSOR), fact("index"), apply("mod", load(STEP), 2**32)):
+    # This is the count modulo 2**32, without the remainder in float64 that IREE's runtime lacks.
+    count = apply("sub", load(STEP), apply("mul", apply("floor", apply("mul", load(STEP), 2.0**-32)), 2**32))
+    for part in (make("hyper", (), SEED, Level.TENSOR), fact("index"), count):
         key = _scramble(apply("bits_add", key, apply("to_bits", part)))
     return key
 

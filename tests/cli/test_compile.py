@@ -60,6 +60,13 @@ def test_stablehlo_is_added_and_old_exports_go(cli):
     assert set(contents("generated/sgd")) == {"__init__.py", "cpu.cpp", "xla.py"}
 
 
+def test_the_stablehlo_module_takes_a_models_shapes_and_carries_the_defaults(cli):
+    cli("compile", "adamw", "--backend", "stablehlo", "--shape", "w=4x3", "--shape", "b=n", "--set", "lr=0.5")
+    text = Path("generated/adamw/step.mlir").read_text()
+    for line in ["grads/w: float32[4,3]", "hypers/lr: float64[], by default 0.5", "tensors/b/exp_avg: float32[n], at"]:
+        assert f"//   {line}" in text
+
+
 def test_output_is_the_same_in_any_process_and_from_any_folder(cli):
     Path("a folder").mkdir()
     Path("a folder/adafactor.opt").write_text(load_spec("adafactor").source.text)
@@ -219,6 +226,8 @@ def test_required_hypers_and_inputs_stay_arguments(cli):
         (["adamw", "--set", "lr=cosine(1, 10)"], "plain value"),
         (["adamw", "--set", "backend=gpu"], "serves every backend"),
         (["muon", "--backend", "numpy", "--backend", "cuda"], "muon cannot have a kernel.cu: the rule takes matrix"),
+        (["adamw", "--shape", "4x3"], "add --backend stablehlo"),
+        (["adamw", "--backend", "stablehlo", "--shape", "4x"], "a shape is like"),
         (["adamw", "--name", "../up"], "a package's name"),
         (["adamw", "adamv"], "did you mean `adam"),
         (["adamw", "broken.opt"], "broken.opt:2:14"),

@@ -99,7 +99,7 @@ def positions(xp: Any, tensor: Tensor, half: int, shape: Shape, ids: Array = Non
     """
     numel: Any = math.prod(shape)  # which is symbolic in an export for any shape
     is_long = not isinstance(numel, int) or numel >= 2**32
-    index = xp.zeros(tensor.param.shape, xp.uint64 if is_long else xp.uint32)
+    index = xp.zeros(tensor.param.shape, xp.int64 if is_long else xp.uint32)  # IREE cannot make a length unsigned.
     if half and not is_long:
         return index
     along = [xp.arange(length, dtype=index.dtype) for length in index.shape]

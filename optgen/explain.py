@@ -78,7 +78,8 @@ def explain(
 def _explain(step: Step, default: str) -> Explanation:
     """Of a step of one tensor. `default` is the reason for a format that has no other."""
     (member,), schedule, program = step.members, step.schedule, step.members[0].program
-    sweeps = [work for work in schedule.work_of(0) if isinstance(work, Sweep)]
+    variant = step.variant_of(member.binding)
+    sweeps = [work for work in schedule.work_of(variant) if isinstance(work, Sweep)]
     loaded = {operand for sweep in sweeps for operand in sweep.loads().values()}
     stored = {operand for sweep in sweeps for operand in sweep.stores}
     if not member.tensor.is_generic and (count := math.prod(member.binding.param.shape)):
@@ -88,11 +89,11 @@ def _explain(step: Step, default: str) -> Explanation:
     guards = [format_condition(guard, holds) for guard, holds in program.guards.items() if holds is not None]
     return Explanation(
         " and ".join(guards),
-        schedule.unit.variants[0],
+        schedule.unit.variants[variant],
         list(map(_pass, schedule.stages)),
         len(schedule.passes),
-        schedule.bytes_per_element(0),
-        schedule.bytes_per_element(0, is_quiet=True),
+        schedule.bytes_per_element(variant),
+        schedule.bytes_per_element(variant, is_quiet=True),
         _bytes(operand for operand in (*loaded, *stored) if operand.role != "scratch"),
         [_state(operand, member, default) for operand in program.states],
         state_bytes,
@@ -111,7 +112,7 @@ def _names(operands: Iterable[Operand]) -> str:
 def _pass(stage: Stage) -> PassRow:
     if not isinstance(stage, Pass):
         return PassRow("matrix products", "", "", "", 0)
-    (work,) = stage.work.values()
+    *_, work = stage.work.values()
     reduced = dict.fromkeys(f"{node.op} per {node.level}" for link in work.links for node in link.reductions)
     moved = sum(map(_bytes, element_traffic(work)))
     return PassRow(str(stage.level), _names(stage.reads), _names(stage.writes), ", ".join(reduced), moved)

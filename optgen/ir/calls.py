@@ -6,13 +6,17 @@
 | `cast` | a dtype | the argument, rounded to it |
 | `broadcast` | | the argument, with the whole shape of the node's level |
 | `on_host` | a node over hypers | that number as a float where the host knows it, and else the argument |
+| `part` | a dtype | the one of a decomposition's results that the second argument numbers |
+| `eye` | a dtype | the argument on the diagonal, and zeros elsewhere |
+
+Every other operation too has its result's dtype for an attribute.
 """
 
 import functools
 from collections import Counter
 
 from optgen.ir.node import Level, Node, Operand, apply, argument_levels, const, in_order, make
-from optgen.ir.ops import OPS, REDUCTIONS, Type
+from optgen.ir.ops import COSTLY_OPS, OPS, REDUCTIONS, Type
 from optgen.ir.products import is_rounded, read_unrounded
 from optgen.ir.program import Program
 
@@ -37,7 +41,7 @@ class _Rewriter:
         self.outputs = {operand: self._at(value, operand.level) for operand, value in self._products.outputs.items()}
 
     def _rewritten(self, node: Node) -> Node:
-        if not node.arguments:
+        if node.op in ("const", "load"):
             return node
         if node.op == "matmul":
             return self._product(node, node not in self._exact)
@@ -46,10 +50,19 @@ class _Rewriter:
             return make(
                 node.op, tuple(_cast(self._new[x], dtype) for x in node.arguments), dtype, node.level, node.type
             )
-        value = self._at(node.arguments[0], node.attribute)
+        working = self._program.dtype
+        if node.op == "eye":
+            return make("eye", (const(1),), working, node.level)
+        if node.op == "part":
+            return make("part", (self._new[node.arguments[0]], const(node.attribute)), working, node.level)
+        values = tuple(map(self._at, node.arguments, argument_levels(node)))
         if node.op == "rounded":
-            return _cast(value, self._program.matmul_dtype)
-        return make(node.op, (value,), "float64" if node.op in REDUCTIONS else _dtype(value), node.level)
+            return _cast(values[0], self._program.matmul_dtype)
+        if node.op in COSTLY_OPS:
+            values = tuple(_cast(value, working) for value in values)
+        elif node.op == "argsort" or node.op.startswith("take"):  # A narrow dtype cannot count far.
+            values = (*values[:-1], _cast(values[-1], "float64"))
+        return make(node.op, values, "float64" if node.op in REDUCTIONS else _dtype(values[0]), node.level)
 
     def _at(self, node: Node, level: Level) -> Node:
         new = self._new[node]
@@ -79,7 +92,7 @@ class _Rewriter:
         """The term times the sign, as a number and a matrix."""
         if term.op == "mul" and self._readers[term] == 1:
             for factor, matrix in (term.arguments, term.arguments[::-1]):
-                source = self._products.inputs[factor.attribute] if factor.op == "load" else factor
+                source = self._products.inputs.get(factor.attribute, factor) if factor.op == "load" else factor
                 if all(x.op in ("const", "hyper", *OPS) for x in in_order([source])) and source is not const(0):
                     factor, source = (x if sign == 1 else apply("neg", x) for x in (factor, source))
                     return make("on_host", (factor,), source, factor.level), matrix

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
@@ -58,10 +58,11 @@ class Access(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Products:
-    """The part of a rule that the host library runs, from scratch operands to scratch operands."""
+    """The part of a rule that kernels over the tensor's own shape cannot run. Its operands have their true levels."""
 
-    inputs: Mapping[Operand, Node]  # what the program stores to each, before any rounding
-    outputs: Mapping[Operand, Node]  # each one's value, from loads of the inputs
+    inputs: Mapping[Operand, Node]  # the scratch that kernels give the host library, and what they store to each
+    outputs: Mapping[Operand, Node]  # the library's results, from loads of the inputs and of arrays as they lie
+    frames: Sequence[Program]  # the kernels' work on other shapes
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,7 @@ class Program:
     access: Access = Access.DENSE
     matmul_dtype: str = "float32"  # that products round their factors to
     products: Products | None = None  # once they are split off for the host library
+    frame: Level = Level.ELEMENT  # the true shape of what this program takes for the tensor's elements
     # For lazy access: a dense program over the whole table. It runs once the step is known to apply, before any store.
     prelude: Program | None = None
     is_prelude: bool = False

@@ -5,20 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from optgen.dtypes import itemsize
 from optgen.errors import ArrayError
 from optgen.ir.evaluate import Known
 from optgen.ir.node import BATCH_AXIS, Level, Operand
-from optgen.ir.program import Access, Program, axis_bit, operand_shape
+from optgen.ir.program import Access, Program, axis_bit, level_shape, operand_shape
 from optgen.lowering.lazy import EXCEPT_EMA, averaging_every_row, sparse_access
 from optgen.lowering.lower import Lowered
 from optgen.plan.settings import RuntimeSettings
 from optgen.plan.sorting import MAX_TABLE_ROWS
 from optgen.plan.specialize import FLOATS, Specialized, Storage, has_blocks, specialize
-from optgen.plan.tensors import HOST, Layout, RowsSignature, Shard, TensorType, dense_strides
+from optgen.plan.tensors import HOST, Layout, Ranks, RowsSignature, Shard, TensorType, dense_strides, row_major
 
 
 class Buffer(NamedTuple):
@@ -50,6 +50,8 @@ class Binding:
     whole: tuple[int, ...]  # all of the tensor, in the rule's view
 
     def shape_of(self, operand: Operand) -> tuple[int, ...]:
+        if operand.level.has_own_shape:
+            return level_shape(operand.level, self.held) if self.is_owner else (0,)
         return operand_shape(operand, self.param.shape, self.viewed)
 
     def axis_bit(self, axis: int) -> int:
@@ -74,6 +76,38 @@ class Binding:
     @functools.cached_property
     def sharded_axes(self) -> int:
         return sum({self.axis_bit(axis) for axis, _ in self.shard.splits}) if self.shard else 0
+
+    @functools.cached_property
+    def matrix_splits(self) -> list[tuple[int, Ranks]]:
+        """The splits that cut through its matrices, as opposed to those between the matrices of a stack."""
+        return [split for split in self.shard.splits if self.axis_bit(split[0]) != BATCH_AXIS] if self.shard else []
+
+    @property
+    def owner(self) -> int:
+        """The rank that works on its whole matrices, and keeps their states of other shapes."""
+        return self.shard.turn % self.matrix_splits[0][1].size if self.shard and self.matrix_splits else 0
+
+    @property
+    def is_owner(self) -> bool:
+        return not self.matrix_splits or self.matrix_splits[0][1].rank == self.owner
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        """The view as its owner has it: this process's part of the stack, with whole matrices."""
+        return (*self.viewed[:-2], *self.whole[-2:])
+
+    def in_frame(self, frame: Level) -> Binding:
+        """As kernels see it that go over values of another shape."""
+        if frame == Level.ELEMENT:
+            return self
+        shape, whole = level_shape(frame, self.held), level_shape(frame, self.whole)
+        layout, shard = row_major(shape, self.program.dtype, self.param.device), self.shard
+        if shard is not None:
+            splits = tuple(split for split in shard.splits if split not in self.matrix_splits)
+            offset = tuple(shard.offset[axis] if axis in dict(splits) else 0 for axis in range(len(shape)))
+            shard = Shard(whole, offset, splits)
+        order = tuple(range(len(shape)))
+        return replace(self, param=layout, grad=layout, viewed=shape, order=order, shard=shard, whole=whole)
 
     def walked_shape(self, program: Program) -> tuple[int, ...]:
         """The tensor as the kernels go through it. A sparse one is a matrix, with a row for each id if it is lazy."""

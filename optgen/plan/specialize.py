@@ -108,4 +108,4 @@ def localize(program: Program, sharded_axes: int = 0, has_unit_matrices: bool = 
     """Optimized, and left with only what a kernel can do on its own shard."""
     if has_unit_matrices and program.is_tiled and program.access is Access.DENSE and not program.has_products:
         program = collapse(program)
-    return shard(split_products(optimize(program)), sharded_axes)
+    return shard(split_products(optimize(program), sharded_axes), sharded_axes)

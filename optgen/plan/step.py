@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from optgen.ir.alternatives import next_tests
 from optgen.ir.evaluate import evaluate
 from optgen.ir.fuse import fuse
 from optgen.ir.link import Unit, link
@@ -34,7 +35,7 @@ class Variant(NamedTuple):
 
 
 class TableRow(NamedTuple):
-    """One variant's work on one member. A lazy table has a row for its prelude too."""
+    """One variant's work on one member. A member also has a row for its prelude, and for each other frame."""
 
     member: Member
     program: Program
@@ -70,6 +71,17 @@ class Step:
         new = {binding: replace(binding, program=program) for binding, program in programs.items() if program}
         return replace(self, members=[m._replace(binding=new[m.binding]) for m in self.members if m.binding in new])
 
+    def running(self, programs: Sequence[Program]) -> Step:
+        """With another program for each member."""
+        bound = functools.cache(lambda binding, program: replace(binding, program=program))
+        pairs = zip(self.members, programs, strict=True)
+        return replace(self, members=[m._replace(binding=bound(m.binding, program)) for m, program in pairs])
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether a host of kernels should make tests first, and run only what is left: see `ir/alternatives.py`."""
+        return any(next_tests(binding.program) for binding in self.bindings)
+
     @property
     def evaluation(self) -> Step:
         """The step that swaps in the weights to evaluate with."""
@@ -85,7 +97,7 @@ class Step:
         return self.variants_of(binding)[-1]
 
     def variants_of(self, binding: Binding) -> list[int]:
-        """That of its prelude, if kernels run one, and then its own."""
+        """Those of its prelude and its other frames, if kernels run any, and then its own."""
         return [self.variants[each] for each in self._variants_of[binding]]
 
     @functools.cached_property
@@ -105,7 +117,7 @@ class Step:
     @functools.cached_property
     def schedule(self) -> Schedule:
         is_strided = self.target == "cpu" or any(
-            has_layouts(b, each[-1].program) for b, each in self._variants_of.items()
+            has_layouts(b.in_frame(x.program.frame), x.program) for b, each in self._variants_of.items() for x in each
         )
         return native_schedule(self.unit, is_strided, tuple(variant.scope for variant in self.variants))
 
@@ -118,27 +130,41 @@ class Step:
     def rows(self) -> list[TableRow]:
         """The kernels' table. The rows of each wave, and of each variant in it, lie together."""
 
-        def placed(binding: Binding, variant: Variant) -> tuple[Program, int, Geometry]:
+        def placed(binding: Binding, variant: Variant) -> tuple[Binding, Program, int, Geometry]:
             walk, shape = walk_of(*variant, self.target == "cuda"), binding.walked_shape(variant.program)
-            return variant.program, self.variants[variant], geometry_of(walk, *matrices_of(shape))
+            return binding, variant.program, self.variants[variant], geometry_of(walk, *matrices_of(shape))
 
-        places = {binding: [placed(binding, each) for each in own] for binding, own in self._variants_of.items()}
-        pairs = zip(self.members, self.waves.of_members, strict=True)
-        rows = (TableRow(member, *each, wave) for member, wave in pairs for each in places[member.binding])
-        return sorted(rows, key=lambda row: (row.wave, row.variant))
+        places = {
+            binding: [
+                placed(binding.in_frame(each.program.frame), each)
+                for each in own
+                if binding.is_owner or each.program.frame == Level.ELEMENT
+            ]
+            for binding, own in self._variants_of.items()
+        }
+        rows = (
+            TableRow(member if binding is member.binding else member._replace(binding=binding), *rest, wave)
+            for member, wave in zip(self.members, self.waves.of_members, strict=True)
+            for binding, *rest in places[member.binding]
+        )
+        return sorted(rows, key=lambda row: (row.wave, row.program.frame != Level.ELEMENT, row.variant))
 
     @functools.cached_property
     def runs(self) -> list[Run]:
         """All that a step does, in order. The stages that share the products' scratch run once for each wave."""
-        stages, first = self.schedule.stages, self.waves.first_stage
+        stages, shared = self.schedule.stages, self.waves.stages
         order = [
-            *itertools.product([None], stages[:first]),
-            *itertools.product(range(self.waves.count), stages[first:]),
+            *itertools.product([None], stages[: shared.start]),
+            *itertools.product(range(self.waves.count), stages[shared.start : shared.stop]),
+            *itertools.product([None], stages[shared.stop :]),
         ]
+        waves = itertools.groupby(range(len(self.rows)), lambda row: self.rows[row].wave)
+        rows_of: dict[int | None, Sequence[int]] = {None: range(len(self.rows))}
+        rows_of |= {wave: list(rows) for wave, rows in waves}
         runs = []
         for wave, stage in order:
             variants = stage.work if isinstance(stage, Pass) and MODEL not in stage.work else range(len(self.variants))
-            if rows := [i for i, row in enumerate(self.rows) if wave in (None, row.wave) and row.variant in variants]:
+            if rows := [row for row in rows_of[wave] if self.rows[row].variant in variants]:
                 runs.append(Run(stage, range(rows[0], rows[-1] + 1), wave or 0, self.schedule.when(stage)))
         return runs
 
@@ -160,12 +186,17 @@ class Step:
             # The reference is not optimized, so that comparing a backend with it tests the passes too.
             return [Variant(optimize(binding.program) if self.target == "xla" else binding.program)]
         programs = parts_of(localize(binding.program, binding.sharded_axes, binding.has_unit_matrices))
-        return [Variant(program, scope_of(program, binding.walked_shape(program))) for program in programs]
+        return [
+            Variant(program, scope_of(program, binding.in_frame(program.frame).walked_shape(program)))
+            for program in programs
+        ]
 
 
 @functools.lru_cache(maxsize=512)
 def parts_of(program: Program) -> tuple[Program, ...]:
-    """Kernels take a prelude as a variant of its own."""
+    """Kernels take a prelude, and the work on each other shape, as a variant of its own."""
+    if program.products is not None:
+        return (*program.products.frames, program)
     return (program,) if program.prelude is None else (program.prelude, replace(program, prelude=None))
 
 

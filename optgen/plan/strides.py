@@ -21,7 +21,7 @@ def strided_axes(binding: Binding, operand: Operand) -> list[list[int]]:
     """Lengths and strides from the fastest axis, merged where they can be; none for consecutive elements."""
     given: Layout | RowsSignature | None
     if operand == POSITION:
-        given = binding.param._replace(strides=dense_strides(binding.known.shape))
+        given = binding.param._replace(strides=dense_strides((binding.shard or binding.param).shape))
     else:
         given = {"param": binding.param, "grad": binding.grad}.get(operand.role) or binding.inputs.get(operand.name)
     if not isinstance(given, Layout) or 0 in given.shape:

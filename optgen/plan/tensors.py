@@ -58,6 +58,7 @@ class Shard:
     shape: tuple[int, ...]
     offset: tuple[int, ...]
     splits: tuple[tuple[int, Ranks], ...]  # each split axis, and among whom
+    turn: int = 0  # Whole matrices are dealt to the ranks in turn, and this says which rank works on the tensor's.
 
 
 class TensorType(NamedTuple):

@@ -6,63 +6,75 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from optgen.ir.cut import bytes_per_element
+from optgen.dtypes import itemsize
 from optgen.ir.node import Level
-from optgen.ir.program import Program
+from optgen.ir.program import Program, level_shape
 from optgen.ir.schedule import MatrixProducts, Pass, Schedule, Stage
-from optgen.plan.binding import Member
+from optgen.plan.binding import Binding, Member
 
 # Of the factors and results that the kernels and the library hand each other. A larger matrix is a wave by itself.
 SCRATCH_LIMIT = 512 * 2**20
+# A CPU gains nothing from batching matrices with more elements, and reads a lone one where it lies.
+_LARGEST_CPU_BATCHED = 128 * 128
 
 
 @dataclass(frozen=True)
 class Batch:
     wave: int
     program: Program
-    members: list[Member]
+    members: list[Member]  # in the order of their owners
 
 
 @dataclass(frozen=True)
 class Waves:
-    first_stage: int  # this stage and the later ones run once for each wave, on its tensors
+    stages: range  # those that run once for each wave, on its tensors
     count: int
     of_members: list[int]
     batches: list[Batch]
 
 
 def plan_waves(schedule: Schedule, members: Sequence[Member], programs: Sequence[Program], is_cuda: bool) -> Waves:
-    stages = schedule.stages
-    first_stage = next((index for index, stage in enumerate(stages) if _uses_shared_scratch(stage)), len(stages))
+    sharing = [index for index, stage in enumerate(schedule.stages) if _uses_shared_scratch(stage)]
+    stages = range(sharing[0], sharing[-1] + 1) if sharing else range(0)
     # A model-level value needs every tensor's part before any tensor can go on.
-    is_divisible = not any(isinstance(stage, Pass) and stage.level == Level.MODEL for stage in stages[first_stage:])
+    is_divisible = not any(
+        isinstance(x, Pass) and x.level == Level.MODEL for x in map(schedule.stages.__getitem__, stages)
+    )
     alike: dict[object, list[int]] = {}
     for index, (member, program) in enumerate(zip(members, programs, strict=True)):
         if program.products is not None:
             shard = member.binding.shard
-            alike.setdefault(
-                (program, member.binding.known.shape, member.tensor.group, shard.splits if shard else ()), []
-            ).append(index)
+            key = (program, member.binding.known.shape, member.tensor.group, shard.splits if shard else ())
+            alike.setdefault(key, []).append(index)
 
-    limit = SCRATCH_LIMIT if is_cuda else SCRATCH_LIMIT // 16  # a CPU gains nothing from batches beyond its cache
+    limit = SCRATCH_LIMIT if is_cuda else SCRATCH_LIMIT // 16  # a CPU gains nothing from waves beyond its cache
     of_members, batches = [0] * len(members), list[Batch]()
     wave, used = 0, 0.0
     for indices in alike.values():
-        program = programs[indices[0]]
-        scratch = [o for o in program.operands if o.role == "scratch" and o.level == Level.ELEMENT]
-        size = math.prod(members[indices[0]].binding.known.shape) * sum(map(bytes_per_element, scratch))
-        for index in indices:
-            if is_divisible and used and used + size > limit:
-                wave, used = wave + 1, 0.0
-            if index == indices[0] or batches[-1].wave != wave:
+        program, binding = programs[indices[0]], members[indices[0]].binding
+        size, ranks = _scratch_bytes(program, binding), math.prod(ranks.size for _, ranks in binding.matrix_splits)
+        is_alone = not is_cuda and ranks == 1 and math.prod(binding.whole) > _LARGEST_CPU_BATCHED
+        for place, index in enumerate(indices):
+            if place % ranks == 0:  # Each rank has room for one more matrix.
+                if is_divisible and used and used + size > limit:
+                    wave, used = wave + 1, 0.0
+                used += size
+            if place == 0 or is_alone or batches[-1].wave != wave:
                 batches.append(Batch(wave, program, []))
             batches[-1].members.append(members[index])
             of_members[index] = wave
-            used += size
-    return Waves(first_stage, wave + 1, of_members, batches)
+    for batch in batches:
+        batch.members.sort(key=lambda member: member.binding.owner)
+    return Waves(stages, wave + 1, of_members, batches)
+
+
+def _scratch_bytes(program: Program, binding: Binding) -> int:
+    assert program.products is not None
+    shared = (operand for operand in (*program.products.inputs, *program.products.outputs) if operand.level.is_fine)
+    return sum(math.prod(level_shape(operand.level, binding.whole)) * itemsize(operand.dtype) for operand in shared)
 
 
 def _uses_shared_scratch(stage: Stage) -> bool:
     if not isinstance(stage, Pass):
         return isinstance(stage, MatrixProducts)
-    return any(o.role == "scratch" and o.level == Level.ELEMENT for o in stage.writes)
+    return any(o.role == "scratch" and o.level == Level.ELEMENT for o in (*stage.reads, *stage.writes))

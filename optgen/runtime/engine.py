@@ -20,7 +20,7 @@ from optgen.runtime.interrupts import Uninterrupted
 from optgen.runtime.libraries.base import refuse_freed
 from optgen.runtime.parameters import Parameters
 from optgen.runtime.prepared import Key, PreparedStep
-from optgen.runtime.runner import Call, Outcome
+from optgen.runtime.runner import Call, Chooser, Outcome, Runner
 from optgen.runtime.sampler import Sampler
 from optgen.runtime.tensor import TRAINING_WEIGHTS, Owner, Tensor
 
@@ -95,7 +95,8 @@ class Engine:
         )
         if is_captured:
             self._keep_for_replay(prepared, call, [*grads, *(x for name in per_tensor for x in inputs[name])])
-        return functools.partial(self._apply, prepared, call)
+        runner = prepared.runner.choose(call) if isinstance(prepared.runner, Chooser) else prepared.runner
+        return functools.partial(self._apply, prepared, runner, call)
 
     def forget(self) -> None:
         """Call after giving a tensor state that may not have started."""
@@ -183,8 +184,8 @@ class Engine:
         if not all(prepared.memory.follow() for prepared in self._prepared):
             self.forget()
 
-    def _apply(self, prepared: PreparedStep, call: Call) -> Outcome:
-        outcome = prepared.runner(call)
+    def _apply(self, prepared: PreparedStep, runner: Runner, call: Call) -> Outcome:
+        outcome = runner(call)
         self.library.mark_written(prepared.stepped_params(call.grads))
         if call.is_captured and not self.library.has_graph_memory:
             self._replayed[id(outcome)] = outcome

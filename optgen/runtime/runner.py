@@ -51,6 +51,17 @@ class Outcome(NamedTuple):
 Runner = Callable[[Call], Outcome]
 
 
+class Chooser(ABC):
+    """A runner that does other work on other steps."""
+
+    @abstractmethod
+    def choose(self, call: Call) -> Runner:
+        """For this call alone. It may compile, and may raise, but changes no param and no state."""
+
+    def __call__(self, call: Call) -> Outcome:
+        return self.choose(call)(call)
+
+
 class Backend(ABC):
     target: Target
 

@@ -30,7 +30,7 @@ from optgen.torch.distributed import is_flattened
 from optgen.torch.errors import UnsupportedError
 from optgen.torch.settings import ParamGroups, logged_names, scheduled_ranges
 from optgen.torch.tensors import TorchTensor
-from optgen.torch.views import ShardView, View, reads_geometry, tensor_of
+from optgen.torch.views import ShardView, View, deal_matrices, reads_geometry, tensor_of
 
 States = MutableMapping[torch.Tensor, Any]
 
@@ -111,6 +111,7 @@ class Attachment:
         self._frozen = [p for p in owners if not (is_trainable(p) or p.grad is not None or state.get(p))]
         frozen, identities = set(self._frozen), _identities(groups if zero is None else zero.param_groups)
         self.tensors = {p: tensor_of(p, *identities[p], group) for p, group in owners.items() if p not in frozen}
+        deal_matrices(self.tensors.values())
         for param in self.tensors.keys() & earlier.tensors if earlier is not None else ():
             self.tensors[param].take_over(earlier.tensors[param])  # type: ignore[union-attr]
         self.devices = _devices(spec, list(self.tensors.values()), backend, self.model, zero)
@@ -235,5 +236,5 @@ def _admit(name: str, tensors: Sequence[TorchTensor], hidden: str, step: Step) -
                 f"with these settings {name} needs whole tensors, but FullyShardedDataParallel has cut "
                 f"{member.tensor.label} from a flat buffer: use fully_shard"
             )
-        tensor.binding = member.binding
+        tensor.take_binding(member.binding)
         tensor.take_flags()

@@ -88,7 +88,7 @@ def exported(
 def _exported_entry(entry: Mapping[str, Any], tensor: TorchTensor | None, arguments: Arguments) -> dict[str, Any]:
     if tensor is None:
         return as_saved(entry)
-    saved = dict(entry)
+    saved = tensor.saved_entry()
     for flag, is_set in tensor.flags.items():
         name = flag.removesuffix(FLAG_SUFFIX)
         if name not in peer_states(arguments) and LIBRARY.is_addressable(tensor.get(name)):

@@ -35,6 +35,13 @@ class TorchTensor(Tensor):
     def take_entry(self, entry: dict[str, Any]) -> None:
         self.entry = self.state = entry
 
+    def take_binding(self, binding: Binding) -> None:
+        self.binding = binding
+
+    def saved_entry(self) -> dict[str, Any]:
+        """As a state dict has it."""
+        return dict(self.entry)
+
     def take_flags(self) -> bool:
         """Hides the flags that were loaded into the entry, and says whether there were any."""
         if not (names := self.entry and companions(list(map(str, self.entry)), FLAG_SUFFIX)):

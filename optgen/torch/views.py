@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from optgen.errors import ArrayError
-from optgen.ir.node import Level
-from optgen.ir.program import operand_shape
+from optgen.ir.node import Level, Operand
+from optgen.ir.program import level_shape, operand_shape
 from optgen.language import syntax
 from optgen.language.spec import Spec
+from optgen.plan.binding import Binding
 from optgen.plan.tensors import Shard, dense_strides
+from optgen.runtime.libraries.torch import LIBRARY
+from optgen.runtime.native.owners import Owners
 from optgen.torch.distributed import ProcessRanks, is_dtensor, wrapped_shard
 from optgen.torch.tensors import TorchTensor
 
@@ -127,6 +133,8 @@ class ShardView(View):
         shape, placements, binding = tuple(self.source.shape), self._placements, self.binding
         operands = binding.specialized.program.tensor_states if binding else ()
         if binding is not None and (operand := next((o for o in operands if o.name == name), None)) is not None:
+            if operand.level.has_own_shape and binding.matrix_splits:
+                return array  # all of it on the rank that owns it, and nothing on the others
             shape = operand_shape(operand, shape, binding.known.viewed(binding.specialized.program))
             if operand.level != Level.ELEMENT:
                 placements = [
@@ -138,6 +146,59 @@ class ShardView(View):
         elif array.shape != self.source._local_tensor.shape:
             return array
         return wrapped_shard(array, self.source.device_mesh, placements, shape, dense_strides(shape))
+
+    def take_over(self, earlier: TorchTensor) -> None:
+        super().take_over(earlier)
+        if self.shard is not None and earlier.shard is not None:  # Its state stays on the rank that has it.
+            self.shard = replace(self.shard, turn=earlier.shard.turn)
+
+    def take_binding(self, binding: Binding) -> None:
+        """Brings each state of another shape that a checkpoint left in shards together on its owner."""
+        super().take_binding(binding)
+        for operand, owners, shape in self._owned_states():
+            value = self.entry[operand.name]
+            if is_dtensor(value) and (tuple(value.shape), value.placements) == (shape, self._saved_placements):
+                local = LIBRARY.full(self.param, (1, *value._local_tensor.shape), operand.dtype, None)
+                held = (int(binding.is_owner), *level_shape(operand.level, binding.held))
+                whole = owners.gather(local.copy_(value._local_tensor), held)
+                self.entry[operand.name] = whole.reshape(binding.shape_of(operand))
+
+    def saved_entry(self) -> dict[str, Any]:
+        """A state that one rank owns is saved in shards like the parameter, for any number of ranks to load."""
+        entry = super().saved_entry()
+        for operand, owners, shape in self._owned_states():
+            assert self.binding is not None
+            held = level_shape(operand.level, self.binding.held)
+            local = LIBRARY.full(self.param, (1, *owners.local_shape(held)), operand.dtype, None)
+            owners.scatter(entry[operand.name].to(local).reshape(int(self.binding.is_owner), *held), local)
+            mesh = self.source.device_mesh
+            entry[operand.name] = wrapped_shard(local[0], mesh, self._saved_placements, shape, dense_strides(shape))
+        return entry
+
+    @property
+    def _saved_placements(self) -> tuple[Any, ...]:
+        """A vector's states of other shapes are matrices, of which it is one row."""
+        is_vector = self.binding is not None and len(self.binding.whole) == 1
+        return tuple(type(each)(1) if is_vector and each.is_shard() else each for each in self._placements)
+
+    def _owned_states(self) -> Iterator[tuple[Operand, Owners, tuple[int, ...]]]:
+        """Each state that lies on one rank alone, how to move it, and its whole shape."""
+        binding = self.binding
+        for operand in binding.program.tensor_states if binding and binding.matrix_splits else ():
+            if binding and operand.level.has_own_shape and self.entry.get(operand.name) is not None:
+                shape = level_shape(operand.level, binding.whole)
+                yield operand, Owners([binding], self.label, shape), shape
+
+
+def deal_matrices(tensors: Iterable[TorchTensor]) -> None:
+    """Deals the sharded tensors to the ranks in turn. Those of one shape come together, since they are one batch."""
+    alike: dict[object, list[TorchTensor]] = {}
+    for tensor in tensors:
+        if tensor.shard is not None:
+            alike.setdefault((tensor.group, tensor.shard.shape), []).append(tensor)
+    for turn, tensor in enumerate(itertools.chain.from_iterable(alike.values())):
+        assert tensor.shard is not None
+        tensor.shard = replace(tensor.shard, turn=turn % math.prod(ranks.size for _, ranks in tensor.shard.splits))
 
 
 def tensor_of(param: torch.Tensor, index: int, name: str | None, group: int) -> TorchTensor:

@@ -6,7 +6,7 @@ import pytest
 import optgen
 from tests.support.rules import normal, rule
 
-BACKENDS = ["numpy", "xla"]
+BACKENDS = ["numpy", "xla", "cpu"]
 SHAPES = [(5, 3), (2, 3, 5)]
 LINALG = "from linalg import matrix_power, spectral_norm"
 

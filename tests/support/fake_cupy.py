@@ -139,9 +139,10 @@ def as_strided(array, shape, strides):
 
 
 def install():
-    module = sys.modules["cupy"] = types.ModuleType("cupy")
+    module = sys.modules["cupy"] = sys.modules["array_api_compat.cupy"] = types.ModuleType("cupy")
     module.ndarray, module.empty, module.asarray = ndarray, empty, asarray
     module.cuda = types.SimpleNamespace(Device=Device, Stream=Stream, get_current_stream=get_current_stream)
+    module.linalg, module.int8, module.int64 = np.linalg, np.int8, np.int64
     module.lib = types.SimpleNamespace(stride_tricks=types.SimpleNamespace(as_strided=as_strided))
 
     def from_numpy(name):

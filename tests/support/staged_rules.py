@@ -1,4 +1,4 @@
-"""Bodies of rules that have a fused pass between two stages of matrix products."""
+"""Bodies of rules that have fused passes between stages of matrix products."""
 
 ROTATED_ADAM = """
     state m = 0
@@ -13,4 +13,17 @@ CLIPPED_BETWEEN = """
     cubed = grad @ transpose(grad) @ grad
     clipped = cubed / max(1, norm(cubed, per=model))
     param -= clipped @ transpose(grad) @ clipped
+"""
+# It has states, noise and reductions in shapes of their own, a first value, and a refresh on every other step.
+PRECONDITIONED = """
+    state L = zeros(rows, rows)
+    state Q = eye(rows)
+    state v = zeros(rows, 2)
+    state sketch = normal(columns, 2)
+    L = 0.9 * L + 0.1 * grad @ transpose(grad)
+    if step % 2 == 0:
+        Q, _ = qr(Q + L @ Q / norm(L, per=matrix))
+    R = transpose(Q) @ grad @ sketch
+    v = 0.9 * v + (1 - 0.5 ** step) * R ** 2 / mean(R ** 2)
+    param -= 0.1 * (Q @ (R / (sqrt(v) + 0.1)) @ transpose(sketch)) / (1 + norm(v, per=row))
 """

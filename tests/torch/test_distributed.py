@@ -24,12 +24,12 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import optgen
-from optgen.runtime.native.owners import _SharedOwners
+from optgen.runtime.native.owners import Owners
 from optgen.torch import AdamW
 from optgen.torch.classes import spec_class
 from optgen.torch.saved_state import as_used
 from tests.support.rules import spec_of
-from tests.support.staged_rules import CLIPPED_BETWEEN, ROTATED_ADAM
+from tests.support.staged_rules import CLIPPED_BETWEEN, PRECONDITIONED, ROTATED_ADAM
 from tests.support.torch_steps import make_params, params_of, random, through_a_file
 
 SCENARIOS = {}  # by name: the size of the world, and a function of a folder that all ranks share
@@ -43,6 +43,7 @@ RULES = {  # the class, its settings, the parameters' dtype and shapes, and the 
     "convolutions": ("Adafactor", {}, torch.float64, ((2, 4, 3, 3), (6, 4, 3, 3), (2, 5, 3, 3), (3, 1, 3, 3)), 1e-13),
     "prodigy": ("Prodigy", {"d0": 0.01}, torch.float64, SHAPES, 1e-13),
     "muon": ("Muon", {}, torch.float64, MATRICES, 1e-13),
+    "preconditioned": (PRECONDITIONED, {}, torch.float64, (*MATRICES, (4,), (2, 4, 3)), 1e-10),
     "sgld": ("Sgld", {"seed": 5}, torch.float64, SHAPES, 0),
     "bfloat16": ("AdamW", {"lr": 0.01}, torch.bfloat16, SHAPES, 0),
     "int8": ("AdamW", {"state_dtype": "int8", "master_weights": True}, torch.bfloat16, SHAPES, 0),
@@ -67,7 +68,8 @@ def build(rule, place=None):
     name, settings, dtype, shapes, _ = RULES[rule]
     params = make_params(shapes, dtype)
     model = nn.ParameterList(params if place is None else [nn.Parameter(place(param.detach())) for param in params])
-    return model, getattr(optgen.torch, name)(model.parameters(), **settings)
+    kind = spec_class(spec_of(name)) if name is PRECONDITIONED else getattr(optgen.torch, name)
+    return model, kind(model.parameters(), **settings)
 
 
 def by_rows():
@@ -307,11 +309,20 @@ def a_checkpoint_saved_during_evaluation_needs_its_training_weights(folder):
 @scenario(3)
 def each_matrix_is_orthogonalized_on_one_rank(folder):
     optimizer = run(build("muon", by_rows())[1], [0])
-    with mock.patch.object(_SharedOwners, "scatter", autospec=True, side_effect=_SharedOwners.scatter) as scatter:
+    with mock.patch.object(Owners, "scatter", autospec=True, side_effect=Owners.scatter) as scatter:
         run(optimizer, [1])
     counts = [None] * 3
-    dist.all_gather_object(counts, sum(len(call.args[2]) for call in scatter.call_args_list))
+    dist.all_gather_object(counts, sum(len(call.args[1]) for call in scatter.call_args_list))
     assert sorted(counts) == [1, 2, 2]
+
+
+@scenario(3)
+def each_preconditioner_lives_on_one_rank(folder):
+    model, optimizer = build("preconditioned", by_rows())
+    run(optimizer, range(2))
+    sizes = [None] * 3
+    dist.all_gather_object(sizes, [optimizer.state[param]["L"].numel() for param in list(model)[:5]])
+    assert sizes == [[49, 0, 0, 0, 49], [0, 49, 4, 0, 0], [0, 0, 0, 49, 0]]
 
 
 STACKS = ((5, 4, 6), (2, 7, 3), (5, 4, 6), (7, 5))
@@ -350,7 +361,7 @@ def stacks_and_coarse_values_are_split_along_any_axis(folder):
 @scenario(3)
 def shards_pass_between_stages_of_products(folder):
     mesh = init_device_mesh("cpu", (3,))
-    for body in (ROTATED_ADAM, CLIPPED_BETWEEN):
+    for body in (ROTATED_ADAM, CLIPPED_BETWEEN, PRECONDITIONED):
         for axis in (0, -1):
             assert_sharding_changes_nothing(spec_class(spec_of(body)), mesh, [axis])
 
@@ -362,7 +373,7 @@ def experts_stay_on_their_ranks(folder):
     plain = run(optgen.torch.Muon([nn.Parameter(stack.detach().clone())], stacked=True), range(2))
     for layout, exchanges in (([Shard(0), Replicate()], False), ([Shard(0), Shard(2)], True)):
         param = nn.Parameter(distribute_tensor(stack.detach().clone(), mesh, layout, src_data_rank=None))
-        with mock.patch.object(_SharedOwners, "gather", autospec=True, side_effect=_SharedOwners.gather) as gather:
+        with mock.patch.object(Owners, "gather", autospec=True, side_effect=Owners.gather) as gather:
             assert_same(run(optgen.torch.Muon([param], stacked=True), range(2)), plain, 1e-13)
         assert gather.called == exchanges
 

@@ -147,6 +147,18 @@ class Library(ABC):
     def mark_written(self, arrays: Sequence[Array]) -> None:  # noqa: B027
         """Tells the library of writes through raw addresses."""
 
+    def read(self, arrays: Sequence[Array]) -> npt.NDArray[Any]:
+        """Arrays of one shape, stacked on the host. From a GPU this waits for its work once."""
+        return self.to_numpy(np.stack(arrays))
+
+    def versions(self, arrays: Sequence[Array]) -> list[int] | None:
+        """How often each has been written to, if the library counts that. One that does also has `read_later`."""
+        return None
+
+    def read_later(self, arrays: Sequence[Array]) -> Callable[[], npt.NDArray[Any] | None]:
+        """As `read`, without waiting. The function that it returns gives None until the values have arrived."""
+        raise NotImplementedError
+
     def record_stream(self, arrays: Sequence[Array]) -> None:  # noqa: B027
         """Tells the library's allocator that work on the current stream uses these arrays."""
 

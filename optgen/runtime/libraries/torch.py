@@ -205,6 +205,17 @@ class TorchLibrary(Library):
     def mark_written(self, arrays: Sequence[Array]) -> None:
         torch.autograd.graph.increment_version(arrays)
 
+    def read(self, arrays: Sequence[Array]) -> npt.NDArray[Any]:
+        return self.to_numpy(torch.stack(list(arrays)))
+
+    def versions(self, arrays: Sequence[Array]) -> list[int] | None:
+        return None if any(map(torch.Tensor.is_inference, arrays)) else [array._version for array in arrays]
+
+    def read_later(self, arrays: Sequence[Array]) -> Callable[[], npt.NDArray[Any] | None]:
+        copy = torch.stack(list(arrays)).to("cpu", non_blocking=True)
+        arrival = torch.cuda.current_stream(arrays[0].device).record_event()
+        return lambda: self.to_numpy(copy) if arrival.query() else None
+
     def record_stream(self, arrays: Sequence[Array]) -> None:
         for array in arrays:
             if array.is_cuda:

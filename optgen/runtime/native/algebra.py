@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from optgen.dtypes import numpy_dtype
+from optgen.emit.support import linalg
 from optgen.errors import BackendError
 from optgen.ir.ops import IDENTITIES, OPS, REDUCTIONS
 from optgen.runtime.libraries.base import Array, Library
@@ -24,6 +27,8 @@ class Algebra:
 
     def __init__(self, namespace: Any, like: Array) -> None:
         self.xp, self._like = namespace, like
+        self._failure: type[Exception] = np.linalg.LinAlgError
+        self._placement: dict[str, Any] = {}  # of a new array; `context` sees to that for CuPy
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -33,6 +38,29 @@ class Algebra:
     def cast(self, dtype: str, value: Array | float) -> Array:
         array = self.xp.asarray(value).astype(numpy_dtype(dtype), copy=False)
         return array.astype(np.float32) if dtype == "bfloat16" else array
+
+    def stacked(self, dtype: str, arrays: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        """In this shape, without a copy if there is just one."""
+        if len(arrays) == 1:
+            return arrays[0].reshape(shape)
+        return self.xp.stack(arrays).reshape(shape) if arrays else self.eye(dtype, shape, 0.0)
+
+    def eye(self, dtype: str, shape: tuple[int, ...], value: float) -> Array:
+        matrix = self.xp.eye(*shape[-2:], dtype=self.cast(dtype, value).dtype, **self._placement)
+        return self.xp.broadcast_to(matrix * value, shape)
+
+    def decompose(self, op: str, rank: int, matrices: Array) -> list[Array]:
+        """An iteration that does not converge is tried again in float64, and then gives NaN."""
+        function = functools.partial(getattr(linalg, op), self.xp, **({"rank": rank} if op == "svd" else {}))
+        with contextlib.suppress(self._failure):
+            return list(function(matrices))
+        try:
+            return [self.xp.astype(part, matrices.dtype) for part in function(self.cast("float64", matrices))]
+        except self._failure:
+            return list(function(matrices * math.nan))
+
+    def solve(self, is_transposed: bool, triangles: Array, right: Array) -> Array:
+        return linalg.solved(self.xp, functools.partial(self._substitute, is_transposed), triangles, right)
 
     def elementwise(self, op: str) -> Callable[..., Array]:
         function: Callable[..., Array] = getattr(self.xp, _RENAMED.get(op) or OPS[op].evaluate.__name__)
@@ -46,26 +74,35 @@ class Algebra:
         wide = wide * wide if op == "sum_squares" else wide
         return getattr(self.xp, op.removesuffix("_squares"))(wide, axis=axes, keepdims=True) if axes else wide
 
-    def product(
-        self, dtype: str, left: Array, right: Array, addend: Array = None, alpha: Scale = 1.0, beta: Scale = 0.0
-    ) -> Array:
-        """`beta * addend + alpha * left @ right`, rounded once to `dtype`."""
-        result = self._wide_product(left, right)
-        if addend is not None:
-            wide = "float64" if dtype == "float64" else "float32"
+    def product(self, dtype: str, target: Array, left: Array, right: Array, *terms: Any) -> Array:
+        """`left @ right`, rounded once to `dtype`. The terms make it `beta * addend + alpha * left @ right`.
+
+        `target` is None, or an array that the result may be written to.
+        """
+        wide = "float64" if dtype == "float64" else "float32"
+        result = self._wide_product(left, right, target if dtype == wide else None)
+        if terms:
+            addend, alpha, beta = terms
             result = self.cast(wide, result)
             result *= alpha
             result += beta * self.cast(wide, addend)
         return self.cast(dtype, result)
 
-    def _wide_product(self, left: Array, right: Array) -> Array:
+    def _substitute(self, is_transposed: bool, triangles: Array, right: Array) -> Array:
+        return linalg.eliminated(self.xp, triangles, right, is_transposed)
+
+    def _wide_product(self, left: Array, right: Array, target: Array) -> Array:
         """In float32 or wider."""
         if left.dtype.itemsize < 4 or right.dtype.itemsize < 4:
-            return self.cast("float32", left) @ self.cast("float32", right)
-        return left @ right
+            left, right = self.cast("float32", left), self.cast("float32", right)
+        return self.xp.matmul(left, right, out=target if target is not None and target.dtype == left.dtype else None)
 
 
 class TorchAlgebra(Algebra):
+    def __init__(self, namespace: Any, like: Array) -> None:
+        super().__init__(namespace, like)
+        self._failure, self._placement = namespace.linalg.LinAlgError, {"device": like.device}
+
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
         with self.xp.no_grad(), self.xp.autocast(self._like.device.type, enabled=False):
@@ -75,21 +112,26 @@ class TorchAlgebra(Algebra):
         kind = getattr(self.xp, dtype)
         return self._like.new_full((), value, dtype=kind) if isinstance(value, float) else value.to(kind)
 
-    def product(
-        self, dtype: str, left: Array, right: Array, addend: Array = None, alpha: Scale = 1.0, beta: Scale = 0.0
-    ) -> Array:
-        if left.dtype is not getattr(self.xp, dtype) or not (isinstance(alpha, float) and isinstance(beta, float)):
-            return super().product(dtype, left, right, addend, alpha, beta)
-        if addend is None:
-            return left @ right
-        if left.ndim == 3:
-            return addend.baddbmm(left, right, alpha=alpha, beta=beta)
-        stacks = (x.flatten(end_dim=-3) for x in (left, right, addend))
-        return self.product(dtype, *stacks, alpha, beta).view(addend.shape)
+    def product(self, dtype: str, target: Array, left: Array, right: Array, *terms: Any) -> Array:
+        if left.dtype is not getattr(self.xp, dtype) or not all(isinstance(scale, float) for scale in terms[1:]):
+            return super().product(dtype, target, left, right, *terms)
+        if left.ndim > 3:
+            flat = (x.flatten(end_dim=-3) if hasattr(x, "ndim") else x for x in (target, left, right, *terms))
+            result = self.product(dtype, *flat)
+            return result.view((*left.shape[:-1], right.shape[-1])) if target is None else target
+        if not terms:
+            return self.xp.bmm(left, right, out=target)
+        addend, alpha, beta = terms
+        return self.xp.baddbmm(addend, left, right, alpha=alpha, beta=beta, out=target)
 
-    def _wide_product(self, left: Array, right: Array) -> Array:
+    def _substitute(self, is_transposed: bool, triangles: Array, right: Array) -> Array:
+        return self.xp.linalg.solve_triangular(
+            triangles.mT if is_transposed else triangles, right, upper=not is_transposed
+        )
+
+    def _wide_product(self, left: Array, right: Array, target: Array) -> Array:
         if left.dtype is not self.xp.bfloat16 or not left.is_cuda:
-            return super()._wide_product(left, right)
+            return super()._wide_product(left, right, target)
         # Only on a GPU can torch multiply bfloat16 matrices into a float32 one.
         product = self.xp.bmm(left.flatten(end_dim=-3), right.flatten(end_dim=-3), out_dtype=self.xp.float32)
         return product.view((*left.shape[:-1], right.shape[-1]))
@@ -100,4 +142,4 @@ def algebra_for(library: Library, like: Array) -> Algebra:
         raise BackendError("PyCUDA has no matrix products: give this rule CuPy or torch arrays")
     if library.name == "torch":
         return TorchAlgebra(importlib.import_module("array_api_compat.torch"), like)
-    return Algebra(importlib.import_module(library.name.lower()), like)
+    return Algebra(np if library.name == "NumPy" else importlib.import_module("array_api_compat.cupy"), like)

@@ -51,7 +51,7 @@ class Filler:
             tensors[name] += self._base * (tensors[name] != 0)
         for slots, rows in zip(blueprint.tables.variants, blueprint.rows_of_variants, strict=True):
             members = [blueprint.entries[row].member for row in rows]
-            for operand, slot in slots.operands.items():
+            for operand, slot in slots.operands.items() if rows else ():
                 tensors["operands"][rows, slot] = locate(operand, members)
         for operand, slot in blueprint.tables.model_states.items():
             (self.step["model_states"][slot],) = locate(operand, ())

@@ -21,10 +21,11 @@ from optgen.plan.tensors import HOST
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import PARAM, Memory
 from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
+from optgen.runtime.native.branching import BranchingRunner
 from optgen.runtime.native.filler import PRESENT, Filler, Words
 from optgen.runtime.native.launches import Launch, Multiply, actions_of, index_launch
-from optgen.runtime.native.products import MatrixProducts
-from optgen.runtime.runner import Backend, Call, Outcome
+from optgen.runtime.native.products import MatrixProducts, Pools
+from optgen.runtime.runner import Backend, Call, Outcome, Runner
 
 
 class Kernels(ABC):
@@ -63,9 +64,14 @@ class NativeBackend(Backend):
         words = np.zeros(count, np.int64)
         return words, words.ctypes.data
 
-    def prepare(self, step: Step) -> NativeRunner:
-        with self.current():
-            return NativeRunner(self, step)
+    def prepare(self, step: Step) -> Runner:
+        pools = Pools()
+
+        def build(each: Step, outputs: Mapping[str, Array]) -> NativeRunner:
+            with self.current():
+                return NativeRunner(self, each, pools, outputs)
+
+        return BranchingRunner(self, step, build) if step.has_branches else build(step, {})
 
     def watch(self, labels: list[str]) -> int:
         """The address of a sparse step's status. It outlives its runner, whose last step may yet report a bad id."""
@@ -82,13 +88,14 @@ class NativeBackend(Backend):
 
 
 class NativeRunner:
-    def __init__(self, backend: NativeBackend, step: Step) -> None:
-        self._backend, self._library = backend, backend.library
+    def __init__(self, backend: NativeBackend, step: Step, pools: Pools, outputs: Mapping[str, Array]) -> None:
+        """A state that is named in `outputs` is no tensor's own: it lies in that vector, at the tensor's position."""
+        self._backend, self._library, self._outputs = backend, backend.library, outputs
         blueprint = self._blueprint = Blueprint(step)
         self._group_count = blueprint.group_count
         tables, entries = blueprint.tables, blueprint.entries
         self._kernels = backend.load(blueprint.schedule)
-        self._products = MatrixProducts(self._library, backend.like, step.waves) if step.waves.batches else None
+        self._products = MatrixProducts(self._library, backend.like, step.waves, pools) if step.waves.batches else None
         self._block = backend.scratch(blueprint.size)
         (self._base,) = self._library.addresses([self._block])
 
@@ -119,8 +126,8 @@ class NativeRunner:
 
     def __call__(self, call: Call) -> Outcome:
         backend = self._backend
-        if call.is_captured and self._products is not None and not self._library.has_graph_memory:
-            raise UsageError(f"{self._library.name}'s matrix products cannot be captured in a CUDA graph")
+        if call.is_captured and self._products is not None:
+            self._products.check_capture()
         stream = backend.stream(call.stream)
         self._fill_hypers(call)
         self._fill_arrays(call)
@@ -141,7 +148,7 @@ class NativeRunner:
                         ranks.all_reduce(self._block[action.start : action.end], action.combine)
                 elif isinstance(action, Multiply):
                     assert self._products is not None
-                    self._products.run(action.wave, action.stage, call.groups)
+                    self._products.run(action.wave, action.stage, call)
                 else:
                     action(stream)
         if backend.device != HOST:
@@ -155,6 +162,9 @@ class NativeRunner:
         blueprint, self._scratch = self._blueprint, [self._block]
 
         def locate(operand: Operand, members: Sequence[Member]) -> Sequence[int]:
+            if operand.name in self._outputs:
+                (start,) = self._library.addresses([self._outputs[operand.name]])
+                return [start + WORD * member.position for member in members]
             if operand.role != "scratch":
                 owners: list[Any] = [memory.tensors[member.position] for member in members] or [memory.model]
                 return memory.addresses_of(owners, PARAM if operand.role == "param" else operand.name)

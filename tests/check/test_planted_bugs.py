@@ -11,7 +11,7 @@ from optgen.check.arrays import draw_values
 from optgen.check.case import Case, CaseTensor, decode, encode
 from optgen.check.harness import check_cases
 from optgen.emit import python_module
-from optgen.emit.bundle import bundle
+from optgen.emit.support_folder import shared_files
 from optgen.language.resolve import load_spec, spec_from_text
 from optgen.lowering import lazy as laziness
 from optgen.runtime.native import cpu, emulated
@@ -37,8 +37,10 @@ MISPLACED_EPS = (r"\(((?:\w+\.)?sqrt)\((total\w*)\) \+ (\S*eps\S*)\)", r"\1(\2 +
 
 def self_contained(unit, flavor, has_shards):
     """The module with its own copy of the support code, where a bug reaches no other test."""
-    functions, table, modules, used = python_module.Emitter(unit, flavor, has_shards).emit()
-    return "\n\n".join([*bundle([*modules, f"{flavor}_standalone"], used), *functions, table])
+    functions, table, modules, _ = python_module.Emitter(unit, flavor, has_shards).emit()
+    names = [f"{module}.py" for module in dict.fromkeys(["core", "linalg", *modules])]
+    support = re.sub(r"(?m)^from \..*", "", "".join(map(shared_files(names).get, names)))
+    return "\n\n".join([support, *functions, table])
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ def emit_stablehlo(
         module = mlir.ir.Module.parse(exported.mlir_module())
         with mlir.ir.InsertionPoint.at_block_begin(module.body):
             numbers = [np.array(x, np.float64) for x in jax.tree.leaves(defaults)]
-            func.FuncOp.from_py_func(name="defaults")(lambda: [_constant(x) for x in numbers])
+            func.FuncOp.from_py_func(name="defaults")(lambda: [_constant(x) for x in numbers])  # type: ignore[attr-defined]
         text = module.operation.get_asm(enable_debug_info=False)  # The locations hold this machine's paths.
     return "".join(f"// {comment_text(line)}\n" for line in lines) + str(text)
 
@@ -197,7 +197,7 @@ def _plan(
     named = [each if isinstance(each, tuple) else (None, each) for each in shapes or [_MATRIX]]
     try:
         scope = jax.export.SymbolicScope(constraints)
-        symbolic = [tuple(jax.export.symbolic_shape(shape, scope=scope)) for _, shape in named]
+        symbolic: list[Shape] = [tuple(jax.export.symbolic_shape(shape, scope=scope)) for _, shape in named]
     except ValueError as error:
         raise SettingError(f'a shape is like "rows, 128", and a constraint like "rows >= 2": {error}') from None
     is_open = not all(isinstance(length, int) for shape in symbolic for length in shape)

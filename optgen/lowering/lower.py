@@ -136,6 +136,10 @@ def _hyper(name: str, structure: Structure, path: tuple[int, ...] = ()) -> Value
     return make("hyper", (), Hyper(name, path), Level.TENSOR) if structure else None
 
 
+def _is_part_of_hyper(value: Node) -> bool:
+    return value.op == "hyper" and bool(value.attribute.path)
+
+
 def _has_model_level(spec: Spec) -> bool:
     declarations = (
         n for n in syntax.walk((spec.body, *spec.callees.values())) if isinstance(n, syntax.State | syntax.Input)
@@ -177,7 +181,14 @@ class _Lowering:
 
     def run(self) -> Lowered:
         scope = self.scope
-        self.block(scope.frame.body)
+        try:
+            self.block(scope.frame.body)
+        except SpecError as error:
+            # After `require x is not none`, the rule's own message says more than that `x` is no number.
+            unmet = next((each for each in scope.requirements if each.condition is FALSE), None)
+            if unmet is not None and error.diagnostics[0].code == "not-a-number":
+                raise fault("requirement", unmet.message, unmet.span) from None
+            raise
         stores = {operand: bare(scope.read(operand)) for operand in (scope.param, *self.states.values())}
         program = Program(
             self.spec.name,
@@ -287,7 +298,7 @@ class _Lowering:
         else:
             scope.frame.names[target.text] = value
             value = bare(value) if isinstance(value, Node) else value
-        if isinstance(value, Node) and (value.arguments or (value.op == "hyper" and value.attribute.path)):
+        if isinstance(value, Node) and (value.arguments or value.op == "gather" or _is_part_of_hyper(value)):
             self._label(value, target, span)
 
     def _label(self, value: Node, name: syntax.Name, rest: syntax.Span) -> None:

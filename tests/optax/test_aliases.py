@@ -202,7 +202,7 @@ def test_noisy_sgd_has_optax_s_variance_and_follows_its_key():
 
 def test_a_rule_that_needs_the_loss_says_so():
     tx, params = optgen.optax.momo(), jnp.ones(3)
-    with pytest.raises(optgen.Error, match="loss"):
+    with pytest.raises(optgen.Error, match="needs the loss"):
         tx.update(params, tx.init(params), params)
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from optgen.language.diagnostics import SpecError, SpecWarning
     from optgen.language.resolve import catalogue
     from optgen.optimizer import Optimizer, load
+    from optgen.tracing import trace
 
 __all__ = [
     "PADDING_ID",
@@ -31,6 +32,7 @@ __all__ = [
     "catalogue",
     "compare",
     "load",
+    "trace",
 ]
 
 # Loaded on first use: the compiler for a quick import, the adapters because their frameworks are optional.
@@ -38,6 +40,7 @@ _HOMES = {
     "Optimizer": "optimizer",
     "load": "optimizer",
     "compare": "against",
+    "trace": "tracing",
     "SpecError": "language.diagnostics",
     "SpecWarning": "language.diagnostics",
     "catalogue": "language.resolve",

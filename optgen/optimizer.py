@@ -79,15 +79,8 @@ class Optimizer:
         `grads` has the structure of the params; None skips a tensor. `overrides` are inputs, and hypers for this step.
         """
         self._integrity.check()
-        self._follow_edits()
-        groups, inputs = self.groups, {}
-        if overrides:
-            hypers = {name: value for name, value in overrides.items() if name in self._hypers}
-            inputs = {name: self._input(name, value) for name, value in overrides.items() if name not in hypers}
-            groups = [group | hypers for group in groups]
         handle = None if stream is None else _stream_handle(stream)
-        grads = self._flatten(grads, "gradients")
-        apply = self._engine.prepare(grads, groups, inputs, self.calls, handle)
+        apply = self._engine.prepare(*self._step_arguments(grads, overrides), self.calls, handle)
         with Uninterrupted():
             ((updated, self._reports),) = self._integrity.apply([apply])
             self.calls += 1
@@ -160,6 +153,18 @@ class Optimizer:
         self._engine.allocate(self.groups, calls=self.calls)  # in case the state or the groups were edited
         self._engine.settle(self.groups, self.calls)
         return checkpoint.snapshot(self._engine, self.groups, self.calls, copy)
+
+    def _step_arguments(
+        self, grads: Tree, overrides: Mapping[str, Any]
+    ) -> tuple[list[Any], list[dict[str, Any]], dict[str, Any]]:
+        """The gradients, the groups and the inputs, as the engine takes them."""
+        self._follow_edits()
+        groups, inputs = self.groups, {}
+        if overrides:
+            hypers = {name: value for name, value in overrides.items() if name in self._hypers}
+            inputs = {name: self._input(name, value) for name, value in overrides.items() if name not in hypers}
+            groups = [group | hypers for group in groups]
+        return self._flatten(grads, "gradients"), groups, inputs
 
     def _follow_edits(self) -> None:
         """Takes up a tensor's state that was replaced or removed whole, and ends the settings that were deleted."""

@@ -1,0 +1,119 @@
+"""Prepares a step on NumPy copies of an optimizer's arrays, and traces it where the engine would apply it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optgen.errors import UsageError
+from optgen.language.settings import all_settings
+from optgen.optimizer import Optimizer
+from optgen.plan.step import Step
+from optgen.plan.tensors import HOST
+from optgen.rows import Rows
+from optgen.runtime.engine import Engine
+from optgen.runtime.libraries import library_of, to_numpy
+from optgen.runtime.prepared import PreparedStep
+from optgen.runtime.runner import Call
+from optgen.runtime.tensor import Owner, Tensor
+from optgen.tracing.lines import TensorTrace, Trace
+from optgen.tracing.values import Values
+
+
+class _Request(NamedTuple):
+    """What an optimizer would give its engine."""
+
+    tensors: Sequence[Tensor]
+    model: Owner
+    keys: Sequence[Any]
+    grads: Sequence[Any]
+    groups: Sequence[Mapping[str, Any]]
+    inputs: Mapping[str, Any]
+    calls: int
+
+
+def trace(optimizer: Any, grads: Any = None, /, **arguments: Any) -> Trace:
+    """What the next step would compute on each line, and the line that would first make a NaN. Nothing changes.
+
+    After the optimizer come the arguments of its `step`: one of `optgen.torch` takes the gradients from `.grad`.
+    """
+    if isinstance(optimizer, Optimizer):
+        request = _of_core(optimizer, grads, arguments)
+    elif hasattr(optimizer, "spec") and hasattr(optimizer, "param_groups"):
+        request = _of_torch(optimizer, grads, arguments)
+    else:
+        raise UsageError(f"trace() takes an optimizer of optgen or optgen.torch, not a {type(optimizer).__name__}")
+    if not request.tensors:
+        return Trace({})
+    for tensor, grad in zip(request.tensors, request.grads, strict=True):
+        if isinstance(grad, Rows) or ((library := library_of(grad)) is not None and library.is_sparse(grad)):
+            raise UsageError(f"trace() takes dense gradients, and that of {tensor.label} is sparse")
+    tensors = [
+        Tensor(_copied(each.param), each.index, each.name, each.group, backup=each.backup, **_copied_state(each))
+        for each in request.tensors
+    ]
+    engine = _Planner(optimizer.spec, tensors, "numpy", Owner(**_copied_state(request.model)))
+    # A GPU rounds the factors of products unless it is told otherwise.
+    is_on_host = all(_device_of(each.param) == HOST for each in request.tensors)
+    is_wide = any(each.param.dtype == np.float64 for each in tensors)
+    matmul = None if is_on_host or is_wide else "bfloat16"
+    groups = [{**group, "matmul_dtype": group["matmul_dtype"] or matmul} for group in request.groups]
+    inputs = {name: _copied(value) for name, value in request.inputs.items()}
+    steps: list[Step] = []
+    engine.parameters.on_plan = steps.append
+    call = engine.prepare(_copied(list(request.grads)), groups, inputs, request.calls)()
+    if not isinstance(call, Call):
+        return Trace({})
+    members = steps[-1].members
+    values, keys = Values(members, tensors, engine.model, call), request.keys
+    return Trace({keys[member.position]: TensorTrace(keys[member.position], member, values) for member in members})
+
+
+class _Planner(Engine):
+    """Checks a step and completes the state as any engine does, and then hands over the call in place of making it."""
+
+    def _apply(self, prepared: PreparedStep, call: Call) -> Any:
+        return call
+
+
+def _of_core(optimizer: Optimizer, grads: Any, arguments: Mapping[str, Any]) -> _Request:
+    grads, groups, inputs = optimizer._step_arguments(grads, arguments)
+    engine = optimizer._engine
+    return _Request(engine.tensors, engine.model, optimizer._keys, grads, groups, inputs, optimizer.calls)
+
+
+def _of_torch(optimizer: Any, grads: Any, arguments: Mapping[str, Any]) -> _Request:
+    if grads is not None:
+        raise UsageError("a torch optimizer's gradients are its parameters' `.grad`: give trace() none")
+    groups = optimizer._run.settings(optimizer.param_groups)
+    attachment = optimizer._attach(groups)
+    tensors = list(attachment.tensors.values())
+    if any(tensor.shard is not None or tensor.source.is_complex() for tensor in tensors):
+        raise UsageError("trace() needs whole, real tensors, and these are sharded or complex")
+    levels = {name: setting.level for name, setting in all_settings(optimizer.spec, "input").items()}
+    inputs = {
+        name: value if levels[name] == "model" else [value.get(tensor.source) for tensor in tensors]
+        for name, value in optimizer._read_inputs(arguments).items()
+    }
+    keys = [tensor.index if tensor.name is None else tensor.name for tensor in tensors]
+    grads = [tensor.source.grad for tensor in tensors]
+    return _Request(tensors, attachment.model, keys, grads, groups, inputs, optimizer._run.calls)
+
+
+def _device_of(array: Any) -> str:
+    library = library_of(array)
+    assert library is not None
+    return library.layout(array).device
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_copied, value))
+    return value if library_of(value) is None else np.array(to_numpy(value))
+
+
+def _copied_state(owner: Owner) -> dict[str, Any]:
+    state = {name: _copied(value) for name, value in {**owner.state, **owner.flags}.items()}
+    return {"state": state, "unstarted": dict(owner.unstarted)}

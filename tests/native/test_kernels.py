@@ -68,7 +68,7 @@ def test_waves_bound_the_scratch_of_products_and_change_no_result(backend, monke
         mixed = optgen.load("muon_adamw")(normal(*shapes), lr=0.1, max_grad_norm=1, backend=backend)
         opt.step(normal(*shapes[:2], *shapes[3:5], seed=1))
         mixed.step(normal(*shapes, seed=1))
-        return blueprint_of(opt).waves.count, contents(opt), contents(mixed)
+        return blueprint_of(opt).step.waves.count, contents(opt), contents(mixed)
 
     count, *together = run()
     monkeypatch.setattr(waves, "SCRATCH_LIMIT", 2 * 8 * 16 * 8)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from optgen.emit.c_api.files import HOST_FILE, SHARED_FILES, api_files
 from optgen.emit.native.module import Export, emit_cpp, emit_cuda
 from optgen.emit.python import export_module, support_of
 from optgen.emit.python_module import Flavor, docstring_text
@@ -19,6 +20,7 @@ from optgen.errors import BackendError, ExportError, SettingError, UsageError
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.plan.driver import plan_every_shape
+from optgen.plan.every_shape import every_shape
 
 FILES = {"numpy": "reference.py", "xla": "xla.py", "cuda": "kernel.cu", "cpu": "cpu.cpp", "stablehlo": "step.mlir"}
 DEFAULT_BACKENDS = ("numpy", "xla", "cuda", "cpu")
@@ -123,14 +125,12 @@ def _python(request: Request, values: Mapping[str, Any], backend: str) -> _Files
 
 
 def _native(request: Request, values: Mapping[str, Any], backend: str) -> _Files:
-    step = plan_every_shape(request.spec, values, request.dtype, "cpu")
-    if any(member.program.has_products for member in step.members):
-        raise ExportError("the rule takes matrix products or decompositions, which need an array library")
-    if request.is_sparse or request.grad_dtype != request.dtype or values.get("state_dtype") == "int8":
-        raise ExportError("it takes neither sparse rows, 8-bit state nor gradients of another dtype")
-    export = Export(package_name(request), f"../{folder_name()}", _heading(request, values, backend))
-    text = (emit_cuda if backend == "cuda" else emit_cpp)(step.schedule, export)
-    return _Files({FILES[backend]: text}, [f"{backend}_support.h"])
+    name, support = package_name(request), f"../{folder_name()}"
+    planned = every_shape(request.spec, values, request.dtype, request.grad_dtype or request.dtype, request.is_sparse)
+    export = Export(name, support, _heading(request, values, backend), last_line=f'#include "{HOST_FILE}"')
+    kernels = (emit_cuda if backend == "cuda" else emit_cpp)(planned.step.schedule, export)
+    files = {FILES[backend]: kernels, **api_files(request.spec, values, planned, name, support)}
+    return _Files(files, [f"{backend}_support.h", *SHARED_FILES])
 
 
 def _heading(request: Request, values: Mapping[str, Any], backend: str) -> list[str]:

@@ -14,6 +14,7 @@ from optgen.emit.support_folder import folder_name
 from optgen.language.resolve import load_spec
 
 USUAL = {"__init__.py", "reference.py", "xla.py", "kernel.cu", "cpu.cpp"}
+C_API = {"host.hpp", "CMakeLists.txt"}  # and a header named after the package
 
 
 def contents(folder):
@@ -35,7 +36,7 @@ def write_spec(body, name="rule", file="rule.opt"):
 def test_settings_reach_the_class_and_every_export(cli):
     cli("compile", "adamw", "--set", "amsgrad=true", "--set", "lr=0.1", "--set", "weight_decay=0.5")
     files = contents("generated/adamw")
-    assert set(files) == USUAL
+    assert set(files) == {*USUAL, *C_API, "adamw.h"}
     assert all(b"max_exp_avg_sq" in text for text in files.values())
     ones = {"w": np.ones(3, np.float32)}
     reference = module("generated/adamw/reference.py")
@@ -48,16 +49,16 @@ def test_settings_reach_the_class_and_every_export(cli):
 
 def test_dtype_picks_the_variant(cli):
     cli("compile", "sgd", "--dtype", "bfloat16", "--backend", "cuda")
-    assert set(contents("generated/sgd")) == {"__init__.py", "kernel.cu"}
+    assert set(contents("generated/sgd")) == {"__init__.py", "kernel.cu", *C_API, "sgd.h"}
     assert "Array<bfloat16> param_array" in Path("generated/sgd/kernel.cu").read_text()
 
 
 def test_stablehlo_is_added_and_old_exports_go(cli):
     cli("compile", "sgd", "--backend", "stablehlo")
-    assert set(contents("generated/sgd")) == USUAL | {"step.mlir"}
+    assert set(contents("generated/sgd")) == {*USUAL, *C_API, "sgd.h", "step.mlir"}
     Path("generated/sgd/xla.py").write_text("mine")
     cli("compile", "sgd", "--backend", "cpu")
-    assert set(contents("generated/sgd")) == {"__init__.py", "cpu.cpp", "xla.py"}
+    assert set(contents("generated/sgd")) == {"__init__.py", "cpu.cpp", "xla.py", *C_API, "sgd.h"}
 
 
 def test_the_stablehlo_module_takes_a_models_shapes_and_carries_the_defaults(cli):
@@ -198,7 +199,7 @@ def test_support_code_stays_while_a_package_needs_it(cli, monkeypatch):
 def test_a_keyword_names_an_importable_package(cli):
     write_spec(["param -= grad"], name="global")
     cli("compile", "rule.opt")
-    assert set(contents("generated/global_")) == USUAL
+    assert set(contents("generated/global_")) == {*USUAL, *C_API, "global_.h"}
 
 
 def test_required_hypers_and_inputs_stay_arguments(cli):

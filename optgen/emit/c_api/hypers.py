@@ -1,0 +1,95 @@
+"""The struct of hypers in a package's header, and the table by which the host code checks and reads it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from optgen.emit.c_api import text
+from optgen.emit.native.tables import Tables
+from optgen.emit.render import Names, ascii_identifier
+from optgen.ir.node import Hyper, Level, find
+from optgen.ir.noise import SEED
+from optgen.language.settings import all_settings, numbers_of
+from optgen.language.spec import Interval, Spec, format_constant
+from optgen.plan.settings import check_runtime_settings, seed_word
+
+# The keywords of C and C++, and the macros without capitals that their compilers and libraries define.
+_RESERVED = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
+    co_return co_yield compl complex concept const const_cast consteval constexpr constinit continue decltype default
+    delete do double dynamic_cast else enum errno explicit export extern false float for friend goto i386 if imaginary
+    inline int linux long math_errhandling mutable namespace new noexcept noreturn not not_eq nullptr operator or or_eq
+    private protected public register reinterpret_cast requires restrict return short signed sizeof static static_assert
+    static_cast stderr stdin stdout struct switch template this thread_local throw true try typedef typeid typename
+    typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq
+"""
+_ANY = Interval(-math.inf, math.inf, True, True)
+
+
+class Field(NamedTuple):
+    """A member of the struct: one number, or an array of them."""
+
+    name: str
+    numbers: dict[Hyper, float]  # with their defaults; NaN where there is none
+    interval: Interval
+    remark: str
+
+    @property
+    def is_array(self) -> bool:
+        return len(self.numbers) > 1
+
+    @property
+    def declarator(self) -> str:
+        return self.name + f"[{len(self.numbers)}]" * self.is_array
+
+    @property
+    def comment(self) -> str:
+        values = tuple(self.numbers.values())
+        default = "required" if math.isnan(values[0]) else format_constant(values if self.is_array else values[0])
+        interval = f", in {self.interval}" * (self.interval != _ANY)
+        return text.comment(default + interval + f": {self.remark}" * bool(self.remark))
+
+    @property
+    def places(self) -> dict[Hyper, str]:
+        return {hyper: self.name + f"[{index}]" * self.is_array for index, hyper in enumerate(self.numbers)}
+
+
+def fields_of(spec: Spec, values: Mapping[str, Any], tables: Tables) -> list[Field]:
+    """Each hyper that is not none, each input of the model, and the seed if the kernels draw noise."""
+    names = Names(_RESERVED.split())
+
+    def field(wanted: str, numbers: dict[Hyper, float], interval: Interval | None, remark: str) -> Field:
+        # Several capitals could be a macro, as NAN and EOF are.
+        name = ascii_identifier(wanted)
+        return Field(names.fresh(name.lower() if name[:2].isupper() else name), numbers, interval or _ANY, remark)
+
+    fields = []
+    for name, setting in all_settings(spec, "hyper").items():
+        numbers = {hyper: x if isinstance(x, float) else math.nan for hyper, x in numbers_of(name, values[name])}
+        value = values[name]
+        if numbers and isinstance(value, tuple) and not any(isinstance(item, tuple | None) for item in value):
+            fields.append(field(name, numbers, setting.interval, setting.comment))
+        else:  # One number; or a tuple that is nested or holds a none, whose numbers each get a name.
+            for hyper, number in numbers.items():
+                wanted = "_".join([name, *map(str, hyper.path)])
+                fields.append(field(wanted, {hyper: number}, setting.interval, setting.comment))
+    for name, setting in spec.settings.items():
+        if setting.kind == "input" and setting.level == "model":
+            fields.append(field(name, {Hyper(name): math.nan}, setting.interval, setting.comment))
+    if SEED in tables.hypers or not fields:  # C has no empty struct
+        seed = {SEED: seed_word(check_runtime_settings(values).seed)}
+        fields.append(field("seed", seed, Interval(0, 2**32, True, False), "a whole number, which keys the noise"))
+    return fields
+
+
+def hyper_entries(fields: list[Field], tables: Tables) -> Iterator[str]:
+    """A `HyperField` for each number of the struct, in order."""
+    shared = {node.attribute for node in find(tables.schedule.unit.roots, ["hyper"]) if node.level == Level.MODEL}
+    for field in fields:
+        limits = map(text.number, (field.interval.lower, field.interval.upper))
+        ranged = (*limits, text.string(str(field.interval)))
+        for hyper, place in field.places.items():
+            column, default = tables.hyper_names.get(hyper, -1), text.number(field.numbers[hyper])
+            yield text.braced(text.string(place), column, hyper in shared, default, *ranged)

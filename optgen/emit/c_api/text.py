@@ -1,0 +1,28 @@
+"""A spec's text and numbers in C, where they must stay text and numbers."""
+
+import math
+import re
+
+from optgen.emit.render import comment_text
+
+
+def comment(text: str) -> str:
+    """With nothing that could end a /* comment */ or start another."""
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)", " ", comment_text(text))
+
+
+def string(text: str) -> str:
+    def escaped(match: re.Match[str]) -> str:
+        return f"\\{match[0]}" if match[0] in '"\\?' else "".join(f"\\{byte:03o}" for byte in match[0].encode())
+
+    return '"' + re.sub(r'[^ -~]|["\\]|(?<=\?)\?', escaped, text) + '"'
+
+
+def number(value: float) -> str:
+    if math.isfinite(value):
+        return repr(float(value))
+    return "NAN" if math.isnan(value) else "HUGE_VAL" if value > 0 else "-HUGE_VAL"
+
+
+def braced(*items: object) -> str:
+    return "{" + ", ".join(str(item).lower() if isinstance(item, bool) else str(item) for item in items) + "}"

@@ -1,0 +1,57 @@
+"""Times a step through a package's C API beside `opt.step`, on one thread: python -m scripts.time_c_api"""
+
+import ctypes
+import functools
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import optgen
+from optgen.export import Request, compile_package
+from optgen.language.resolve import load_spec
+from optgen.output import write_packages
+from optgen.runtime.toolchain import build_library, require_cxx
+from tests.support.c_package import Optimizer, Package, flattened
+
+MODELS = {
+    "3 tensors of 16": [(16,)] * 3,
+    "300 tensors of 2,048": [(32, 64)] * 300,
+    "20,000 tensors of 26": [(26,)] * 20_000,
+    "48 tensors, 28 M elements": [(768, 768)] * 48,
+}
+
+
+def fastest(*steps: Callable[[], object], rounds: int = 30) -> list[float]:
+    """Each one's least time in microseconds, over interleaved rounds."""
+    times = np.zeros((rounds, len(steps)))
+    for turn in range(rounds):
+        for index, step in enumerate(steps):
+            start = time.perf_counter()
+            step()
+            times[turn, index] = time.perf_counter() - start
+    return list(1e6 * times.min(axis=0))
+
+
+def main() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with tempfile.TemporaryDirectory() as output:
+        write_packages(Path(output), [compile_package(Request(load_spec("adamw"), backends=["cpu"]))])
+        folder = Path(output, "adamw")
+        package = Package(folder, "cpu", build_library(flattened(folder / "cpu.cpp"), require_cxx().cpu_flags))
+    print("| AdamW, float32 | `adamw_cpu_step` | `opt.step` |\n| --- | ---: | ---: |")
+    for label, shapes in MODELS.items():
+        grads, *twins = ({str(k): np.ones(shape, "float32") for k, shape in enumerate(shapes)} for _ in range(3))
+        python = optgen.load("adamw")(twins[0])
+        with Optimizer(package, twins[1]) as opt:
+            opt.step(grads)
+            in_c = functools.partial(package.library.adamw_cpu_step, opt.handle, ctypes.byref(package.hypers()))
+            times = fastest(in_c, functools.partial(python.step, grads))
+        print(f"| {label} | {times[0]:,.1f} µs | {times[1]:,.1f} µs |")
+
+
+if __name__ == "__main__":
+    main()

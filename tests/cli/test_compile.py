@@ -37,7 +37,7 @@ def test_settings_reach_the_class_and_every_export(cli):
     cli("compile", "adamw", "--set", "amsgrad=true", "--set", "lr=0.1", "--set", "weight_decay=0.5")
     files = contents("generated/adamw")
     assert set(files) == {*USUAL, *C_API, "adamw.h"}
-    assert all(b"max_exp_avg_sq" in text for text in files.values())
+    assert all(b"max_exp_avg_sq" in text for name, text in files.items() if name != "CMakeLists.txt")
     ones = {"w": np.ones(3, np.float32)}
     reference = module("generated/adamw/reference.py")
     stepped, _ = reference["step"](ones, ones, reference["init"](ones))

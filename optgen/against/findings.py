@@ -120,8 +120,9 @@ def _paired(ours: Arrays, theirs: Arrays, names: Mapping[str, str], tolerance: f
             agreed = np.count_nonzero(np.any(mine[: _agreed(mine, other, tolerance)], axis=1))
             is_namesake = name.rpartition(".")[2] == peer_name
             likeness = _cosine(mine, other) if mine.shape[1] > 1 else 0.0
-            # A single number can equal a setting or a count for a step or two by chance.
-            if name in names or is_namesake or likeness >= _ALIKE or agreed > 2 * (mine.shape[1] == 1):
+            # A single number can equal a count by chance, or a setting for a step or two.
+            is_chance = mine.shape[1] == 1 and (agreed < 3 or other.dtype.kind != "f")
+            if name in names or is_namesake or likeness >= _ALIKE or (agreed and not is_chance):
                 scores[name, peer_name] = name in names, is_namesake, agreed, likeness
     pairs: dict[str, str] = {}
     for name, peer_name in sorted(scores, key=scores.__getitem__, reverse=True):

@@ -65,6 +65,16 @@ class Engine:
 
         `grads`, and each input finer than the model, hold an item or None for each tensor. Schedules get `calls`.
         """
+        if (checked := self.check(grads, groups, inputs, calls, stream)) is None:
+            return functools.partial(Outcome, False, {})
+        prepared, call = checked
+        runner = prepared.runner.choose(call) if isinstance(prepared.runner, Chooser) else prepared.runner
+        return functools.partial(self._apply, prepared, runner, call)
+
+    def check(
+        self, grads: Sequence[Any], groups: GroupValues, inputs: Mapping[str, Any], calls: int, stream: int | None
+    ) -> tuple[PreparedStep, Call] | None:
+        """The step that fits these arguments, and what it is to be called with. None if there is no gradient."""
         if stream is not None and not self.library.takes_stream:
             raise UsageError(f"`stream` is for PyCUDA arrays; {self.library.name} arrays follow their own library")
         if self._has_swapped:
@@ -76,7 +86,7 @@ class Engine:
         sample = self._sample(groups, calls, is_captured)
         arrays = self._inspect_grads(grads)
         if not arrays.is_complete and not any(arrays.signatures):
-            return functools.partial(Outcome, False, {})
+            return None
         if arrays.densified:
             self._refuse_lazy_elements(arrays.densified)
         numbers, per_tensor = self._read_inputs(inputs, sample) if inputs else ({}, {})
@@ -95,8 +105,7 @@ class Engine:
         )
         if is_captured:
             self._keep_for_replay(prepared, call, [*grads, *(x for name in per_tensor for x in inputs[name])])
-        runner = prepared.runner.choose(call) if isinstance(prepared.runner, Chooser) else prepared.runner
-        return functools.partial(self._apply, prepared, runner, call)
+        return prepared, call
 
     def forget(self) -> None:
         """Call after giving a tensor state that may not have started."""

@@ -1,4 +1,4 @@
-"""Prepares a step on NumPy copies of an optimizer's arrays, and traces it where the engine would apply it."""
+"""Prepares a step on NumPy copies of an optimizer's arrays, and traces it in place of applying it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from optgen.plan.tensors import HOST
 from optgen.rows import Rows
 from optgen.runtime.engine import Engine
 from optgen.runtime.libraries import library_of, to_numpy
-from optgen.runtime.prepared import PreparedStep
-from optgen.runtime.runner import Call
 from optgen.runtime.tensor import Owner, Tensor
 from optgen.tracing.lines import TensorTrace, Trace
 from optgen.tracing.values import Values
@@ -54,7 +52,7 @@ def trace(optimizer: Any, grads: Any = None, /, **arguments: Any) -> Trace:
         Tensor(_copied(each.param), each.index, each.name, each.group, backup=each.backup, **_copied_state(each))
         for each in request.tensors
     ]
-    engine = _Planner(optimizer.spec, tensors, "numpy", Owner(**_copied_state(request.model)))
+    engine = Engine(optimizer.spec, tensors, "numpy", Owner(**_copied_state(request.model)))
     # A GPU rounds the factors of products unless it is told otherwise.
     is_on_host = all(_device_of(each.param) == HOST for each in request.tensors)
     is_wide = any(each.param.dtype == np.float64 for each in tensors)
@@ -63,19 +61,11 @@ def trace(optimizer: Any, grads: Any = None, /, **arguments: Any) -> Trace:
     inputs = {name: _copied(value) for name, value in request.inputs.items()}
     steps: list[Step] = []
     engine.parameters.on_plan = steps.append
-    call = engine.prepare(_copied(list(request.grads)), groups, inputs, request.calls)()
-    if not isinstance(call, Call):
+    if (checked := engine.check(_copied(list(request.grads)), groups, inputs, request.calls, None)) is None:
         return Trace({})
     members = steps[-1].members
-    values, keys = Values(members, tensors, engine.model, call), request.keys
+    values, keys = Values(members, tensors, engine.model, checked[1]), request.keys
     return Trace({keys[member.position]: TensorTrace(keys[member.position], member, values) for member in members})
-
-
-class _Planner(Engine):
-    """Checks a step and completes the state as any engine does, and then hands over the call in place of making it."""
-
-    def _apply(self, prepared: PreparedStep, call: Call) -> Any:
-        return call
 
 
 def _of_core(optimizer: Optimizer, grads: Any, arguments: Mapping[str, Any]) -> _Request:

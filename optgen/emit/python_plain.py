@@ -12,7 +12,7 @@ from optgen.emit.render import Names
 from optgen.ir.link import Unit
 from optgen.ir.node import Level, Node, Operand, in_order
 from optgen.ir.ops import REDUCTIONS
-from optgen.ir.printer import format_guards
+from optgen.ir.printer import format_case
 from optgen.ir.program import Access, Program
 
 _ARGUMENTS = ("param", "grad", "state")
@@ -82,7 +82,8 @@ class PlainEmitter(Emitter):
     def _update(self, program: Program, printer: Printer, stores: Mapping[Operand, Node], suffix: str) -> str:
         nodes = in_order(stores.values(), printer.given.__contains__)
         has_model = any(node.level == Level.MODEL for node in nodes)
-        has_tensor = any(map(_needs_tensor, nodes)) or any(operand.block > 1 for operand in stores)
+        # What is stored in a narrower format is not a result yet: the support code casts it.
+        has_tensor = any(map(_needs_tensor, nodes)) or any(o.dtype not in (program.dtype, "float64") for o in stores)
         if program.access is not Access.DENSE:  # The arrays then hold some of the table's rows.
             has_tensor |= printer.has_matrices or any(node.op in ("fact", *REDUCTIONS) for node in nodes)
         self.has_own_update &= not (has_tensor or has_model)
@@ -107,10 +108,7 @@ class PlainEmitter(Emitter):
         parameters = filled("(", [*_ARGUMENTS, *optional, *["*"] * bool(required), *required], ")", start=16)
         name = "update" if self.has_own_update else f"update{suffix or '_0'}"
         decorator = f"@{printer.use('jax')}.enable_x64(True)\n" if self.flavor == "jax" else ""
-        cases = [format_guards(program.guards)]
-        cases += ["its gradient is sparse"] * (program.access is not Access.DENSE)
-        cases += ["it has 8-bit state"] * any(operand.block > 1 for operand in stores)
-        name = self.define(name, parameters, doc, lines, decorator, " and ".join(filter(None, cases)))
+        name = self.define(name, parameters, doc, lines, decorator, format_case(program))
         renamed = "".join(f", {key}={quoted(setting)}" for setting, key in keywords.items() if key != setting)
         return f"{printer.use('by_keyword')}({name}{renamed})"
 
@@ -134,5 +132,4 @@ class PlainEmitter(Emitter):
 
 def _needs_tensor(node: Node) -> bool:
     """Noise depends on which tensor this is, and on where in it an element lies."""
-    is_block = node.op == "load" and node.attribute.block > 1
-    return is_block or node.op in ("position", "place") or (node.op == "fact" and node.attribute.kind == "index")
+    return node.op in ("position", "place") or (node.op == "fact" and node.attribute.kind == "index")

@@ -244,13 +244,10 @@ class Printer:
     def _wanted_name(self, node: Node) -> str:
         if node in self.labels:
             return self.labels[node].name
-        if node.op == "load":
+        if node.op in ("load", "fact"):
             return described(node, {})
         if node.op == "hyper":
             return "_".join([node.attribute.name, *map(str, node.attribute.path)])
-        if node.op == "fact":
-            kind, axis = node.attribute
-            return str(kind if kind != "extent" else f"length {axis}".replace("-", "minus "))
         if node in self.given:
             return "total"
         return "position" if node.op == "position" else temporary(node, {})

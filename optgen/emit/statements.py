@@ -21,7 +21,7 @@ _LONGEST_NAME = 40
 _WORDS = {"add": "plus", "sub": "minus", "mul": "times", "div": "over", "neg": "minus", "lt": "below", "le": "at most"}
 _NUMBERS = {0: "zero", 0.5: "half", 1: "one", 2: "two"}
 _TEMPORARIES = {Type.REAL: "t", Type.BOOL: "holds", Type.BITS: "bits"}
-_UNNAMED = "On the way to what is stored or handed on:"
+_UNNAMED = "Values that the spec does not name:"
 _PERIODS_TRIED = 8  # at each statement, when looking for a loop that starts there
 
 
@@ -123,7 +123,7 @@ def described(node: Node, labels: Labels) -> str:
         if node.op == "load" and node.type is Type.BITS and node.attribute.kind == "state":
             return [f"{node.attribute.name} code"]
         if node.op in ("load", "hyper", "fact", "const"):
-            return [_NUMBERS.get(node.attribute, describe_leaf(node))]
+            return [_NUMBERS.get(node.attribute, describe_leaf(node).replace("-", " minus "))]
         if node.op == "gather" or not depth:
             return ["model total" if node.op == "gather" else "_" * _LONGEST_NAME]
         parts, word = [words(argument, depth - 1) for argument in node.arguments], _WORDS.get(node.op, node.op)

@@ -1,11 +1,10 @@
 """The IR as text, for `optgen explain --ir`."""
 
-import itertools
 from collections.abc import Mapping
 
 from optgen.ir.node import Node, apply, in_order
 from optgen.ir.ops import REDUCTIONS
-from optgen.ir.program import Program
+from optgen.ir.program import Access, Program
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _SYMBOLS |= {"and": "and", "or": "or"}
@@ -45,9 +44,13 @@ def settled(guards: Mapping[Node, bool | None]) -> list[Node]:
     return list(dict.fromkeys(g if holds else apply("not", g) for g, holds in guards.items() if holds is not None))
 
 
-def format_guards(guards: Mapping[Node, bool | None]) -> str:
-    tests = ((x.arguments[0], False) if x.op == "not" else (x, True) for x in settled(guards))
-    return " and ".join(itertools.starmap(format_condition, tests))
+def format_case(program: Program) -> str:
+    """What holds for the tensors that this variant takes."""
+    tests = ((x.arguments[0], False) if x.op == "not" else (x, True) for x in settled(program.guards))
+    cases = [format_condition(x, holds) for x, holds in tests]
+    cases = [case[1:-1] if case.count("(") == 1 and case[0] == "(" else case for case in cases]
+    cases += ["the gradient is sparse"] * (program.access is not Access.DENSE)
+    return " and ".join(cases + ["state has 8 bits"] * any(operand.block > 1 for operand in program.stores))
 
 
 def format_program(program: Program) -> str:

@@ -169,6 +169,14 @@ def test_every_module_has_an_update_for_one_tensor(name):
     np.testing.assert_array_equal(param, opt.params[0])
 
 
+def test_update_gives_narrow_arrays_back_as_they_are_stored():
+    update = execute(export_module(load_spec("sgd"), "numpy", {"master_weights": True}, "bfloat16")).update
+    param, state, grad = np.ones(1, "bfloat16"), {}, np.ones(1, "bfloat16")
+    for _ in range(8):
+        param, state = update(param, grad, state, lr=2**-10)
+    assert (param.dtype, param[0]) == ("bfloat16", 1 - 2**-7)
+
+
 @flavors
 def test_a_loop_stays_a_loop(flavor):
     source = export_module(load_spec("muon"), flavor, {"ns_steps": 7})

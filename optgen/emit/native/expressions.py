@@ -93,7 +93,7 @@ errno i386 linux math_errhandling stderr stdin stdout unix near far small interf
 add are_fast array_of arrays as_number at bfloat16 block block_end block_max blocks buffer choose compute decode encode
 float16 folded from_pattern guess held hyper i64 identity in infinity is_fast is_set is_skipped item lane lane_end
 load map_lanes not_a_number operand parts_of position positions raise_lanes read read_row read_scales real reduction
-round share square tables tensor u32 u64 write write_scale"""
+round square tables tensor u32 u64 write write_scale"""
 _RESERVED = frozenset([*_TAKEN.split(), *_CALLS.values(), *_QUICK_CALLS.values()])
 _WIDEST_LINE = 112
 
@@ -144,6 +144,7 @@ class WorkCode:
     reductions: list[str]
     constants: list[tuple[str, str]]  # the type and the definition of each that differs from its base's
     types: list[str] = field(default_factory=list)
+    title: str = ""
 
     @property
     def declarations(self) -> list[str]:

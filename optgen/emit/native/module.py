@@ -13,10 +13,11 @@ from optgen.emit.native.headers import pasted
 from optgen.emit.native.occupancy import MOST_RESIDENT_BLOCKS
 from optgen.emit.native.sweeps import SweepCode, sweep_code
 from optgen.emit.native.tables import Tables, tables_of
-from optgen.emit.render import render
+from optgen.emit.render import comment_text, render
 from optgen.ir.cut import Sweep
 from optgen.ir.node import TRUE, Level
-from optgen.ir.program import Access
+from optgen.ir.printer import format_case
+from optgen.ir.program import Access, Program
 from optgen.ir.schedule import Pass, Schedule
 from optgen.plan import geometry
 from optgen.plan.step import ROWS_VALID
@@ -114,10 +115,19 @@ def _module(schedule: Schedule, is_cuda: bool, export: Export | None, spills: Ma
     )
 
 
+def _case(program: Program, scope: Level) -> str:
+    """What tells a variant's tensors from the others'."""
+    is_narrow = any(operand.role == "param" and operand.dtype != "float64" for operand in program.stores)
+    shape = {Level.ROW: "a chunk holds whole rows", Level.MATRIX: "the matrices are small"}.get(scope)
+    shape = "the matrices are 1 x 1" if is_narrow and program.dtype == "float64" else shape
+    return comment_text(" and ".join(filter(None, [format_case(program), shape])))
+
+
 def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -> _PassCode:
     programs, works = tables.schedule.unit.variants, list[SweepCode | FoldCode]()
     for variant, work in stage.work.items():
         is_shared = len(programs) == 1 or stage.level == Level.MODEL
+        case = "" if is_shared else _case(programs[variant], tables.schedule.scopes[variant])
         for place, link in enumerate(work.links):
             name = f"Pass{index}" + f"Variant{variant}" * (not is_shared) + f"Link{place}" * (len(work.links) > 1)
             code: SweepCode | FoldCode
@@ -128,6 +138,8 @@ def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -
                 code = fold_code(name, tables, variant, link)
             code.constants += [("int", f"VARIANT = {variant}")] * (not is_shared)
             code.constants += [("bool", "FOLLOWS = true")] * (place > 0)
+            code.title = "For the model" if stage.level == Level.MODEL else f"For each {code.level.lower()}"
+            code.title += f", where {case}" * bool(case)
             works.append(code)
     blocks = min((code.resident_blocks for code in works if isinstance(code, SweepCode)), default=MOST_RESIDENT_BLOCKS)
     arguments = ", ".join([stage.level.name, *(code.name for code in works)])

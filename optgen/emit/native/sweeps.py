@@ -11,7 +11,7 @@ from optgen.emit.native.folds import exported, reduction_entry
 from optgen.emit.native.lanes import Body, BodyWriter, Effect, Source
 from optgen.emit.native.occupancy import occupancy
 from optgen.emit.native.tables import Tables
-from optgen.emit.render import Names
+from optgen.emit.render import Names, ascii_identifier
 from optgen.emit.statements import described
 from optgen.ir.contract import contract
 from optgen.ir.cut import Sweep
@@ -178,7 +178,8 @@ class _Writer:
 
     def _bodies(self) -> dict[str, Body]:
         program, sweep, walk = self._program, self._sweep, self._walk
-        terms = (Effect(node.arguments[0], f"add({k}, lane, {{}});") for k, node in enumerate(sweep.reductions))
+        totals = {node: ascii_identifier(described(node, self._labels)) for node in sweep.reductions}
+        terms = (Effect(x.arguments[0], f"add({k}, lane, {{}});  // to {totals[x]}") for k, x in enumerate(totals))
         effects = [*terms, *itertools.starmap(self._store, sweep.stores.items())]
         leaves, labels = [*self._scalars, *self._sources], self._labels
         # With 8-bit state, arithmetic would set a GPU's pace rather than memory.

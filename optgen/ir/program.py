@@ -71,7 +71,7 @@ class Program:
     dtype: str  # of element-level arithmetic
     stores: Mapping[Operand, Node]  # the param and every state; they happen only if `applied`
     applied: Node = TRUE
-    reports: Mapping[str, Node] = field(default_factory=dict)  # model-level values for the caller
+    reports: Mapping[str, Node] = field(default_factory=dict)  # model- and tensor-level values for the caller
     contributions: Mapping[Node, Node] = field(default_factory=dict)  # each `gather`, and this tensor's share of it
     view: tuple[Node, ...] | None = None
     guards: Mapping[Node, bool | None] = field(default_factory=dict)  # the conditions that select this variant
@@ -103,7 +103,8 @@ class Program:
     def model_effects(self) -> frozenset[object]:
         """What it stores, reports and decides for the whole model."""
         stores = (store for store in self.stores.items() if store[0].level == Level.MODEL)
-        return frozenset([*stores, *self.reports.items(), *{self.applied} - {TRUE}])
+        reports = (report for report in self.reports.items() if report[1].level != Level.TENSOR)
+        return frozenset([*stores, *reports, *{self.applied} - {TRUE}])
 
     @functools.cached_property
     def has_products(self) -> bool:

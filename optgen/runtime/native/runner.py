@@ -25,7 +25,7 @@ from optgen.runtime.native.branching import BranchingRunner
 from optgen.runtime.native.filler import PRESENT, Filler, Words
 from optgen.runtime.native.launches import Launch, Multiply, actions_of, index_launch
 from optgen.runtime.native.products import MatrixProducts, Pools
-from optgen.runtime.runner import Backend, Call, Outcome, Runner
+from optgen.runtime.runner import Backend, Call, Outcome, Runner, TensorReport
 
 
 class Kernels(ABC):
@@ -111,6 +111,7 @@ class NativeRunner:
         self._hypers = self._live[: blueprint.hyper_sources_at].view(np.float64).reshape(shape)
         self._sources = self._live[blueprint.hyper_sources_at : blueprint.arrays_at].reshape(shape)
         self._versions = [-1] * self._group_count
+        self._rows = blueprint.rows_of_members
         self._empty = [member.position for member in step.members if 0 in member.binding.param.shape]
 
         elements = sum(entry.geometry.batch * entry.geometry.rows * entry.geometry.columns for entry in entries)
@@ -131,7 +132,7 @@ class NativeRunner:
         stream = backend.stream(call.stream)
         self._fill_hypers(call)
         self._fill_arrays(call)
-        outcome = self._new_outcome()
+        outcome = self._new_outcome(call)
         with backend.current():
             if call.memory.addresses is not self._sent_addresses:
                 self._send_addresses(call.memory, stream, call.is_captured)
@@ -208,7 +209,7 @@ class NativeRunner:
         inputs = {name: arrays.addresses for name, arrays in call.inputs.items()}
         self._filler.put_arrays(addresses, inputs, {at: (rows.ids, rows.count) for at, rows in grads.sparse.items()})
 
-    def _new_outcome(self) -> Outcome:
+    def _new_outcome(self, call: Call) -> Outcome:
         """New arrays each time, so that one which the caller keeps stays that step's."""
         library, like, unit = self._library, self._backend.like, self._blueprint.schedule.unit
         updated = unit.applied.attribute
@@ -216,9 +217,14 @@ class NativeRunner:
             updated = library.full(like, (), "bool", None)
             (self._step["updated"],) = library.addresses([updated])
         reports = {name: library.full(like, (), "float64", None) for name in unit.reports}
-        if reports:
-            self._step["reports"] = library.addresses(list(reports.values()))
-        return Outcome(updated, reports)
+        count = len(self._blueprint.entries)
+        vectors = {report.of: library.full(like, (count,), "float64", None) for report in unit.tensor_reports}
+        if reports or vectors:
+            self._step["reports"] = library.addresses([*reports.values(), *vectors.values()])
+        rows = self._rows
+        if vectors and not call.grads.is_complete:
+            rows = {position: row for position, row in rows.items() if call.grads.signatures[position]}
+        return Outcome(updated, reports | {name: TensorReport(vector, rows) for name, vector in vectors.items()})
 
     def _send(self, stream: int, is_captured: bool) -> None:
         blueprint, live = self._blueprint, self._live

@@ -12,19 +12,23 @@ from optgen.cli.output import print_table
 
 if TYPE_CHECKING:
     from optgen.language.spec import Setting, Spec
+    from optgen.language.syntax import Optimizer
 
 
 @click.command("list")
 @click.argument("source", metavar="[SPEC]", required=False)
 def command(source: str | None) -> None:
-    """List the catalogue by family, or one spec's settings."""
-    from optgen.language.resolve import load_spec, step_options
+    """List the catalogue by family and the wrappers, or one spec's settings."""
+    from optgen.language.resolve import catalogue, load_spec, step_options, wrappers
 
     if source is None:
         for family, specs in families().items():
             print_table((family, ""), [(spec.name, summary_of(spec)) for spec in specs])
             click.echo()
+        print_table(("Wrappers", ""), [(_form(each), summary_of(each)) for each in wrappers().values()])
         return
+    if source in wrappers() and source not in catalogue():
+        source = f"{source}({', '.join('adamw' for _ in wrappers()[source].parameters)})"
     spec = load_spec(source)
     click.secho(spec.name, bold=True)
     click.echo(f"{spec.docstring}\n")
@@ -45,7 +49,11 @@ def families() -> dict[str, list[Spec]]:
     return dict(sorted(members.items(), key=lambda item: item[0].lower()))
 
 
-def summary_of(spec: Spec) -> str:
+def _form(wrapper: Optimizer) -> str:
+    return f"{wrapper.name.text}({', '.join(rule.text for rule in wrapper.parameters)})"
+
+
+def summary_of(spec: Spec | Optimizer) -> str:
     """The docstring's first paragraph, on one line."""
     return " ".join(spec.docstring.partition("\n\n")[0].split())
 

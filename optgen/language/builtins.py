@@ -40,5 +40,7 @@ RUNTIME_SETTINGS = (
     "lazy",
     "use_gradient_accumulation",
 )
+# Options that describe the tensors, not the rule. Whoever calls a rule that has them has them too.
+LAYOUT_OPTIONS = ("stacked", "stacked_names", "output_axis")
 # Arguments of the constructor and of `step`, which a setting would collide with.
 RESERVED_SETTINGS = ("params", "groups", "grads", "stream")

@@ -80,6 +80,8 @@ def _unused_values(body: syntax.Block, parameters: tuple[Name, ...]) -> Iterator
 
 def _unused_settings(spec: Spec, body: syntax.Block) -> Iterator[Diagnostic]:
     read = _reads(body)
+    if not spec.callees.keys().isdisjoint(syntax.walk(body)):
+        read.update(builtins.LAYOUT_OPTIONS)  # they pass through every call
     for call in spec.wrapped.intersection(syntax.walk(body)):
         rule = spec.callees[call]
         assert isinstance(rule, Rule)

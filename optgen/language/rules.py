@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from optgen.language import syntax
+from optgen.language.builtins import LAYOUT_OPTIONS
 from optgen.language.declarations import read_settings
 from optgen.language.diagnostics import Diagnostic, Faults, SpecError, counted, fault, listing, suggest
 from optgen.language.limits import MAX_RULES
@@ -47,7 +48,7 @@ class Rules:
         given = {name.text: rule for name, rule in zip(optimizer.parameters, rules, strict=True)}
         if len(given) < len(rules):
             self.faults.add("duplicate", "two of the wrapper's rules have one name", optimizer.span)
-        names = {**next(names for module, names in self.namespaces.items() if optimizer in module.optimizers), **given}
+        names = {**self._names_around(optimizer), **given}
         body = _copy(optimizer.body) if rules else optimizer.body
         calls = {
             call: rule
@@ -55,7 +56,11 @@ class Rules:
             if not syntax.names_in((call.function, call.rules)).isdisjoint(given)
         }
         self.wrapped.update(calls)
-        settings = _with_inherited(read_settings(optimizer, self.step_options or (), self.faults), calls, self.faults)
+        offered = {
+            call: {name: each for name, each in rule.settings.items() if call in calls or name in LAYOUT_OPTIONS}
+            for call, rule in self._reached(body, names).items()
+        }
+        settings = _with_inherited(read_settings(optimizer, self.step_options or (), self.faults), offered, self.faults)
         defaults = tuple(map(replace, _inherited_defaults(body, calls)))
         self.inherited.update(defaults)
         rule = Rule(
@@ -63,6 +68,22 @@ class Rules:
         )
         self.visible[rule] = names
         return rule
+
+    def _names_around(self, owner: syntax.Function | syntax.Optimizer) -> Namespace:
+        return next(names for each, names in self.namespaces.items() if owner in (*each.optimizers, *each.functions))
+
+    def _reached(self, body: syntax.Block, names: Namespace) -> dict[syntax.Call, Rule]:
+        """The calls of optimizers in the body, and in the defs that it calls."""
+        found: dict[syntax.Call, Rule] = {}
+        pending, seen = [(body, names)], set[syntax.Function]()
+        for block, visible in pending:
+            found |= self.resolve_calls(block, visible)
+            callees = (visible.get(node.function.text) for node in syntax.walk(block) if isinstance(node, syntax.Call))
+            for callee in callees:
+                if isinstance(callee, syntax.Function) and callee not in seen:
+                    seen.add(callee)
+                    pending.append((callee.body, self._names_around(callee)))
+        return found
 
     def resolve_calls(self, body: syntax.Block, names: Namespace) -> dict[syntax.Call, Rule]:
         """The rule behind each of the body's calls of an optimizer."""
@@ -116,13 +137,13 @@ def optimizer_named(name: syntax.Name, count: int, names: Namespace) -> syntax.O
 
 
 def _with_inherited(
-    own: Mapping[str, Setting], calls: Mapping[syntax.Call, Rule], faults: Faults
+    own: Mapping[str, Setting], offered: Mapping[syntax.Call, Mapping[str, Setting]], faults: Faults
 ) -> dict[str, Setting]:
-    """A wrapper's settings, and then those of its rules that its calls do not give."""
+    """An optimizer's own settings, and then those that its callees offer and its calls do not give."""
     settings = dict(own)
-    for call, rule in calls.items():
+    for call, theirs in offered.items():
         given = {keyword.name.text for keyword in call.keywords}
-        for name, setting in rule.settings.items():
+        for name, setting in theirs.items():
             first = settings.get(name)
             # `hyper lr` with no default stands for the rule's, even where the call gives the rule another value.
             if name not in given or (first and first.required):

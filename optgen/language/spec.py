@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -77,3 +77,12 @@ class Spec:
     libraries: Mapping[str, syntax.Source]  # every imported file, by module name
     language: int = LANGUAGE  # the version that it was written in
     instrument: Callable[[Program], Program] | None = None  # adds stores to each lowered program, for `optgen check`
+
+
+def own_states(spec: Spec, body: syntax.Block) -> Iterator[syntax.State]:
+    """Those that are saved under their own names, in the body and in what it calls `as self`."""
+    for node in syntax.walk(body):
+        if isinstance(node, syntax.State):
+            yield node
+        elif isinstance(node, syntax.Call) and node.alias and node.alias.text == OWN_NAMES:
+            yield from own_states(spec, spec.callees[node].body)

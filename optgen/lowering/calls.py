@@ -7,15 +7,18 @@ from dataclasses import replace
 
 from optgen.errors import Error
 from optgen.ir.change import difference
-from optgen.ir.node import Level, Node, Operand, apply
+from optgen.ir.node import Level, Node, Operand, apply, in_order
 from optgen.ir.ops import Type
 from optgen.language import syntax
+from optgen.language.builtins import LAYOUT_OPTIONS
 from optgen.language.diagnostics import SpecError, fault
 from optgen.language.settings import check_value
 from optgen.language.spec import Rule, Setting
 from optgen.lowering.scope import EVALUATE, Frame, Scope
 from optgen.lowering.shapes import bare, broadcast
 from optgen.lowering.values import Value, from_constant, number
+
+_MOST_SUMS = 8  # each takes a walk through the rule, and a loop could assign the weights a thousand times
 
 Run = Callable[[syntax.Block], Value]
 
@@ -45,7 +48,7 @@ def call_rule(
     """The change that the rule would make to the weights. Its state moves on, while `param` and `grad` stay."""
     for keyword in call.keywords:
         _check_constant(rule.settings[keyword.name.text], given[keyword.name.text], keyword.value.span)
-    passed = scope.frame.settings if call in scope.frame.spec.wrapped else {}
+    passed = scope.frame.settings if call in scope.frame.spec.wrapped else layout_options(scope.frame)
     defaults = {name: from_constant(setting.default) for name, setting in rule.settings.items()}
     callee.settings = defaults | {name: passed[name] for name in defaults if name in passed} | dict(given)
 
@@ -59,10 +62,16 @@ def call_rule(
     old, new = outer[scope.param], bare(scope.read(scope.param))
     scope.current.update(outer)
 
-    change = difference(new, old)
-    # Adding the change back gives the rule's own weights, so a rule that is only passed on keeps its results.
-    scope.sums |= dict.fromkeys((apply("add", old, change), apply("add", change, old)), new)
+    # Adding a change back gives the rule's own weights, so what a caller only passes on is rounded as in the rule.
+    steps = [node for node in in_order([new], stop=lambda node: node is old) if node in scope.weights]
+    for weights in (*steps[-_MOST_SUMS:], new):
+        change = difference(weights, old)
+        scope.sums |= dict.fromkeys((apply("add", old, change), apply("add", change, old)), weights)
     return broadcast(change, Level.ELEMENT)
+
+
+def layout_options(frame: Frame) -> dict[str, Value]:
+    return {name: frame.settings[name] for name in LAYOUT_OPTIONS if name in frame.settings}
 
 
 def _check_constant(setting: Setting, value: Value, span: syntax.Span) -> None:

@@ -13,7 +13,7 @@ from optgen.ir.program import whole_length
 from optgen.language import builtins, syntax
 from optgen.language.diagnostics import fault
 from optgen.language.spec import OWN_NAMES, Rule, Spec
-from optgen.lowering.calls import call_rule, inline
+from optgen.lowering.calls import call_rule, inline, layout_options
 from optgen.lowering.functions import call_builtin
 from optgen.lowering.matrices import matmul
 from optgen.lowering.scope import Frame, Scope, Side
@@ -208,7 +208,7 @@ class Expressions:
 
         saved_as = tree.alias.text if tree.alias else name if ordinal == 1 else f"{name}.{ordinal}"
         prefix = frame.prefix if tree.alias and saved_as == OWN_NAMES else f"{frame.prefix}{saved_as}."
-        callee = Frame(frame.spec, function.body, prefix=prefix, site=site)
+        callee = Frame(frame.spec, function.body, layout_options(frame), prefix=prefix, site=site)
         if isinstance(function, Rule):
             gradient = self.number(tree.arguments[0])
             settings = {key: self.value(argument) for key, argument in keywords.items()}

@@ -10,9 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from optgen.errors import SettingError
-from optgen.language import syntax
 from optgen.language.resolve import step_options
-from optgen.language.spec import Spec
+from optgen.language.spec import Spec, own_states
 from optgen.torch.arguments import PROGRESS, RUNTIME_DEFAULTS, Arguments
 
 ParamGroups = Sequence[MutableMapping[str, Any]]
@@ -54,7 +53,7 @@ def scheduled_ranges(spec: Spec) -> Spec:
 @functools.lru_cache(maxsize=128)
 def logged_names(spec: Spec) -> tuple[str, ...]:
     """The rule's states for the whole model. Every group shows them, since trainers log Prodigy's `d` from there."""
-    states = (node for node in syntax.walk(spec.body) if isinstance(node, syntax.State))
+    states = own_states(spec, spec.body)
     names = (state.name.text for state in states if state.level is not None and state.level.text == "model")
     taken = {"params", "param_names", "lr", *PROGRESS, *RUNTIME_DEFAULTS, *step_options().settings}
     return tuple(name for name in names if name not in taken)

@@ -68,18 +68,28 @@ def adamw_after(prepare, **settings):
     return make
 
 
-def test_cautious_adamw_is_the_catalogues():
-    wrapped, written = (trained(spec, **DECAYING) for spec in ("cautious(adamw)", "cautious_adamw"))
+# Cautious AdamW as one would write it out, with a mask that reads only the momentum.
+WRITTEN_OUT = """optimizer written_out:
+    state exp_avg = 0
+    state exp_avg_sq = 0
+    exp_avg = 0.9 * exp_avg + 0.1 * grad
+    exp_avg_sq = 0.999 * exp_avg_sq + 0.001 * grad * grad
+    agrees = exp_avg * grad > 0
+    update = exp_avg / (1 - 0.9 ** step) / (sqrt(exp_avg_sq / (1 - 0.999 ** step)) + 1e-8)
+    param = 0.97 * param - 0.1 / max(mean(agrees), 1e-3) * agrees * update
+"""
+
+
+@pytest.mark.parametrize("spec", ["cautious(adamw)", "cautious_adamw"])
+def test_cautious_adamw_has_the_results_and_the_bytes_of_the_rule_written_out(spec):
+    def traffic(source):
+        lines = CliRunner().invoke(main, ["explain", source, "--shape", "64,64"]).output.splitlines()
+        return [line for line in lines if "bytes per element;" in line]
+
+    wrapped, written = trained(spec, **DECAYING), trained(WRITTEN_OUT)
     assert_close(wrapped.params, written.params)
     assert_close(wrapped.state["matrix"], written.state["matrix"])
-
-
-def test_cautious_adamw_moves_the_same_bytes():
-    def traffic(spec):
-        lines = CliRunner().invoke(main, ["explain", spec, "--shape", "64,64"]).output.splitlines()
-        return [line for line in lines if "bytes" in line.lower()]
-
-    assert traffic("cautious(adamw)") == traffic("cautious_adamw") != []
+    assert traffic(spec) == traffic(WRITTEN_OUT) != []
 
 
 @pytest.mark.parametrize("rule", ["adamw", "lion", "adan", "ort_adamw", "muon_adamw", "stable_adamw"])
@@ -260,3 +270,11 @@ def test_a_compiled_package_resumes_a_checkpoint(mine, tmp_path, monkeypatch):
     resumed.step(arrays(6))
     assert_close(resumed.params, whole.params, atol=0)
     assert str(tmp_path) not in (tmp_path / "mechanic_mine" / "__init__.py").read_text()
+
+
+def test_torch_groups_show_a_wrapped_rules_estimate():
+    param = torch.nn.Parameter(torch.ones(3))
+    param.grad = torch.ones(3)
+    opt = optgen.torch.load("cautious(prodigy)")([param], backend="numpy")
+    opt.step()
+    assert opt.param_groups[0]["d"] == 1e-6

@@ -76,9 +76,20 @@ def test_each_call_has_its_own_state_and_leaves_the_callers_values():
 
 
 def test_an_imported_rule_keeps_its_defaults():
-    spec = calling("lion", body="hyper lr = 0.1\nhyper weight_decay = 0.5\nparam += lion(grad, lr=lr)")
+    spec = calling(
+        "lion", body="hyper lr = 0.1\nhyper weight_decay = 0.5\nparam += lion(grad, lr=lr + 0 * weight_decay)"
+    )
     assert list(load_spec(spec).settings) == ["lr", "weight_decay"]
     assert_same_weights(run(spec), run("lion", lr=0.1))
+
+
+@pytest.mark.parametrize("call", ["muon(grad)", "through(grad)"])
+def test_a_caller_has_the_options_that_describe_the_tensors(call):
+    """Or through optax, a called rule would take a kernel's first axis for its outputs."""
+    spec = calling("muon", body=f"param += {call}") + "def through(g):\n    return muon(g)\n"
+    assert list(load_spec(spec).settings) == ["stacked", "stacked_names", "output_axis"]
+    settings = {"shapes": {"kernel": (3, 3, 2, 8)}, "output_axis": -1}
+    assert_same_weights(run(spec, **settings), run("muon", **settings))
 
 
 def test_a_setting_may_be_computed_in_the_step():

@@ -23,6 +23,7 @@ class Test(NamedTuple):
 When = tuple[tuple[Test, ...], ...]
 ALWAYS: When = ((),)
 _MOST_CASES = 16  # A value that is needed in more is always computed.
+_MOST_TESTS = 16  # in one case; further conditions do not spare anything
 
 
 def needed_when(roots: Sequence[Node], stop: Callable[[Node], bool] = lambda _: False) -> dict[Node, When]:
@@ -81,7 +82,8 @@ def _needs(roots: Sequence[Node], conditions: Collection[Node], stop: Callable[[
         ordered = sorted(sorted((places[test.condition], test.outcome, test) for test in case) for case in own)
         needs[node] = tuple(tuple(test for *_, test in case) for case in ordered)
         for argument, test in () if stop(node) else zip(node.arguments, _tests(node), strict=True):
-            cases[argument] |= {case | {test} for case in own} if test and test.condition in chosen else own
+            added = {test} if test and test.condition in chosen else set()
+            cases[argument] |= {case | added if len(case) < _MOST_TESTS else case for case in own}
     return dict(reversed(needs.items()))
 
 
@@ -92,6 +94,8 @@ def _simplified(given: Iterable[frozenset[Test]]) -> set[frozenset[Test]]:
         return case ^ {test, Test(test.condition, not test.outcome)}
 
     cases = set(given)
+    if frozenset() in cases or len(cases) > 4 * _MOST_CASES:
+        return {frozenset()}
     while joined := {case - {test} for case in cases for test in case if flipped(case, test) in cases} - cases:
         cases |= joined
     cases = {case for case in cases if not any(other < case for other in cases)}

@@ -324,10 +324,11 @@ class _Lowering:
         """The value, once sure that neither it nor a condition above it is finer than the level."""
         self.scope.span = span
         for subject, x in (*(("a condition above it", x) for x in self.scope.conditions), ("this value", value)):
-            clash = f"{what} is a {level.lengths} matrix, so it cannot take a {x.level.lengths} one"
+            clash = f"{what} is a {level.lengths} matrix, so {subject} cannot be a {x.level.lengths} one"
             x = self.scope.promote(x) if level == Level.MODEL else self.scope.fitted(x, level, clash)
             if not x.level.within(level):
-                message = f"{what} is one value per {level}, but {subject} is per {x.level}"
+                found = f"a {x.level} matrix" if x.level.has_own_shape else f"per {x.level}"
+                message = f"{what} is one value per {level}, but {subject} is {found}"
                 raise fault("level-mismatch", message, span, f"reduce it first, as in `mean(x, per={level})`")
         return bare(x)
 

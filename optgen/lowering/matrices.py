@@ -42,6 +42,7 @@ def rounded(scope: Scope, x: Node) -> Node:
 
 
 def _operation(scope: Scope, op: str, level: Level, *arguments: Node) -> Node:
+    scope.use_matrices()
     levels = tuple(x.level for x in arguments)
     node = make(op, tuple(map(bare, arguments)), levels[0] if len(levels) == 1 else levels, level)
     scope.origins[node] = scope.span

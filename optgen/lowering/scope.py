@@ -127,8 +127,9 @@ class Scope(Builder):
     def require_equal(self, length: Node | None, other: Node | None, clash: str) -> None:
         left, right = (whole_length(self.view, x) for x in (length, other))
         if left is not right:
-            message = f"{clash} unless {length_text(length)} equals {length_text(other)}"
-            self.requirements.append(Requirement(apply("eq", left, right), message, self.span))
+            are_equal = apply("eq", left, right)
+            unless = "" if are_equal is FALSE else f" unless {length_text(length)} equals {length_text(other)}"
+            self.requirements.append(Requirement(are_equal, clash + unless, self.span))
 
     def use_matrices(self) -> None:
         """The step sees each tensor in one shape, so every call that tells rows from columns has to agree on it."""

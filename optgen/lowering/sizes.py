@@ -18,6 +18,7 @@ _LONGEST = 2**31 - 1
 def shaped(scope: Scope, down: tuple[Value, Span], across: tuple[Value, Span]) -> Level:
     """Of a new matrix."""
     scope.tensor_used = True
+    scope.use_matrices()
     return Level.matrix(length_of(scope, *down, ROWS), length_of(scope, *across, COLUMNS))
 
 
@@ -38,6 +39,8 @@ def length_of(scope: Scope, value: Value, span: Span, preferred: Node) -> Node:
         raise fault("bad-size", message, span)
     if not all(map(_keeps_whole, in_order([length]))):
         is_whole = apply("eq", size, apply("min", apply("abs", apply("floor", size)), _LONGEST))
+        steps = (node for node in in_order([size]) if node.op in ("div", "mod", "sqrt"))
+        is_whole = scope.all_of([is_whole, *(apply("isfinite", node) for node in steps)])
         message = f"a size must be a whole number that is not negative, and {length_text(length)} is not"
         scope.requirements.append(Requirement(is_whole, message, span))
     return length

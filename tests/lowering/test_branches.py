@@ -68,3 +68,11 @@ def test_a_value_that_many_branches_read_is_always_computed():
     (variant,) = lowered(spec_of(textwrap.dedent(f"A = grad @ grad\n{branches}")))
     needs = needed_when(variant.program.roots)
     assert [when for node, when in needs.items() if node.op in COSTLY_OPS] == [ALWAYS]
+
+
+def test_a_long_chain_of_branches_stays_right():
+    opt = rule("x = grad\nfor i in range(100):\n    x = x @ grad if step < 300 - 3 * i else 0\nparam += x")
+    opt = opt([np.zeros((2, 2))], backend="numpy")
+    for _ in range(4):
+        opt.step([np.eye(2)])
+    assert (opt.params[0] == 2 * np.eye(2)).all()

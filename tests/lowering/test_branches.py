@@ -51,7 +51,7 @@ def test_numpy_decomposes_only_when_it_must_and_xla_agrees(case):
 
 
 def test_numpy_spares_products():
-    opt = rule("if step == 2:\n    param -= grad @ grad")([np.zeros((2, 2))], backend="numpy")
+    opt = rule("if step == 2:\n    param -= grad @ grad")([np.zeros((2, 2))], backend="numpy", matmul_dtype="float32")
     with mock.patch.object(numpy_dense, "rounded", wraps=numpy_dense.rounded) as rounded:
         for _ in range(3):
             opt.step([np.ones((2, 2))])

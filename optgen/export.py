@@ -129,7 +129,8 @@ def _native(request: Request, values: Mapping[str, Any], backend: str) -> _Files
     planned = every_shape(request.spec, values, request.dtype, request.grad_dtype or request.dtype, request.is_sparse)
     export = Export(name, support, _heading(request, values, backend), last_line=f'#include "{HOST_FILE}"')
     kernels = (emit_cuda if backend == "cuda" else emit_cpp)(planned.step.schedule, export)
-    files = {FILES[backend]: kernels, **api_files(request.spec, values, planned, name, support)}
+    devices = [each for each in ("cpu", "cuda") if each in request.backends] or ["cpu", "cuda"]
+    files = {FILES[backend]: kernels, **api_files(request.spec, values, planned, name, support, devices)}
     return _Files(files, [f"{backend}_support.h", *SHARED_FILES])
 
 

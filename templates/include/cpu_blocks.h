@@ -1,7 +1,7 @@
 // ---- 8-bit state: BLOCK consecutive elements share one scale
 
 #define FOR_BLOCKS(block, count) for (int block = 0, blocks = (count) / BLOCK; block < blocks; ++block)
-#define FOR_BLOCK_LANES(lane, block) _Pragma("omp simd") for (int lane = block * BLOCK; lane < block * BLOCK + BLOCK; ++lane)
+#define FOR_BLOCK_LANES(lane, block) SIDE_BY_SIDE for (int lane = block * BLOCK; lane < block * BLOCK + BLOCK; ++lane)
 
 template <class T, int> struct Scales {
     const T* first;

@@ -5,8 +5,8 @@
 #error "optgen's kernels need IEEE arithmetic: build this file without -ffast-math"
 #elif defined(__clang__)
 #pragma clang fp contract(off)
-#elif defined(OPTGEN_NAMESPACE)  // optgen's own builds give the flag
-#pragma GCC optimize("fp-contract=off")
+#elif defined(OPTGEN_NAMESPACE)  // optgen's own builds give these flags
+#pragma GCC optimize("fp-contract=off", "no-math-errno", "no-trapping-math")
 #endif
 
 #include <limits.h>  // for __GLIBC__
@@ -30,7 +30,12 @@
 #define LINKAGE inline
 #endif
 #define FOR_SOME(i, most, count) for (int i = 0, i##_end = (count); i < i##_end; ++i)
-#define FOR_LANES(i, most, count) if (const int i##_end = (count); true) _Pragma("omp simd") for (int i = 0; i < i##_end; ++i)
+#if defined(_OPENMP) || defined(__clang__)
+#define SIDE_BY_SIDE _Pragma("omp simd")
+#else
+#define SIDE_BY_SIDE _Pragma("GCC ivdep")
+#endif
+#define FOR_LANES(i, most, count) if (const int i##_end = (count); true) SIDE_BY_SIDE for (int i = 0; i < i##_end; ++i)
 #define FOR_REDUCTIONS(k, wanted) _Pragma("GCC unroll 64") for (int k = 0; k < Pass::REDUCTIONS; ++k) if (Pass::reduction(k).level == wanted)
 #define REPEAT(rounds) _Pragma("GCC unroll 1000") for (int round = 0; round < rounds; ++round)
 #define CHUNK_LOCAL static thread_local
@@ -76,7 +81,7 @@ LINKAGE void optgen_run(const Step* step, const Launch* launches, i64 count, int
     }
 #pragma omp parallel num_threads(threads)
     for (const Launch* launch = launches; launch < launches + count; ++launch) {
-        const i64 grain = 1 + launch->count / (16 * threads);
+        [[maybe_unused]] const i64 grain = 1 + launch->count / (16 * threads);
 #pragma omp for schedule(dynamic, grain)
         for (i64 block = 0; block < launch->count; ++block) run(*step, *launch, block);
     }

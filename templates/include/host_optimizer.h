@@ -146,9 +146,9 @@ struct Optimizer {
         if (member.id_bytes && view.is_tiled && (view.ndim != 2 || view.rows != member.table_rows()))
             return fail(BAD_ARGUMENT, "the rule has values per row, column or matrix, so the sparse tensor %lld must be a matrix", member.index);
         const Variant* variant = member.variant_for(view, member.id_bytes);
+        if (!variant) return fail(BAD_ARGUMENT, "the rule cannot take this kind of gradient for tensor %lld", member.index);
         const i64 capacity = member.id_bytes ? capacity_for(member.id_count) : 0;
         if (variant == member.variant && member.id_bytes == member.planned_id_bytes && has_room(member.capacity, capacity)) return 0;
-        if (!variant) return fail(BAD_ARGUMENT, "the rule cannot take this kind of gradient for tensor %lld", member.index);
         for (const int index : variant->operands)
             if (index >= 0 && !find_state(member.states, member.state_count, STATES.begin()[index].name))
                 return fail(BAD_HYPER, "these hypers give tensor %lld another state: compile again with them", member.index);

@@ -1,6 +1,6 @@
 extern "C" {
 float fabsf(float) noexcept; double fabs(double) noexcept;
-float sqrtf(float) noexcept; double sqrt(double) noexcept;
+__attribute__((const)) float sqrtf(float) noexcept; __attribute__((const)) double sqrt(double) noexcept;  // errno would stop vectors
 float floorf(float) noexcept; double floor(double) noexcept;
 float ceilf(float) noexcept; double ceil(double) noexcept;
 float fmaf(float, float, float) noexcept;

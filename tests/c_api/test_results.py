@@ -144,7 +144,7 @@ def test_names_views_inputs_and_the_models_state(compiled, tmp_path):
         grads, curvature = arrays(shapes, 1 + step), arrays(shapes, 9) if step % 2 else None
         for index, name in enumerate(shapes):
             twins.c("set_input", COUNT(index), b"curvature", address(curvature and curvature[name]))
-        twins.c.step(grads, lr=0.1, loss=3.0 - step, double_2=(0.8, 0.5))
+        twins.c.step(grads, lr=0.1, loss=3.0 - step, double_=(0.8, 0.5))
         twins.python.step(grads, lr=0.1, loss=3.0 - step, double=(0.8, 0.5), curvature=curvature)
         twins.compare()
         assert twins.c.report("size") == twins.python.reports["size"]

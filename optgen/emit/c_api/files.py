@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from optgen.dtypes import itemsize, numpy_dtype
 from optgen.emit.c_api import text
 from optgen.emit.c_api.branches import choice_lines, fact_text, patterns_of
 from optgen.emit.c_api.hypers import Field, fields_of, hyper_entries
+from optgen.emit.native.expressions import declared
 from optgen.emit.native.tables import Tables, tables_of
 from optgen.emit.render import render
 from optgen.ir.node import TRUE, Level, Operand
@@ -22,6 +23,7 @@ from optgen.plan.specialize import working_dtype
 
 HOST_FILE = "host.hpp"
 SHARED_FILES = ("host_rule.h", "host_api.h", "package.cmake")  # that these files include
+_LONGEST_LIST = 150
 
 
 class _Array(NamedTuple):
@@ -38,6 +40,7 @@ class _Header(NamedTuple):
 
     name: str
     title: str
+    devices: Sequence[str]
     fields: list[Field]
     param: _Array
     grad: _Array
@@ -55,12 +58,13 @@ class _Host(NamedTuple):
 
     name: str
     support: str
-    constants: list[str]
-    lists: dict[str, list[str]]  # each one's items, by its declaration
+    declarations: list[str]
     choice: list[str]
 
 
-def api_files(spec: Spec, values: Mapping[str, Any], planned: EveryShape, name: str, support: str) -> dict[str, str]:
+def api_files(
+    spec: Spec, values: Mapping[str, Any], planned: EveryShape, name: str, support: str, devices: Sequence[str]
+) -> dict[str, str]:
     """Each one's text by its name. `support` is the path from the package to the shared headers."""
     schedule, tensor = planned.step.schedule, planned.step.members[0].tensor
     tables, can_skip = tables_of(schedule), schedule.unit.applied is not TRUE
@@ -73,6 +77,7 @@ def api_files(spec: Spec, values: Mapping[str, Any], planned: EveryShape, name: 
     header = _Header(
         name,
         text.comment(spec.name),
+        devices,
         fields,
         _Array(tensor.param.dtype),
         _Array(tensor.grad.dtype),
@@ -93,23 +98,33 @@ def api_files(spec: Spec, values: Mapping[str, Any], planned: EveryShape, name: 
         "CAN_SKIP": int(can_skip),
     }
     lists = {
-        "List<HyperField> HYPER_FIELDS": list(hyper_entries(fields, tables)),
-        "List<State> STATES": list(map(_state, states)),
-        "List<int> STATES_OF_MODEL": [str(states.index(state)) for state in tables.model_states],
-        "List<const char*> INPUT_NAMES": list(map(text.string, inputs)),
-        "List<const char*> REPORT_NAMES": list(map(text.string, tables.reports)),
-        "List<const char*> PATTERNS": list(map(text.string, patterns.values())),
-        "List<Variant> VARIANTS": [_variant(planned, tables, k, states, inputs) for k in range(len(tables.variants))],
-        "List<Stage> STAGES": [_stage(schedule, number) for number in range(len(schedule.passes))],
+        ("HyperField", "HYPER_FIELDS"): list(hyper_entries(fields, tables)),
+        ("State", "STATES"): list(map(_state, states)),
+        ("int", "STATES_OF_MODEL"): [str(states.index(state)) for state in tables.model_states],
+        ("const char*", "INPUT_NAMES"): list(map(text.string, inputs)),
+        ("const char*", "REPORT_NAMES"): list(map(text.string, tables.reports)),
+        ("const char*", "PATTERNS"): list(map(text.string, patterns.values())),
+        ("Variant", "VARIANTS"): [_variant(planned, tables, k, states, inputs) for k in range(len(tables.variants))],
+        ("Stage", "STAGES"): [_stage(schedule, number) for number in range(len(schedule.passes))],
     }
     places = {hyper: place for field in fields for hyper, place in field.places.items()}
-    stated = [f"{key} = {value}" for key, value in constants.items()]
-    host = _Host(name, support, stated, lists, choice_lines(planned.branches, places))
+    host = _Host(name, support, _declarations(constants, lists), choice_lines(planned.branches, places))
     return {
         f"{name}.h": render("c_api/header.h.j2", **header._asdict()),
         HOST_FILE: render("c_api/host.hpp.j2", **host._asdict()),
         "CMakeLists.txt": render("c_api/CMakeLists.txt.j2", name=name, support=support),
     }
+
+
+def _declarations(constants: Mapping[str, int], lists: Mapping[tuple[str, str], list[str]]) -> list[str]:
+    """`lists` has each one's items by their type and its name. A list that is too long for a line gets one for each."""
+    short, lines = [("constexpr i64", f"{name} = {value}") for name, value in constants.items()], []
+    for (type, name), items in lists.items():
+        if len(whole := f"{name} = {text.braced(*items)}") <= _LONGEST_LIST:
+            short.append((f"constexpr List<{type}>", whole))
+        else:
+            lines += [f"constexpr List<{type}> {name} = {{", *(f"    {item}," for item in items), "};"]
+    return declared(short) + lines
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from optgen.emit.c_api import text
 from optgen.emit.native.tables import Tables
-from optgen.emit.render import Names, ascii_identifier
+from optgen.emit.render import Names
 from optgen.ir.node import Hyper, Level, find
 from optgen.ir.noise import SEED
 from optgen.language.settings import all_settings, numbers_of
@@ -58,12 +59,13 @@ class Field(NamedTuple):
 
 def fields_of(spec: Spec, values: Mapping[str, Any], tables: Tables) -> list[Field]:
     """Each hyper that is not none, each input of the model, and the seed if the kernels draw noise."""
-    names = Names(_RESERVED.split())
+    names = Names()
 
     def field(wanted: str, numbers: dict[Hyper, float], interval: Interval | None, remark: str) -> Field:
-        # Several capitals could be a macro, as NAN and EOF are.
-        name = ascii_identifier(wanted)
-        return Field(names.fresh(name.lower() if name[:2].isupper() else name), numbers, interval or _ANY, remark)
+        name = names.fresh(wanted)
+        # A name in capitals could be a macro, as NAN and EOF are.
+        is_taken = name in _RESERVED.split() or re.match("[A-Z]{2}", name)
+        return Field(f"{name}_" if is_taken else name, numbers, interval or _ANY, remark)
 
     fields = []
     for name, setting in all_settings(spec, "hyper").items():

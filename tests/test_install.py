@@ -123,7 +123,7 @@ def files_in(folder):
 def test_an_editable_install_follows_the_checkout(source, tmp_path):
     python, _ = install(tmp_path, "--editable", source)
     (source / "specs" / "added.opt").write_text("optimizer added:\n    param -= grad\n")
-    template = source / "templates" / "kernel.cu.j2"
+    template = source / "templates" / "native" / "module.cpp.j2"
     template.write_text("// An edit.\n" + template.read_text())
 
     script = "import site, sys; site.addsitedir(sys.argv.pop(1)); from optgen.cli import main; main()"

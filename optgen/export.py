@@ -48,7 +48,7 @@ class Package(NamedTuple):
 
 class _Files(NamedTuple):
     own: dict[str, str]
-    shared: Sequence[str] = ()
+    shared: Mapping[str, str] = {}
 
 
 class _Class(NamedTuple):
@@ -88,11 +88,11 @@ def compile_package(request: Request) -> Package:
         raise UsageError("only the StableHLO export takes shapes: add --backend stablehlo")
     presets = {key: _literal(key, settings[key]) for key in sorted(settings)}
     plan_every_shape(spec, values, request.dtype, "numpy")  # Raises if the rule refuses the settings.
-    is_sparse = request.is_sparse or bool(settings.get("lazy")) or "use_gradient_accumulation" in settings
+    is_sparse = request.is_sparse or bool(settings.get("lazy")) or not settings.get("use_gradient_accumulation", True)
     request = request._replace(name=name, grad_dtype=request.grad_dtype or request.dtype, is_sparse=is_sparse)
 
     usual = DEFAULT_BACKENDS if set(request.backends) <= {"stablehlo"} else ()
-    files, shared, reasons = dict[str, str](), list[str](), dict[str, list[str]]()
+    files, shared, reasons = dict[str, str](), dict[str, str](), dict[str, list[str]]()
     for backend in (each for each in FILES if each in (*usual, *request.backends)):
         try:
             export = _EXPORTS[backend](request, values, backend)
@@ -102,7 +102,7 @@ def compile_package(request: Request) -> Package:
             reasons.setdefault(str(error), []).append(FILES[backend])
         else:
             files |= export.own
-            shared += export.shared
+            shared |= export.shared
     omissions = [f"There is no {' or '.join(names)}: {reason}." for reason, names in reasons.items()]
     context = _Class(
         name,
@@ -114,14 +114,14 @@ def compile_package(request: Request) -> Package:
         presets={ascii(key): literal for key, literal in presets.items()},
     )
     files["__init__.py"] = render("package.py.j2", **context._asdict())
-    return Package(name, files, shared_files(shared), omissions)
+    return Package(name, files, shared, omissions)
 
 
 def _python(request: Request, values: Mapping[str, Any], backend: str) -> _Files:
     flavor: Flavor = "jax" if backend == "xla" else "numpy"
     settings = open_settings(request.spec, request.settings)
     text = export_module(request.spec, flavor, settings, request.dtype, request.is_sparse, folder_name())
-    return _Files({FILES[backend]: text}, support_of(flavor, request.is_sparse))
+    return _Files({FILES[backend]: text}, shared_files(support_of(flavor, request.is_sparse)))
 
 
 def _native(request: Request, values: Mapping[str, Any], backend: str) -> _Files:
@@ -131,7 +131,9 @@ def _native(request: Request, values: Mapping[str, Any], backend: str) -> _Files
     kernels = (emit_cuda if backend == "cuda" else emit_cpp)(planned.step.schedule, export)
     devices = [each for each in ("cpu", "cuda") if each in request.backends] or ["cpu", "cuda"]
     files = {FILES[backend]: kernels, **api_files(request.spec, values, planned, name, support, devices)}
-    return _Files(files, [f"{backend}_support.h", *SHARED_FILES])
+    parts = {"OPTGEN_SPARSE": request.is_sparse, "OPTGEN_BLOCKS": values.get("state_dtype") == "int8"}
+    unset = [macro for macro, is_set in parts.items() if not is_set]
+    return _Files(files, shared_files([f"{backend}_support.h", *SHARED_FILES], unset))
 
 
 def _heading(request: Request, values: Mapping[str, Any], backend: str) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import hashlib
+import re
 from collections.abc import Collection, Iterable
 from importlib import resources
 
@@ -12,6 +13,7 @@ from optgen.bundled import bundled
 from optgen.emit.native.headers import INCLUDE, header
 
 PREFIX = "_optgen_"
+_OPTIONAL = re.compile(r'^#if (\w+)\n(?:#include ".*\n)+#endif$', re.MULTILINE)
 _MODULES = resources.files("optgen.emit.support")
 
 
@@ -24,8 +26,8 @@ def folder_name() -> str:
     return PREFIX + hashlib.sha256("".join(map(_text, names)).encode()).hexdigest()[:8]
 
 
-def shared_files(names: Iterable[str]) -> dict[str, str]:
-    """The text of these files, and of all that they include or import.
+def shared_files(names: Iterable[str], unset: Collection[str] = ()) -> dict[str, str]:
+    """The text of these files, and of all that they include or import, except under the macros that are `unset`.
 
     There is no `__init__.py`, so that Python joins the copies in several output folders, whose files may differ.
     """
@@ -33,7 +35,7 @@ def shared_files(names: Iterable[str]) -> dict[str, str]:
     while pending:
         if (name := pending.pop()) not in files:
             files[name] = _text(name)
-            pending += _imported(name) if name.endswith(".py") else INCLUDE.findall(files[name])
+            pending += _imported(name) if name.endswith(".py") else _included(name, unset)
     return dict(sorted(files.items()))
 
 
@@ -57,6 +59,10 @@ def _text(name: str) -> str:
 @functools.cache
 def _statements(name: str) -> list[ast.stmt]:
     return ast.parse(_text(name)).body
+
+
+def _included(name: str, unset: Collection[str]) -> list[str]:
+    return INCLUDE.findall(_OPTIONAL.sub(lambda part: part[0] * (part[1] not in unset), _text(name)))
 
 
 def _imported(name: str) -> list[str]:

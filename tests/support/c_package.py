@@ -35,6 +35,8 @@ class ApiError(Exception):
 
 def flattened(path):
     """With its own includes pasted in, so that the cache of builds sees all of it."""
+    if not path.exists():  # A header that stands under an `#if` is there only if a package needs it.
+        return f"#error {path.name} is missing"
     text = path.read_text(encoding="utf-8")
     return re.sub(r'(?m)^#include "(.*)"$', lambda line: flattened(path.parent / line[1]), text)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import keyword
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings, with_runtime_defaults
 from optgen.plan.driver import plan
 from optgen.plan.settings import RuntimeSettings, check_runtime_settings, settings_of
+from optgen.plan.step import Step
 from optgen.plan.tensors import typical_tensor
 from optgen.runtime.groups import has_schedule
 from optgen.torch.distributed import is_flattened
@@ -60,13 +61,13 @@ class Arguments:
         self._leading = [parameter.name for parameter in leading]
         others = [
             _Parameter(name, _Parameter.KEYWORD_ONLY, default=default)
-            for name, default in (_FLAGS | self._known).items()
+            for name, default in (_FLAGS | {"in_backward": False} | self._known).items()
             if name not in self._leading and _is_spellable(name)
         ]
         if not all(map(_is_spellable, defaults)):
             others.append(_Parameter("_settings", _Parameter.VAR_KEYWORD))
         self.signature = inspect.Signature([_Parameter("self", _Parameter.POSITIONAL_ONLY), *leading, *others])
-        self._accepted = dict.fromkeys([*self._leading, *_FLAGS, *self._known])
+        self._accepted = dict.fromkeys([*self._leading, *_FLAGS, "in_backward", *self._known])
         # What torch's class has in its groups without letting the user choose it, as AdamW's decoupled_weight_decay.
         self.fixed = {name: value for name, value in self._keys.items() if name not in self._accepted}
 
@@ -95,10 +96,13 @@ class Arguments:
             with translated():
                 self.peer(stand_ins)  # type: ignore[call-arg]
         for group in groups:
-            if checked := [(name, param) for name, param in named_params(group) if self._is_for_rule(param)]:
-                values = with_runtime_defaults(self.spec, self.resolve(group))
-                tensors = [typical_tensor("float32", tuple(param.shape), name) for name, param in checked]
-                plan(self.spec, [settings_of(self.spec, values, input_names(self.spec))], tensors, "numpy")
+            self.plan_of(group, (each for each in named_params(group) if self._is_for_rule(each[1])))
+
+    def plan_of(self, group: Mapping[str, Any], params: Iterable[tuple[str | None, torch.Tensor]]) -> Step:
+        """For these of the group's named parameters. Raises if the rule refuses one."""
+        settings = settings_of(self.spec, with_runtime_defaults(self.spec, self.resolve(group)), input_names(self.spec))
+        tensors = [typical_tensor("float32", tuple(param.shape), name) for name, param in params]
+        return plan(self.spec, [settings], tensors, "numpy")
 
     def _is_for_rule(self, param: torch.Tensor) -> bool:
         """Whether the rule checks the shape. It does so for stacks and kernels, all of which torch's Muon refuses."""

@@ -1,4 +1,4 @@
-"""Ties an optimizer's present parameters and state to engines, one for each device.
+"""Ties an optimizer's present parameters and state to engines.
 
 torch and its wrappers swap parameters, groups and state dicts at will, so every step first checks that this still fits.
 """
@@ -8,29 +8,20 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
 
 from optgen.errors import UsageError
-from optgen.ir.link import link
-from optgen.ir.node import find
-from optgen.ir.ops import REDUCTIONS
 from optgen.language.spec import Spec
-from optgen.plan.step import Step
 from optgen.runtime import unstarted
 from optgen.runtime.collector import collector_paused
-from optgen.runtime.engine import Engine
-from optgen.runtime.gradients import Viewed
-from optgen.runtime.runner import Outcome
 from optgen.runtime.tensor import Owner
 from optgen.torch.arguments import MODEL_STATE, is_trainable, named_params
-from optgen.torch.distributed import is_flattened
-from optgen.torch.errors import UnsupportedError
-from optgen.torch.settings import ParamGroups, logged_names, scheduled_ranges
-from optgen.torch.tensors import TorchTensor
-from optgen.torch.views import ShardView, View, deal_matrices, reads_geometry, tensor_of
+from optgen.torch.buckets import Bucket, buckets_of, gradient_bytes
+from optgen.torch.settings import ParamGroups, logged_names
+from optgen.torch.views import ShardView, deal_matrices, tensor_of
 
 States = MutableMapping[torch.Tensor, Any]
 
@@ -38,51 +29,6 @@ _params_of = operator.itemgetter("params")
 _grad_of = operator.attrgetter("grad")
 _entry_of = operator.attrgetter("entry")
 _spec_of = operator.attrgetter("_spec")
-_placements_of = operator.attrgetter("_spec.placements")
-_shard_of = operator.attrgetter("_local_tensor")
-
-
-class Device:
-    """The parameters on one device."""
-
-    def __init__(self, spec: Spec, tensors: list[TorchTensor], backend: str | None, model: Owner, hidden: str) -> None:
-        """`hidden` says why the engine does not see the whole model, if it does not."""
-        self.tensors = tensors
-        self.params = [tensor.source for tensor in tensors]
-        self._is_viewed = any(isinstance(tensor, View) for tensor in tensors)
-        self._has_shards = any(isinstance(tensor, ShardView) for tensor in tensors)
-        is_sharded = all(isinstance(tensor, ShardView) for tensor in tensors)
-        self._placements = list(map(_placements_of, self.params)) if is_sharded else None
-        self.engine = Engine(spec, tensors, backend, model, scheduled_ranges(spec))
-        self.engine.parameters.on_plan = functools.partial(_admit, spec.name, tensors, hidden)
-
-    def prepare(self, settings: ParamGroups, inputs: Mapping[str, Any], calls: int) -> Callable[[], Outcome]:
-        """Inputs that are finer than the model come as dicts by parameter."""
-        if inputs:
-            inputs = {
-                name: self._local(map(value.get, self.params)) if isinstance(value, dict) else value
-                for name, value in inputs.items()
-            }
-        return self.engine.prepare(self._local(map(_grad_of, self.params)), settings, inputs, calls)
-
-    def settle(self, settings: ParamGroups, calls: int, shown: Collection[str]) -> None:
-        """For a state dict: finds out which states have started, and the program of each tensor that has state."""
-        unbound = [place for place, tensor in enumerate(self.tensors) if tensor.entry and tensor.binding is None]
-        self.engine.settle(settings, calls, shown, unbound)
-
-    def _local(self, values: Iterable[Any]) -> Sequence[Any]:
-        items = list(values)
-        if not self._is_viewed:
-            return items
-        # As after every backward pass of FSDP: the gradients are sharded exactly as their parameters are.
-        if (
-            self._placements
-            and set(map(type, items)) == {type(self.params[0])}
-            and list(map(_placements_of, items)) == self._placements
-        ):
-            return list(map(_shard_of, items))
-        viewed = Viewed(items, lambda place, item: self.tensors[place].gradient(item))
-        return list(viewed) if self._has_shards else viewed  # a DTensor has no address, and may need a collective
 
 
 class Attachment:
@@ -95,6 +41,7 @@ class Attachment:
         backend: str | None,
         zero: Any = None,
         earlier: Attachment | None = None,
+        in_backward: bool = False,
     ) -> None:
         """`zero` is the ZeroRedundancyOptimizer that this optimizer is a part of. `earlier` no longer fits."""
         self._sizes = [len(group["params"]) for group in groups]
@@ -114,7 +61,7 @@ class Attachment:
         deal_matrices(self.tensors.values())
         for param in self.tensors.keys() & earlier.tensors if earlier is not None else ():
             self.tensors[param].take_over(earlier.tensors[param])  # type: ignore[union-attr]
-        self.devices = _devices(spec, list(self.tensors.values()), backend, self.model, zero)
+        self.buckets = buckets_of(spec, list(self.tensors.values()), backend, self.model, zero, in_backward)
         self._sharded = [param for param, tensor in self.tensors.items() if isinstance(tensor, ShardView)]
         self._places = self._present_places()
         self._take_entries(state)
@@ -136,6 +83,12 @@ class Attachment:
         if groups[0].get(MODEL_STATE) is not self.model.state and (self.model.state or MODEL_STATE in groups[0]):
             return False
         return not any(self._frozen_entries) and self._present_places() == self._places
+
+    @functools.cached_property
+    def bucket_places(self) -> dict[int, tuple[Bucket, int, int]]:
+        """By a parameter's id: its bucket, its place there, and the bytes of its gradient."""
+        tensors = ((bucket, place, tensor) for bucket in self.buckets for place, tensor in enumerate(bucket.tensors))
+        return {id(tensor.source): (bucket, place, gradient_bytes(tensor)) for bucket, place, tensor in tensors}
 
     @property
     def can_evaluate(self) -> bool:
@@ -174,8 +127,8 @@ class Attachment:
             if entry is not tensor.entry:
                 tensor.take_entry(entry)
                 has_flags |= tensor.take_flags()
-        for device in self.devices if has_flags else ():
-            device.engine.forget()
+        for bucket in self.buckets if has_flags else ():
+            bucket.engine.forget()
         self._keys, self._entries = list(state), list(state.values())
         self._frozen_entries = [state[param] for param in self._frozen if param in state]
 
@@ -203,38 +156,3 @@ def _identities(groups: ParamGroups) -> dict[torch.Tensor, tuple[int, str | None
     """Each parameter's place in the model, which keys its noise, and its name."""
     named = itertools.chain.from_iterable(map(named_params, groups))
     return {param: (index, name) for index, (name, param) in enumerate(named)}
-
-
-def _devices(spec: Spec, tensors: Sequence[TorchTensor], backend: str | None, model: Owner, zero: Any) -> list[Device]:
-    if any(tensor.source.is_complex() for tensor in tensors) and reads_geometry(spec):
-        raise UnsupportedError(
-            f"{spec.name.capitalize()} does not support complex parameters: its rule depends on the tensor's axes"
-        )
-    by_device: dict[torch.device, list[TorchTensor]] = {}
-    for tensor in tensors:
-        by_device.setdefault(tensor.param.device, []).append(tensor)
-    hidden = ""
-    if len(by_device) > 1:
-        hidden = f"its parameters are on {' and '.join(map(str, by_device))}"
-    elif zero is not None and zero.world_size > 1:
-        hidden = "ZeroRedundancyOptimizer gives each rank only some of the parameters"
-    return [Device(spec, each, backend, model, hidden) for each in by_device.values()]
-
-
-def _admit(name: str, tensors: Sequence[TorchTensor], hidden: str, step: Step) -> None:
-    """Refuses a value that would be computed from a part of what it is meant to cover."""
-    programs = tuple(dict.fromkeys(binding.program for binding in step.bindings))
-    if hidden and programs and ((unit := link(programs)).gathers or unit.model_states):
-        raise UnsupportedError(
-            f"with these settings {name} has a value for the whole model, as max_grad_norm and skip_nonfinite do, but "
-            f"{hidden}: use DDP or fully_shard on one device a process, or clip before the step"
-        )
-    for member in step.members:
-        tensor, program = tensors[member.position], member.program
-        if is_flattened(tensor.source) and (program.has_products or find(program.roots, REDUCTIONS)):
-            raise UnsupportedError(
-                f"with these settings {name} needs whole tensors, but FullyShardedDataParallel has cut "
-                f"{member.tensor.label} from a flat buffer: use fully_shard"
-            )
-        tensor.take_binding(member.binding)
-        tensor.take_flags()

@@ -207,13 +207,13 @@ def check_replaceable(attachment: Attachment | None, state: States, loaded: Stat
 def convert(attachment: Attachment, settings: ParamGroups, calls: int) -> None:
     """Brings loaded state into this optimizer's formats and onto its devices. Raises if it is another rule's."""
     model = dict(attachment.model.state)
-    for device in attachment.devices:
-        given = {place: {**tensor.flags, **tensor.state} for place, tensor in enumerate(device.tensors) if tensor.state}
-        device.engine.allocate(settings, list(given), calls)
+    for bucket in attachment.buckets:
+        given = {place: {**tensor.flags, **tensor.state} for place, tensor in enumerate(bucket.tensors) if tensor.state}
+        bucket.engine.allocate(settings, list(given), calls)
         for place, entry in given.items():
-            _check_entry(device.tensors[place], entry)
+            _check_entry(bucket.tensors[place], entry)
         if is_set_by_distributed_checkpoint():
-            _restart_zeros({device.tensors[place]: entry for place, entry in given.items()})
+            _restart_zeros({bucket.tensors[place]: entry for place, entry in given.items()})
     check_complete("the model", [name for name in attachment.model.state if name not in model], model)
 
 

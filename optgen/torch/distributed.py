@@ -83,7 +83,7 @@ def is_flattened(param: torch.Tensor) -> bool:
 
 def enclosing_zero() -> Any:
     """The ZeroRedundancyOptimizer that is constructing this optimizer, if any. Only the call stack tells."""
-    for frame in _callers():
+    for frame in callers():
         owner = frame.f_locals.get("self") if "zero_redundancy_optimizer" in frame.f_code.co_filename else None
         if is_instance(owner, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
             return owner
@@ -95,13 +95,13 @@ def is_probed() -> bool:
 
     That step has zero gradients and an `lr` of 0, but a real one may too. So again only the call stack tells.
     """
-    return any(frame.f_code.co_name.endswith("init_optim_state") for frame in _callers())
+    return any(frame.f_code.co_name.endswith("init_optim_state") for frame in callers())
 
 
 def is_set_by_distributed_checkpoint() -> bool:
     """Whether this state dict comes from `set_state_dict`, and so may lack some of its checkpoint's keys."""
-    return any(frame.f_code.co_name == "_load_optim_state_dict" for frame in _callers())
+    return any(frame.f_code.co_name == "_load_optim_state_dict" for frame in callers())
 
 
-def _callers() -> Iterator[FrameType]:
+def callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -19,9 +20,10 @@ from optgen.language.spec import Spec
 from optgen.runtime.interrupts import Integrity, Uninterrupted
 from optgen.runtime.patterns import warn_of_unmatched_patterns
 from optgen.runtime.runner import Outcome, TensorReport
-from optgen.torch import checkpoint
-from optgen.torch.arguments import MODEL_STATE, PROGRESS, Arguments, named_params
+from optgen.torch import backward, checkpoint
+from optgen.torch.arguments import MODEL_STATE, PROGRESS, Arguments, is_trainable, named_params
 from optgen.torch.attachment import Attachment
+from optgen.torch.buckets import IN_BACKWARD, Bucket, refuse_model_values
 from optgen.torch.distributed import enclosing_zero, is_probed
 from optgen.torch.errors import translated
 from optgen.torch.noise import draws_noise, with_own_seeds
@@ -48,6 +50,11 @@ class _Run:
     outcomes: Sequence[tuple[Sequence[torch.Tensor], Outcome]] = ()  # each device's, with its parameters
     integrity: Integrity = field(default_factory=Integrity)
     is_constructed: bool = True
+    hooks: backward.Hooks | None = None  # with `in_backward`
+
+    @property
+    def begun(self) -> backward.BegunStep | None:
+        return self.hooks and self.hooks.begun
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -61,6 +68,9 @@ class Optimizer(torch.optim.Optimizer):
             raise UsageError("optgen.torch.Optimizer has no rule: use a class such as AdamW, or optgen.torch.load()")
         params, defaults = self._arguments.bind(args, kwargs)
         defaults |= named_dtypes(defaults)
+        in_backward = "in_backward" not in self.spec.settings and defaults.pop("in_backward", False)
+        if not isinstance(in_backward, bool):
+            raise UsageError(f"`in_backward` must be True or False, not {in_backward!r}")
         zero = enclosing_zero()
         self._start(
             _Run(LiveSettings(self._arguments), zero=zero and weakref.ref(zero), is_constructed=False), defaults
@@ -69,12 +79,15 @@ class Optimizer(torch.optim.Optimizer):
             super().__init__(params, defaults)
         self._arguments.check_params(self.param_groups)
         self._check_patterns(self.param_groups, stacklevel=3)
+        self._take_params(self.param_groups, in_backward)
         self._run.is_constructed = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             if "params" not in param_group:
                 raise UsageError('a parameter group needs the key "params"')
+            if "in_backward" in param_group and "in_backward" not in self.spec.settings:
+                raise UsageError("`in_backward` is one for the whole optimizer: give it to the constructor")
             self._arguments.resolve(self.defaults | param_group)
             param_group |= named_dtypes(param_group)
             progress = (*PROGRESS, *logged_names(self.spec))
@@ -85,6 +98,30 @@ class Optimizer(torch.optim.Optimizer):
             super().add_param_group(param_group)
         if self._run.is_constructed:
             self._check_patterns([own], stacklevel=2)
+            self._take_params(self.param_groups[-1:], self._run.hooks is not None)
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Within this, backward passes only add to `.grad`, even with `in_backward=True`."""
+        if (hooks := self._run.hooks) is None:
+            yield
+            return
+        was_accumulating, hooks.is_accumulating = hooks.is_accumulating, True
+        try:
+            yield
+        finally:
+            hooks.is_accumulating = was_accumulating
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """With `in_backward=True`, this also ends a step whose backward pass has raised."""
+        run = self._run
+        if (begun := run.begun) is not None and begun.passes.is_running:
+            self._end_step(begun.outcomes, counts=bool(begun.outcomes))
+            if begun.outcomes:
+                message = "the backward pass that raised had already stepped some of the parameters, which stay so"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self._need_whole_step("zero_grad")
+        super().zero_grad(set_to_none)
 
     @_untraced
     def step(self, /, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
@@ -105,22 +142,21 @@ class Optimizer(torch.optim.Optimizer):
             self._answer_probe()
             return loss
         settings = run.settings(self.param_groups)
+        if (begun := run.begun) is not None:
+            self._finish(begun, settings, inputs)
+            return loss
         attachment = self._attach(settings)
         if draws_noise(self.spec):
             settings = with_own_seeds(self, settings)
         try:
             if (found_inf := getattr(self, "found_inf", None)) is not None:
                 settings, inputs = _with_scaler(getattr(self, "grad_scale", None), found_inf, settings, inputs)
-            # Every device is checked before any is changed.
-            steps = [device.prepare(settings, inputs, run.calls) for device in attachment.devices]
+            # Every bucket is checked before any is changed.
+            steps = [bucket.prepare(settings, inputs, run.calls) for bucket in attachment.buckets]
         finally:
             attachment.publish(self.param_groups, self.state)
         with Uninterrupted():
-            outcomes = run.integrity.apply(steps)
-            # A device that had no gradients says False; the others agree.
-            run.outcome = max(outcomes, key=lambda outcome: outcome.updated is not False, default=_NO_UPDATE)
-            run.outcomes = [(device.params, each) for device, each in zip(attachment.devices, outcomes, strict=True)]
-            run.calls += 1
+            self._end_step(zip(attachment.buckets, run.integrity.apply(steps), strict=True))
         return loss
 
     @property
@@ -155,19 +191,20 @@ class Optimizer(torch.optim.Optimizer):
     @_untraced
     def eval(self) -> None:
         """Swaps in the weights to evaluate with: the rule's own, or the average that `ema_decay` keeps."""
+        self._need_whole_step("eval")
         if self.state:
             settings = self._run.settings(self.param_groups)
             attachment = self._attach(settings)
-            for device in attachment.devices:
-                device.engine.eval(settings, self._run.calls)
+            for bucket in attachment.buckets:
+                bucket.engine.eval(settings, self._run.calls)
             attachment.publish(self.param_groups, self.state)
 
     @_untraced
     def train(self) -> None:
         """Restores the training weights exactly."""
         if self.state or self._run.attachment is not None:
-            for device in self._attach(self._run.settings(self.param_groups)).devices:
-                device.engine.train()
+            for bucket in self._attach(self._run.settings(self.param_groups)).buckets:
+                bucket.engine.train()
 
     @_untraced
     def state_dict(self) -> dict[str, Any]:
@@ -187,6 +224,7 @@ class Optimizer(torch.optim.Optimizer):
     @_untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes from a checkpoint of this class or of torch's. One that does not fit changes nothing."""
+        self._need_whole_step("load_state_dict")
         # torch's own casts all state to the parameter's dtype.
         saved = copy.copy(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
@@ -199,7 +237,9 @@ class Optimizer(torch.optim.Optimizer):
             checkpoint.check_replaceable(run.attachment, self.state, state)
             attachment = None
             if any(state.values()):  # else the parameters may be placeholders yet
-                attachment = Attachment(self.spec, groups, state, settings[0]["backend"], self._zero)
+                attachment = Attachment(
+                    self.spec, groups, state, settings[0]["backend"], self._zero, None, bool(run.hooks)
+                )
                 checkpoint.convert(attachment, settings, calls)
         with Uninterrupted():
             checkpoint.keep_tensor_hypers(self.spec, self.param_groups, groups)
@@ -217,15 +257,71 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
-        return super().__getstate__() | {"calls": self._run.calls, "failure": self._run.integrity.failure}
+        run = self._run
+        return super().__getstate__() | {
+            "calls": run.calls,
+            "failure": run.integrity.failure,
+            "in_backward": bool(run.hooks),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
+        in_backward = state.pop("in_backward", False)
         run = _Run(
             LiveSettings(self._arguments), state.pop("calls", 0), integrity=Integrity(state.pop("failure", None))
         )
         self._start(run, state.get("defaults") or self.defaults)
         super().__setstate__(state)
+        if in_backward:
+            self._take_params(self.param_groups, in_backward)
+
+    def _take_params(self, groups: ParamGroups, in_backward: bool) -> None:
+        params = [param for group in groups for param in group["params"]]
+        if not in_backward:
+            backward.release(params)
+            return
+        for group in groups:
+            step = self._arguments.plan_of(group, (each for each in named_params(group) if is_trainable(each[1])))
+            refuse_model_values(self.spec.name, step, IN_BACKWARD)
+        self._run.hooks = self._run.hooks or backward.Hooks(self._begin)
+        self._run.hooks.hook(params)
+
+    def _begin(self) -> backward.BegunStep:
+        run = self._run
+        run.integrity.check()
+        settings = run.settings(self.param_groups)
+        return backward.BegunStep(self._attach(settings), settings, run.calls, run.integrity)
+
+    def _finish(self, begun: backward.BegunStep, settings: ParamGroups, inputs: Mapping[str, Any]) -> None:
+        if inputs:
+            raise UsageError(
+                f"`{min(inputs)}` comes too late, since this step began in the backward pass: end it with step(), "
+                "and run the backward pass of a step that takes inputs within `with optimizer.accumulating():`"
+            )
+        steps = begun.remaining()
+        with Uninterrupted():
+            outcomes = zip(steps, self._run.integrity.apply(steps.values()), strict=True)
+            self._end_step([*begun.outcomes, *outcomes])
+        if name := begun.changed_setting(settings, all_settings(self.spec, "hyper", "option")):
+            raise UsageError(
+                f"{name} was changed after this step had begun, so the step has used its earlier value: with "
+                "in_backward=True, change settings after step() or before the backward pass"
+            )
+
+    def _end_step(self, outcomes: Iterable[tuple[Bucket, Outcome]], counts: bool = True) -> None:
+        run = self._run
+        run.outcomes = [(bucket.params, outcome) for bucket, outcome in outcomes]
+        # A bucket that had no gradients says False; the others agree.
+        results = (outcome for _, outcome in run.outcomes)
+        run.outcome = max(results, key=lambda outcome: outcome.updated is not False, default=_NO_UPDATE)
+        run.calls += counts
+        if run.hooks is not None and (begun := run.hooks.begun) is not None:
+            run.hooks.begun = None
+            begun.attachment.publish(self.param_groups, self.state)
+
+    def _need_whole_step(self, action: str) -> None:
+        if self._run.begun is not None:
+            raise UsageError(f"in_backward=True has begun a step in the backward pass: call step() before {action}()")
 
     def _start(self, run: _Run, defaults: Mapping[str, Any]) -> None:
         self._run = run
@@ -241,7 +337,11 @@ class Optimizer(torch.optim.Optimizer):
         run, groups = self._run, self.param_groups
         if run.attachment is None or not run.attachment.follow(groups, self.state):
             backend = settings[0]["backend"]
-            run.attachment = Attachment(self.spec, groups, self.state, backend, self._zero, run.attachment)
+            run.attachment = Attachment(
+                self.spec, groups, self.state, backend, self._zero, run.attachment, bool(run.hooks)
+            )
+            if run.hooks is not None:
+                run.hooks.hook(run.attachment.tensors)
         return run.attachment
 
     def _answer_probe(self) -> None:
@@ -250,21 +350,22 @@ class Optimizer(torch.optim.Optimizer):
         groups = [group | rate if "lr" in group else group for group in self.param_groups]
         settings = LiveSettings(self._arguments)(groups)
         attachment = self._attach(settings)
-        for device in attachment.devices:
-            positions = [place for place, param in enumerate(device.params) if param.grad is not None]
-            device.engine.allocate(settings, positions, self._run.calls)
+        for bucket in attachment.buckets:
+            positions = [place for place, param in enumerate(bucket.params) if param.grad is not None]
+            bucket.engine.allocate(settings, positions, self._run.calls)
         attachment.publish(self.param_groups, self.state, logs=False)
 
     def _settle(self, shown: Collection[str] = ()) -> None:
         """Brings all that a state dict or a copy must hold into the state and the groups. See `Engine.settle`."""
         run, groups = self._run, self.param_groups
+        self._need_whole_step("state_dict")
         run.integrity.warn()
         # State that no step would accept as it is, as while half of a model is offloaded, can still be saved.
         with contextlib.suppress(Error):
             if run.attachment is not None or any(self.state.values()):
                 settings = run.settings(groups)
-                for device in self._attach(settings).devices:
-                    device.settle(settings, run.calls, shown)
+                for bucket in self._attach(settings).buckets:
+                    bucket.settle(settings, run.calls, shown)
         if (attachment := run.attachment) is not None:
             for tensor in attachment.tensors.values():
                 tensor.complete_entry()

@@ -81,6 +81,11 @@ class _Hooks(_Trainer):  # type: ignore[misc]
             self.optimizer = _build(self, grouped.param_groups)
         return self.optimizer
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        is_last = self.optimizer is None or self.accelerator.sync_gradients
+        with contextlib.nullcontext() if is_last else _unwrapped(self).accumulating():
+            return super().training_step(*args, **kwargs)
+
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
         return None if _clips_in_step(self) else super()._clip_grad_norm(model)
 
@@ -142,8 +147,14 @@ class _Hooks(_Trainer):  # type: ignore[misc]
 def _build(trainer: Any, groups: list[dict[str, Any]]) -> Optimizer:
     optimizer_class, model = trainer._optgen_class, trainer.model
     settings = _from_arguments(trainer.args, optimizer_class) | trainer._optgen_settings
+    if settings.get("in_backward"):
+        if settings.setdefault("max_grad_norm", trainer.args.max_grad_norm or None) is not None:
+            raise UnsupportedError(
+                "the Trainer clips by the norm of all gradients, which in_backward=True never has at once: set "
+                'max_grad_norm=0 in its arguments, and to clip each tensor by itself, use "clip_tensors(adamw)"'
+            )
     # A step can take the norm of tensors on one device only. Otherwise the trainer goes on clipping.
-    if len({param.device for group in groups for param in group["params"]}) == 1:
+    elif len({param.device for group in groups for param in group["params"]}) == 1:
         settings.setdefault("max_grad_norm", trainer.args.max_grad_norm if trainer.args.max_grad_norm > 0 else math.inf)
     names = {param: name for name, param in model.named_parameters()}
     decayed = set(trainer.get_decay_parameter_names(model))

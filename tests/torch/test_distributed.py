@@ -25,7 +25,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import optgen
 from optgen.runtime.native.owners import Owners
-from optgen.torch import AdamW
+from optgen.torch import AdamW, buckets
 from optgen.torch.classes import spec_class
 from optgen.torch.saved_state import as_used
 from tests.support.rules import spec_of
@@ -253,6 +253,34 @@ def fully_shard_trains_as_one_process_does_from_a_rate_of_zero(folder, rule):
     for module in (model[0], model):
         fully_shard(module, mesh=mesh)
     assert_same(train(model, [dist.get_rank()]), train(network(), range(3)), 1e-12)
+
+
+@scenario(3, "lamb", "sgld", "muon")
+def fully_shard_in_backward_has_the_bits_of_the_ordinary_step(folder, rule):
+    def train(in_backward):
+        model, mesh = network(), init_device_mesh("cpu", (3,))
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=mesh)
+        params = [param for param in model.parameters() if rule != "muon" or param.ndim == 2]
+        optimizer = getattr(optgen.torch, RULES[rule][0])(params, in_backward=in_backward, **RULES[rule][1])
+        with optimizer.accumulating():
+            model(random((4, 6), dist.get_rank())).sum().backward()
+        model(random((4, 6), 5 + dist.get_rank())).sum().backward()
+        assert all((param.grad is None) == in_backward for param in params)
+        optimizer.step()
+        return fit(model, optimizer, range(3), [dist.get_rank()])
+
+    with mock.patch.object(buckets, "BUCKET_BYTES", 200):
+        assert_same(train(True), train(False), 0)
+
+
+@scenario(2)
+def ddp_in_backward_is_refused_before_any_change(folder):
+    plain = network()
+    optimizer = AdamW(plain.parameters(), in_backward=True)
+    with pytest.raises(optgen.Error, match="before DDP"):
+        fit(nn.parallel.DistributedDataParallel(plain), optimizer, [0], [dist.get_rank()])
+    torch.testing.assert_close(plain.state_dict(), network().state_dict(), rtol=0, atol=0)
 
 
 @scenario(3)

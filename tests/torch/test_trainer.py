@@ -246,3 +246,19 @@ def one_rank_of_fsdp2(folder):
 
 if __name__ == "__main__":
     one_rank_of_fsdp2(Path(sys.argv[1]))
+
+
+@pytest.mark.parametrize("arguments", [{}, {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}])
+def test_in_backward_gives_the_ordinary_run(tmp_path, arguments):
+    ordinary, early = (
+        trained(configure_trainer(make_trainer(tmp_path, max_grad_norm=0, **arguments), "adamw", in_backward=option))
+        for option in (False, True)
+    )
+    assert_same(weights(early), weights(ordinary))
+    early.model(**{name: row[None] for name, row in DATA[0].items()}).loss.backward()
+    assert all(param.grad is None for param in early.model.parameters())
+
+
+def test_in_backward_refuses_the_trainers_clipping(tmp_path):
+    with pytest.raises(optgen.Error, match="max_grad_norm=0"):
+        configure_trainer(make_trainer(tmp_path), "adamw", in_backward=True).train()

@@ -1,0 +1,139 @@
+"""`in_backward=True`: steps the parameters as autograd finishes their gradients, a bucket at a time."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from optgen.errors import UsageError
+from optgen.runtime.interrupts import Integrity, Uninterrupted
+from optgen.runtime.runner import Outcome
+from optgen.torch import buckets
+from optgen.torch.attachment import Attachment
+from optgen.torch.buckets import Bucket
+from optgen.torch.passes import Passes, refuse_unfinished_gradients
+
+_SECOND_PASS = (
+    "in_backward=True has already used a gradient of this step: call step() after each backward pass, and run the "
+    "passes that only add to .grad, or whose gradients you discard, within `with optimizer.accumulating():`"
+)
+_TWICE = (
+    "got a second gradient in one backward pass, after in_backward=True had taken its first. That happens to a weight "
+    "that is shared between reentrant checkpoints: give `checkpoint` use_reentrant=False"
+)
+_handles: Any = WeakIdKeyDictionary()  # by parameter, since only one optimizer can have its gradient
+
+
+def release(params: Iterable[torch.Tensor]) -> None:
+    """Takes the parameters from any earlier optimizer, which may live on unnoticed until it is collected."""
+    for param in params if _handles else ():
+        if (handle := _handles.pop(param, None)) is not None:
+            handle.remove()
+
+
+class BegunStep:
+    """A step from its first gradient to `step()`. It takes each out of `.grad`, and holds it until it is used."""
+
+    def __init__(
+        self, attachment: Attachment, settings: Sequence[Mapping[str, Any]], calls: int, integrity: Integrity
+    ) -> None:
+        refuse_unfinished_gradients(attachment.tensors)
+        self.attachment, self.settings = attachment, [dict(group) for group in settings]
+        self.passes = Passes()
+        self.outcomes: list[tuple[Bucket, Outcome]] = []  # of the buckets that have been stepped
+        self._calls, self._integrity = calls, integrity
+        self._versions = _versions(settings)
+        self._taken: set[int] = set()  # the parameters' ids
+        self._held: dict[Bucket, dict[int, torch.Tensor]] = {}  # gradients by their place in the bucket
+        self._held_bytes = 0
+
+    def take(self, param: torch.Tensor, is_accumulating: bool) -> None:
+        if is_accumulating or not self.passes.is_same() or id(param) in self._taken:
+            param.grad = None  # so that step() can still end this step
+            is_twice = not is_accumulating and self.passes.is_same()
+            raise UsageError(f"{self.attachment.tensors[param].label} {_TWICE}" if is_twice else _SECOND_PASS)
+        if (found := self.attachment.bucket_places.get(id(param))) is None or (grad := param.grad) is None:
+            return
+        bucket, place, size = found
+        held = self._held.setdefault(bucket, {})
+        held[place], param.grad = grad, None
+        self._taken.add(id(param))
+        self._held_bytes += size
+        if len(held) == len(bucket.params):
+            self._apply(bucket)
+        while self._held_bytes > buckets.BUCKET_BYTES:  # as when a bucket waits for a parameter that was not used
+            self._apply(next(iter(self._held)))
+
+    def remaining(self) -> dict[Bucket, Callable[[], Outcome]]:
+        """Prepares the rest: what is still held, and the gradients that only earlier passes gave."""
+        for bucket in self.attachment.buckets:
+            for place, param in enumerate(bucket.params):
+                if param.grad is not None and id(param) in self._taken:
+                    raise UsageError(f"{bucket.tensors[place].label} was stepped in backward, but has a .grad again")
+                if param.grad is not None:
+                    self._held.setdefault(bucket, {})[place] = param.grad
+        return {bucket: self._prepare(bucket) for bucket in self._held}
+
+    def changed_setting(self, settings: Sequence[Mapping[str, Any]], names: Iterable[str]) -> str | None:
+        """One of these that no longer has the value which the step began with."""
+        pairs = list(zip(self.settings, settings, strict=False))
+        changed = (f"`{name}`" for name in names if any(_differ(old[name], new[name]) for old, new in pairs))
+        return next(changed, None if _versions(self.settings) == self._versions else "a tensor among the settings")
+
+    def _prepare(self, bucket: Bucket) -> Callable[[], Outcome]:
+        grads = map(self._held[bucket].get, range(len(bucket.params)))
+        return bucket.prepare(self.settings, {}, self._calls, grads)
+
+    def _apply(self, bucket: Bucket) -> None:
+        apply, places = self._prepare(bucket), self.attachment.bucket_places
+        with Uninterrupted():
+            self._held_bytes -= sum(places[id(bucket.params[place])][2] for place in self._held.pop(bucket))
+            self.outcomes.append((bucket, *self._integrity.apply([apply])))
+
+
+class Hooks:
+    """Hands the finished gradients of an optimizer's parameters to its step."""
+
+    def __init__(self, begin: Callable[[], BegunStep]) -> None:
+        """`begin` is a method of the optimizer. The parameters must not keep that alive."""
+        self.begun: BegunStep | None = None
+        self.is_accumulating = False
+        self._begin = weakref.WeakMethod(begin)
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._hooked: set[int] = set()
+
+    def hook(self, params: Iterable[torch.Tensor]) -> None:
+        """A parameter that is frozen now is stepped by `step()` when it first has a gradient, and hooked then."""
+        hooks = weakref.ref(self)
+
+        def on_gradient(param: torch.Tensor) -> None:
+            if (alive := hooks()) is not None:
+                alive._on_gradient(param)
+
+        for param in params:
+            if param.requires_grad and not (param in _handles and id(param) in self._hooked):
+                release([param])
+                _handles[param] = param.register_post_accumulate_grad_hook(on_gradient)
+                self._hooked.add(id(param))
+
+    def _on_gradient(self, param: torch.Tensor) -> None:
+        with self._lock:
+            if self.begun is None and not self.is_accumulating and (begin := self._begin()) is not None:
+                self.begun = begin()
+            if self.begun is not None:
+                self.begun.take(param, self.is_accumulating)
+
+
+def _differ(old: Any, new: Any) -> bool:
+    if isinstance(old, tuple | list) and isinstance(new, tuple | list):
+        return len(old) != len(new) or any(map(_differ, old, new))
+    return old is not new and (isinstance(old, torch.Tensor) or bool(old != new))
+
+
+def _versions(settings: Sequence[Mapping[str, Any]]) -> list[int]:
+    return [value._version for group in settings for value in group.values() if isinstance(value, torch.Tensor)]

@@ -1,0 +1,147 @@
+"""Divides an optimizer's parameters among engines: one for each device, or with `in_backward` one for each bucket."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from optgen.ir.link import link
+from optgen.ir.node import find
+from optgen.ir.ops import REDUCTIONS
+from optgen.language.spec import Spec
+from optgen.plan.step import Step
+from optgen.runtime.engine import Engine
+from optgen.runtime.gradients import Viewed
+from optgen.runtime.parameters import Parameters
+from optgen.runtime.runner import Outcome
+from optgen.runtime.tensor import Owner
+from optgen.torch.distributed import is_flattened
+from optgen.torch.errors import UnsupportedError
+from optgen.torch.settings import ParamGroups, scheduled_ranges
+from optgen.torch.tensors import TorchTensor
+from optgen.torch.views import ShardView, View, reads_geometry
+
+BUCKET_BYTES = 32 * 2**20  # of gradients; more would hold memory, and less would cost launches
+IN_BACKWARD = (
+    "in_backward=True steps some tensors before the others have gradients: clip each tensor by itself, as "
+    'optgen.torch.load("clip_tensors(adamw)") does, or leave the option out'
+)
+_grad_of = operator.attrgetter("grad")
+_placements_of = operator.attrgetter("_spec.placements")
+_shard_of = operator.attrgetter("_local_tensor")
+
+
+class Bucket:
+    """Parameters on one device that are stepped together."""
+
+    def __init__(self, spec: Spec, tensors: list[TorchTensor], backend: str | None, model: Owner, hidden: str) -> None:
+        """`hidden` says why the engine does not see the whole model, if it does not."""
+        self.tensors = tensors
+        self.params = [tensor.source for tensor in tensors]
+        self._is_viewed = any(isinstance(tensor, View) for tensor in tensors)
+        self._has_shards = any(isinstance(tensor, ShardView) for tensor in tensors)
+        is_sharded = all(isinstance(tensor, ShardView) for tensor in tensors)
+        self._placements = list(map(_placements_of, self.params)) if is_sharded else None
+        self.engine = Engine(spec, tensors, backend, model, scheduled_ranges(spec))
+        self.engine.parameters.on_plan = functools.partial(_admit, spec.name, tensors, hidden)
+
+    def prepare(
+        self, settings: ParamGroups, inputs: Mapping[str, Any], calls: int, grads: Iterable[Any] | None = None
+    ) -> Callable[[], Outcome]:
+        """Inputs that are finer than the model come as dicts by parameter. By default, `grads` are each `.grad`."""
+        if inputs:
+            inputs = {
+                name: self._local(map(value.get, self.params)) if isinstance(value, dict) else value
+                for name, value in inputs.items()
+            }
+        return self.engine.prepare(self._local(grads or map(_grad_of, self.params)), settings, inputs, calls)
+
+    def settle(self, settings: ParamGroups, calls: int, shown: Collection[str]) -> None:
+        """For a state dict: finds out which states have started, and the program of each tensor that has state."""
+        unbound = [place for place, tensor in enumerate(self.tensors) if tensor.entry and tensor.binding is None]
+        self.engine.settle(settings, calls, shown, unbound)
+
+    def _local(self, values: Iterable[Any]) -> Sequence[Any]:
+        items = list(values)
+        if not self._is_viewed:
+            return items
+        # As after every backward pass of FSDP: the gradients are sharded exactly as their parameters are.
+        if (
+            self._placements
+            and set(map(type, items)) == {type(self.params[0])}
+            and list(map(_placements_of, items)) == self._placements
+        ):
+            return list(map(_shard_of, items))
+        viewed = Viewed(items, lambda place, item: self.tensors[place].gradient(item))
+        return list(viewed) if self._has_shards else viewed  # a DTensor has no address, and may need a collective
+
+
+def buckets_of(
+    spec: Spec, tensors: Sequence[TorchTensor], backend: str | None, model: Owner, zero: Any, in_backward: bool
+) -> list[Bucket]:
+    if any(tensor.source.is_complex() for tensor in tensors) and reads_geometry(spec):
+        raise UnsupportedError(
+            f"{spec.name.capitalize()} does not support complex parameters: its rule depends on the tensor's axes"
+        )
+    by_device: dict[torch.device, list[TorchTensor]] = {}
+    for tensor in tensors:
+        by_device.setdefault(tensor.param.device, []).append(tensor)
+    if in_backward:
+        for each in by_device.values():
+            Parameters(spec, each, model, backend)  # It refuses tensors that share memory, whatever their buckets.
+        return [Bucket(spec, part, backend, model, IN_BACKWARD) for each in by_device.values() for part in _parts(each)]
+    hidden, remedy = "", "use DDP or fully_shard on one device a process, or clip before the step"
+    if len(by_device) > 1:
+        hidden = f"its parameters are on {' and '.join(map(str, by_device))}: {remedy}"
+    elif zero is not None and zero.world_size > 1:
+        hidden = f"ZeroRedundancyOptimizer gives each rank only some of the parameters: {remedy}"
+    return [Bucket(spec, each, backend, model, hidden) for each in by_device.values()]
+
+
+def gradient_bytes(tensor: TorchTensor) -> int:
+    """The same on every rank, so that all make the same collectives."""
+    parts = math.prod(ranks.size for _, ranks in tensor.shard.splits) if tensor.shard else 1
+    return int(tensor.source.numel() * tensor.source.element_size() // parts)
+
+
+def _parts(tensors: Sequence[TorchTensor]) -> list[list[TorchTensor]]:
+    """Gradients mostly arrive from the last parameter to the first."""
+    parts: list[list[TorchTensor]] = []
+    room = 0
+    for tensor in reversed(tensors):
+        if (size := gradient_bytes(tensor)) > room or not parts:
+            parts.append([])
+            room = BUCKET_BYTES
+        parts[-1].append(tensor)
+        room -= size
+    return [part[::-1] for part in reversed(parts)]
+
+
+def refuse_model_values(name: str, step: Step, hidden: str) -> None:
+    """`hidden` says why a step sees only a part of the model."""
+    programs = tuple(dict.fromkeys(binding.program for binding in step.bindings))
+    if programs and ((unit := link(programs)).gathers or unit.model_states):
+        raise UnsupportedError(
+            f"with these settings {name} has a value for the whole model, as max_grad_norm and skip_nonfinite do, "
+            f"but {hidden}"
+        )
+
+
+def _admit(name: str, tensors: Sequence[TorchTensor], hidden: str, step: Step) -> None:
+    """Refuses a value that would be computed from a part of what it is meant to cover."""
+    if hidden:
+        refuse_model_values(name, step, hidden)
+    for member in step.members:
+        tensor, program = tensors[member.position], member.program
+        if is_flattened(tensor.source) and (program.has_products or find(program.roots, REDUCTIONS)):
+            raise UnsupportedError(
+                f"with these settings {name} needs whole tensors, but FullyShardedDataParallel has cut "
+                f"{member.tensor.label} from a flat buffer: use fully_shard"
+            )
+        tensor.take_binding(member.binding)
+        tensor.take_flags()

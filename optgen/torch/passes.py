@@ -1,0 +1,88 @@
+"""What a hook can find out about the backward pass that calls it. torch has no public way to ask."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import sys
+import weakref
+from collections.abc import Mapping
+
+import torch
+
+from optgen.torch.distributed import callers
+from optgen.torch.errors import UnsupportedError
+from optgen.torch.tensors import TorchTensor
+from optgen.torch.views import ShardView
+
+
+class Passes:
+    """Follows one call of `backward`, with the passes that reentrant checkpoints run inside it."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+        self._running: set[int] = set()
+        self._has_ended = False
+
+    @property
+    def is_running(self) -> bool:
+        """Outside a hook, this means that the pass has raised."""
+        return bool(self._running)
+
+    def is_same(self) -> bool:
+        """Whether the hook that asks belongs to that call. torch numbers passes in the order that they start."""
+        number = torch._C._current_graph_task_id()
+        if number in self._seen or number < 0:
+            return True
+        outside = itertools.dropwhile(lambda frame: frame.f_code.co_name != "_engine_run_backward", callers())
+        is_inner = any(frame.f_globals.get("__name__") == "torch.autograd.function" for frame in outside)
+        if self._has_ended or (not is_inner and any(seen < number for seen in self._seen)):
+            return False
+        self._seen.add(number)
+        self._running.add(number)
+        torch.autograd.Variable._execution_engine.queue_callback(functools.partial(self._end, number, is_inner))
+        return True
+
+    def _end(self, number: int, is_inner: bool) -> None:
+        self._running.discard(number)
+        self._has_ended |= not is_inner
+
+
+class _Scalers:
+    """The process's GradScalers. One shows itself to an optimizer only at `step`, which is too late."""
+
+    def __init__(self) -> None:
+        self._counts: list[int] = []
+        self._found: list[weakref.ref[torch.amp.GradScaler]] = []
+
+    def are_in_use(self) -> bool:
+        kinds = [torch.amp.GradScaler]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+        # Each instance holds a reference to its class, so the heap is searched only when one has come or gone.
+        if (counts := list(map(sys.getrefcount, kinds))) != self._counts or any(ref() is None for ref in self._found):
+            self._counts = counts
+            self._found = [weakref.ref(each) for each in gc.get_referrers(*kinds) if type(each) in kinds]
+        return any(getattr(ref(), "_scale", None) is not None for ref in self._found)
+
+
+_SCALERS = _Scalers()
+
+
+def refuse_unfinished_gradients(tensors: Mapping[torch.Tensor, TorchTensor]) -> None:
+    """Raises if something will still average or unscale the gradients after their hooks have run."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        for tensor in tensors.values():
+            if not isinstance(tensor, ShardView):
+                raise UnsupportedError(
+                    f"in_backward=True would step {tensor.label} before DDP or any other wrapper has averaged its "
+                    "gradient: under torch.distributed, use fully_shard on the whole model, or leave the option out"
+                )
+    if _SCALERS.are_in_use():
+        gc.collect()  # It may be garbage from an earlier run.
+    if _SCALERS.are_in_use():
+        raise UnsupportedError(
+            "a GradScaler is in use, and in_backward=True would step before it has unscaled and checked the "
+            "gradients: train in bfloat16, which needs no scaler, or leave the option out"
+        )

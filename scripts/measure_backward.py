@@ -1,0 +1,136 @@
+"""The figures of docs/memory.md, on the CPU: python -m scripts.measure_backward [memory] [gpt2] [small]"""
+
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import optgen.torch
+
+Make = Callable[[Iterable[nn.Parameter]], Any]
+TEXT = "An optimizer turns each gradient into a small change of the weights, and then the gradient can go. " * 60
+
+
+class OneForEachParameter:
+    """torch's recipe for a step in the backward pass."""
+
+    def __init__(self, params: Iterable[nn.Parameter]) -> None:
+        self.optimizers = {param: torch.optim.AdamW([param], lr=5e-5, fused=True) for param in params}
+        for param in self.optimizers:
+            param.register_post_accumulate_grad_hook(self._step_one)
+
+    def _step_one(self, param: nn.Parameter) -> None:
+        self.optimizers[param].step()
+        self.optimizers[param].zero_grad()
+
+    def step(self) -> None:
+        """The hooks have done it."""
+
+    zero_grad = step
+
+
+def ours(**settings: Any) -> Make:
+    return functools.partial(optgen.torch.AdamW, lr=5e-5, **settings)
+
+
+MODES: dict[str, tuple[torch.dtype, Make]] = {
+    "torch, default": (torch.float32, functools.partial(torch.optim.AdamW, lr=5e-5)),
+    "torch, fused": (torch.float32, functools.partial(torch.optim.AdamW, lr=5e-5, fused=True)),
+    "torch, one for each parameter": (torch.float32, OneForEachParameter),
+    "optgen": (torch.float32, ours()),
+    "optgen, in backward": (torch.float32, ours(in_backward=True)),
+    "optgen, bfloat16": (torch.bfloat16, ours()),
+    "optgen, bfloat16, in backward": (torch.bfloat16, ours(in_backward=True)),
+    "optgen, bfloat16, int8": (torch.bfloat16, ours(state_dtype="int8")),
+    "optgen, bfloat16, int8, in backward": (torch.bfloat16, ours(state_dtype="int8", in_backward=True)),
+}
+
+
+def training_step(loss: Callable[[], torch.Tensor], optimizer: Any) -> Callable[[], float]:
+    def step() -> float:
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        optimizer.step()
+        return value.item()
+
+    return step
+
+
+def language_model(name: str, dtype: torch.dtype, tokens: int) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
+    ids = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[:, :tokens]
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).train()
+    for param in model.parameters():
+        param.data = param.data.clone()  # off the mapped file, whose pages would count too
+    return model, lambda: model(ids, labels=ids).loss
+
+
+def small_tensors() -> tuple[nn.Module, Callable[[], torch.Tensor]]:
+    layers, batch = nn.ModuleList(nn.Linear(64, 64) for _ in range(800)), torch.randn(32, 64)
+    return layers, lambda: functools.reduce(lambda x, layer: x + 0.01 * layer(x), layers, batch).square().mean()
+
+
+def resident_bytes(field: str) -> int:
+    with open("/proc/self/status") as status:
+        return 1024 * next(int(line.split()[1]) for line in status if line.startswith(field))
+
+
+def peak_memory(mode: str) -> None:
+    """Prints one row: the process's peak while it trains, less what it holds besides the weights before it starts."""
+    dtype, make = MODES[mode]
+    torch.manual_seed(0)
+    model, loss = language_model("distilbert/distilgpt2", dtype, 128)
+    params = list(model.parameters())
+    weights, count = sum(param.nbytes for param in params), sum(param.numel() for param in params)
+    optimizer = make(params)
+    others = resident_bytes("VmRSS") - weights
+    with open("/proc/self/clear_refs", "w") as peak:
+        peak.write("5")
+    *_, last = (training_step(loss, optimizer)() for _ in range(10))
+    states = getattr(optimizer, "optimizers", {None: optimizer}).values()
+    held = [x for each in states for state in each.state.values() for x in state.values()]
+    held += [param.grad for param in params if param.grad is not None]
+    steady = (weights + sum(array.nbytes for array in held)) / count
+    print(f"| {mode} | {steady:.2f} | {(resident_bytes('VmHWM') - others) / 1e6:.0f} | {last:.3f} |")
+
+
+def compare_times(make_model: Callable[[], Any], modes: Iterable[str], rounds: int) -> None:
+    steps = {}
+    for mode in modes:
+        model, loss = make_model()
+        steps[mode] = training_step(loss, MODES[mode][1](list(model.parameters())))
+    times: dict[str, list[float]] = {mode: [] for mode in steps}
+    for _ in range(2 + rounds):
+        for mode, step in steps.items():
+            start = time.perf_counter()
+            step()
+            times[mode].append(time.perf_counter() - start)
+    for mode, seconds in times.items():
+        print(f"| {mode} | {1e3 * statistics.median(seconds[2:]):.1f} ms |")
+
+
+def main(parts: list[str]) -> None:
+    timed = ["torch, fused", "torch, one for each parameter", "optgen", "optgen, in backward"]
+    if "memory" in parts:
+        print("| AdamW | Bytes a parameter after a step | Peak, MB | Loss |")
+        for mode in MODES:
+            # A fixed threshold makes glibc hand freed tensors back, so that the peak is that of live memory.
+            environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+            subprocess.run([sys.executable, "-m", __spec__.name, mode], env=environment, check=True)
+    if "gpt2" in parts:
+        compare_times(lambda: language_model("openai-community/gpt2", torch.float32, 256), timed, 9)
+    if "small" in parts:
+        compare_times(small_tensors, timed, 31)
+    for mode in MODES.keys() & parts:
+        peak_memory(mode)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["memory", "gpt2", "small"])

@@ -1,0 +1,278 @@
+"""`in_backward=True` must leave the bits of the ordinary step, or raise."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import optgen
+import optgen.torch
+from optgen.torch import buckets
+
+LAYER_BYTES = 4 * (32 * 32 + 32)
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 2 * LAYER_BYTES)
+
+
+class Model(nn.Module):
+    """Its first and last weights are tied, and `spare` runs only on request."""
+
+    def __init__(self, reentrant=None, sparse=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(32, 32, sparse=sparse)
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(5))
+        self.spare, self.head = nn.Linear(32, 32), nn.Linear(32, 32, bias=False)
+        self.head.weight = self.head.weight if sparse else self.embedding.weight
+        self.reentrant = reentrant
+
+    def forward(self, number, uses_spare=False):
+        x = self.embedding((torch.arange(6) * 3 + number) % 32)
+        for layer in [*self.layers, *[self.spare] * uses_spare]:
+            block = nn.Sequential(layer, nn.Tanh())
+            x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
+        return self.head(x).float().square().mean()
+
+
+def train(model, optimizer, steps=range(4), passes=1, scheduler=None):
+    for number in steps:
+        optimizer.zero_grad()
+        with optimizer.accumulating():
+            for extra in range(1, passes):
+                model(number + 10 * extra, uses_spare=True).backward()
+        model(number, uses_spare=number == 2).backward()
+        optimizer.step()
+        if scheduler is not None:
+            scheduler.step()
+
+
+def assert_same(one, other):
+    (model, optimizer), (other_model, other_optimizer) = one, other
+    torch.testing.assert_close(model.state_dict(), other_model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(optimizer.state_dict()["state"], other_optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+def both_ways(rule, settings, dtype=torch.float32, passes=1, **shape):
+    for in_backward in (False, True):
+        model = Model(**shape).to(dtype)
+        optimizer = optgen.torch.load(rule)(model.named_parameters(), lr=0.01, in_backward=in_backward, **settings)
+        train(model, optimizer, passes=passes, scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7))
+        yield model, optimizer
+
+
+@pytest.mark.parametrize(
+    ("rule", "settings", "dtype"),
+    [
+        ("adamw", {}, torch.float32),
+        ("adamw", {"state_dtype": "int8"}, torch.bfloat16),
+        ("sgd", {"momentum": 0.9, "ema_decay": 0.9}, torch.float32),
+        ("sgld", {"seed": 3}, torch.float32),
+        ("adafactor", {}, torch.float32),
+        ("muon_adamw", {}, torch.float32),
+        ("clip_tensors(adamw)", {"max_tensor_norm": 0.01}, torch.float32),
+    ],
+)
+def test_the_bits_are_those_of_the_ordinary_step(rule, settings, dtype):
+    assert_same(*both_ways(rule, settings, dtype))
+
+
+@pytest.mark.parametrize("case", [{"passes": 3}, {"reentrant": False}, {"reentrant": True}, {"sparse": True}], ids=str)
+def test_accumulation_checkpointing_and_sparse_gradients(case):
+    assert_same(*both_ways("adamw", {}, **case))
+
+
+@pytest.mark.parametrize("uses_spare", [False, True])
+def test_it_holds_one_bucket_of_gradients_at_most(uses_spare):
+    model, made, most = Model(), [], 0
+
+    def record(param):
+        nonlocal most
+        most = max(most, sum(grad.nbytes for ref in made if (grad := ref()) is not None))
+        made.append(weakref.ref(param.grad))
+
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(record)
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    for number in range(3):
+        model(number, uses_spare).backward()
+        assert all(param.grad is None for param in model.parameters())
+        optimizer.step()
+        assert not any(ref() is not None for ref in made)
+    assert 0 < most <= buckets.BUCKET_BYTES
+
+
+@pytest.mark.parametrize("route", ["state_dict", "pickle", "deepcopy"])
+def test_a_run_resumes(route):
+    runs = [(model := Model(), optgen.torch.AdamW(model.parameters(), in_backward=True)) for _ in range(2)]
+    train(*runs[0])
+    train(*runs[1], range(2))
+    if route == "state_dict":
+        saved, model = copy.deepcopy(runs[1][1].state_dict()), runs[1][0]
+        optgen.torch.AdamW(model.parameters()).load_state_dict(saved)
+        resumed = model, optgen.torch.AdamW(model.parameters(), in_backward=True)
+        resumed[1].load_state_dict(saved)
+    else:
+        resumed = copy.deepcopy(runs[1]) if route == "deepcopy" else pickle.loads(pickle.dumps(runs[1]))
+    train(*resumed, range(2, 4))
+    assert_same(runs[0], resumed)
+    assert resumed[0].embedding.weight.grad is None
+
+
+def test_parameters_that_are_added_or_unfrozen_later_join_in():
+    runs = []
+    for in_backward in (False, True):
+        model = Model()
+        model.layers[0].requires_grad_(False)
+        optimizer = optgen.torch.AdamW(model.layers.parameters(), in_backward=in_backward)
+        train(model, optimizer, range(2))
+        model.layers[0].requires_grad_(True)
+        model.zero_grad()
+        optimizer.add_param_group({"params": model.embedding.parameters()})
+        train(model, optimizer, range(3, 5))
+        runs.append((model, optimizer))
+    assert_same(*runs)
+    assert model.layers[0].weight.grad is model.embedding.weight.grad is None
+
+
+def test_a_later_optimizer_takes_the_parameters_over_and_a_dropped_one_lets_go():
+    model = Model()
+    earlier = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    later = optgen.torch.SGD(model.parameters())
+    train(model, later)
+    assert not earlier.state
+    dropped = weakref.ref(optgen.torch.AdamW(model.parameters(), in_backward=True))
+    gc.collect()
+    model.zero_grad()
+    model(0).backward()
+    assert dropped() is None
+    assert model.embedding.weight.grad is not None
+
+
+@pytest.mark.parametrize(
+    ("rule", "settings"), [("adamw", {"max_grad_norm": 1.0}), ("adamw", {"skip_nonfinite": True}), ("prodigy", {})]
+)
+def test_a_value_for_the_whole_model_is_refused(rule, settings):
+    with pytest.raises(optgen.Error, match="clip_tensors"):
+        optgen.torch.load(rule)(Model().parameters(), in_backward=True, **settings)
+
+
+def refused_backward(model, optimizer, loss, message):
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(optgen.Error, match=message):
+        loss.backward()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_clipping_that_is_switched_on_later_is_refused():
+    model = Model()
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    train(model, optimizer)
+    optimizer.param_groups[0]["max_grad_norm"] = 1.0
+    refused_backward(model, optimizer, model(0), "clip_tensors")
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+def test_a_second_pass_raises_and_the_step_can_still_end(reentrant):
+    (model, optimizer), ordinary = (
+        (m := Model(reentrant), optgen.torch.AdamW(m.parameters(), in_backward=on)) for on in (True, False)
+    )
+    model(0).backward()
+    refused_backward(model, optimizer, model.spare(torch.ones(32)).sum(), "call step")
+    with optimizer.accumulating():
+        refused_backward(model, optimizer, model(1), "call step")
+    optimizer.step()
+    train(*ordinary, [0])
+    assert_same((model, optimizer), ordinary)
+
+
+def test_a_weight_in_two_reentrant_checkpoints_is_refused():
+    layer = nn.Linear(4, 4)
+    optimizer = optgen.torch.SGD(layer.parameters(), in_backward=True)
+    x = torch.ones(4, requires_grad=True)
+    with pytest.raises(optgen.UsageError, match="use_reentrant=False"):
+        checkpoint(layer, checkpoint(layer, x, use_reentrant=True), use_reentrant=True).sum().backward()
+    with pytest.warns(RuntimeWarning, match="some of the parameters"):
+        optimizer.zero_grad()
+
+
+def test_after_an_exception_in_mid_backward_each_tensor_is_whole():
+    model, ordinary = Model(), Model()
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    untouched = copy.deepcopy(model.state_dict())
+    train(ordinary, optgen.torch.AdamW(ordinary.parameters()), [0])
+    with model.layers[1].register_full_backward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(0).backward()
+    with pytest.raises(optgen.UsageError, match="step"):
+        optimizer.state_dict()
+    with pytest.warns(RuntimeWarning, match="some of the parameters"):
+        optimizer.zero_grad()
+    stepped = {name for name, param in model.named_parameters() if param in optimizer.state}
+    assert "layers.4.weight" in stepped and "layers.0.weight" not in stepped
+    for name, param in model.named_parameters():
+        assert torch.equal(param, (ordinary.state_dict() if name in stepped else untouched)[name])
+    train(model, optimizer, [1])
+    assert optimizer.state[model.layers[0].weight]["step"] == 1
+    assert optimizer.state[model.layers[4].weight]["step"] == 2
+
+
+@pytest.mark.parametrize("call", ["zero_grad", "eval", "state_dict"])
+def test_what_needs_a_whole_step_raises_between_backward_and_step(call):
+    model = Model()
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    model(0).backward()
+    with pytest.raises(optgen.UsageError, match="call step"):
+        getattr(optimizer, call)()
+
+
+@pytest.mark.parametrize("rate", [0.1, torch.tensor(0.1)])
+def test_a_rate_that_is_set_after_backward_raises(rate):
+    model = Model()
+    optimizer = optgen.torch.AdamW(model.parameters(), lr=rate, in_backward=True)
+    model(0).backward()
+    optimizer.param_groups[0]["lr"] *= 0.5
+    with pytest.raises(optgen.UsageError, match="before the backward pass"):
+        optimizer.step()
+    train(model, optimizer)
+
+
+def test_inputs_need_the_gradients_to_wait():
+    model = Model()
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    with optimizer.accumulating():
+        model(0).backward()
+    optimizer.step(update_signal=False)
+    assert not optimizer.updated
+    optimizer.zero_grad()
+    model(0).backward()
+    with pytest.raises(optgen.UsageError, match="`update_signal` comes too late"):
+        optimizer.step(update_signal=False)
+
+
+def test_a_grad_scaler_is_refused_before_any_change_even_if_it_comes_later():
+    model = Model()
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    disabled = torch.amp.GradScaler("cpu", enabled=False)
+    disabled.scale(model(0)).backward()
+    disabled.step(optimizer)
+    scaler = torch.amp.GradScaler("cpu")
+    refused_backward(model, optimizer, scaler.scale(model(0)), "GradScaler")
+    del scaler
+    train(model, optimizer)
+
+
+def test_clip_tensors_is_torchs_clipping_of_each_tensor():
+    ours, theirs = Model().double(), Model().double()
+    train(ours, optgen.torch.load("clip_tensors(sgd)")(ours.parameters(), lr=0.1, max_tensor_norm=0.2), [0])
+    theirs(0).backward()
+    norms = [nn.utils.clip_grad_norm_(param, 0.2) for param in theirs.parameters() if param.grad is not None]
+    torch.optim.SGD(theirs.parameters(), lr=0.1).step()
+    assert min(norms) < 0.2 < max(norms)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

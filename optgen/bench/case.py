@@ -80,7 +80,7 @@ def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str
     """Leaves out the tensors whose shape the rule refuses, and raises if it refuses all. Sparse steps are lazy."""
     spec = load_spec(source)
     settings = {"lazy": True, **settings} if workload.ids else dict(settings)
-    groups = [settings_of(spec, resolve_settings(spec, settings))]
+    groups = [settings_of(spec, resolve_settings(spec, settings), loss_input(spec, 1.0))]
     tensors: dict[Shape, TensorType] = {}
     refusals = []
     for shape in dict.fromkeys(workload.shapes):

@@ -77,6 +77,7 @@ def tree_step(spec: Spec, leaves: tuple[Leaf, ...], purpose: Purpose) -> TreeSte
     step = plan(spec, [settings for settings, _, _ in groups], tensors, "xla")
     for member in step.members:
         check_split(leaves[member.position].split, member.binding, member.tensor.label)
+    _check_masks([given.absent for _, given, _ in groups], (binding.program for binding in step.bindings))
 
     def adapted(member: Member) -> Program:
         tensor, given, _ = leaves[member.position]
@@ -131,6 +132,17 @@ def _delta_dtype(tensor: TensorType, has_master: bool, purpose: Purpose) -> str 
     if purpose == "update":
         return param if grad == param and not has_master else working_dtype(param)
     return grad if purpose == "conditional update" else None
+
+
+def _check_masks(absent: list[frozenset[Hyper]], programs: Iterable[Program]) -> None:
+    """The leaves share the model's state, so they must agree on the hypers that go into it."""
+    masked = {hyper for each in absent for hyper in each if any(hyper not in other for other in absent)}
+    for program in programs if masked else ():
+        shared = [program.applied, *(value for state, value in program.stores.items() if state.level == Level.MODEL)]
+        if hypers := masked.intersection(node.attribute for node in find(shared, ["hyper"])):
+            raise SettingError(
+                f"`{min(hypers).name}` goes into a value for the whole model, so no mask can turn it off"
+            )
 
 
 def _check_flags(programs: Iterable[Program]) -> None:

@@ -121,6 +121,11 @@ def test_one_run_covers_every_interface_and_peer(tmp_path):
     assert vast["skipped"] == "does not fit in memory"
 
 
+def test_a_rule_that_takes_the_loss_is_given_one():
+    output = bench("polyak_sgd", "-w", "8x8", "--backend", "numpy")
+    assert "skipped" not in output and "optax" in output
+
+
 def test_a_backend_that_fails_is_not_passed_over_as_skipped(monkeypatch):
     monkeypatch.setenv("CXX", "false")
     cpu.build.cache_clear()

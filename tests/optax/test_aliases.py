@@ -200,6 +200,19 @@ def test_noisy_sgd_has_optax_s_variance_and_follows_its_key():
     assert not np.array_equal(noise(key=jax.random.key(1)), noise(key=jax.random.key(2)))
 
 
+def test_a_mask_cannot_split_a_value_of_the_whole_model():
+    tx = optgen.optax.load("momo")(weight_decay=0.1, mask=MASK, adapt_lower_bound=True)
+    with pytest.raises(optgen.SettingError, match="no mask can turn it off"):
+        tx.init({"wide": jnp.ones((3, 5)), "bias": jnp.ones(4)})
+
+
+@pytest.mark.parametrize("name", ["cocob", "dadapt_adamw", "dog", "dowg"])
+def test_groups_of_a_self_tuning_rule_may_differ_in_rate_and_decay(name):
+    opt = optgen.load(name)([np.ones(2), np.ones(2)], [{"params": [1], "lr": 0, "weight_decay": 0.1}], backend="numpy")
+    opt.step([np.ones(2)] * 2)
+    assert (opt.params[0] < 1).all() and (opt.params[1] == 1).all()
+
+
 def test_a_rule_that_needs_the_loss_says_so():
     tx, params = optgen.optax.momo(), jnp.ones(3)
     with pytest.raises(optgen.Error, match="needs the loss"):

@@ -42,11 +42,6 @@ _DENSE = {
     "novograd": Peer("timm.optim.NvNovoGrad"),
 }
 _PYTORCH_OPTIMIZER = {"cautious_lion": Peer("pytorch_optimizer.Lion", {"cautious": True, "weight_decay": 1e-3})}
-# Each package's adaptive gradient clipping, as a function of its module and the parameters.
-_CLIPPING: dict[str, Callable[[Any, Any], object]] = {
-    "timm.utils": lambda module, params: module.adaptive_clip_grad(params),
-    "pytorch_optimizer": lambda module, params: [p.grad.copy_(module.agc(p.detach(), p.grad)) for p in params],
-}
 _EIGHT_BIT = (
     {name.lower(): Peer(f"flashoptim.Flash{name}") for name in ("Adam", "AdamW", "Lion", "SGD")},
     {name.lower(): Peer(f"bitsandbytes.optim.{name}8bit") for name in ("Adam", "AdamW", "AdEMAMix", "Lion", "SGD")},
@@ -74,18 +69,24 @@ def torch_peers(case: BenchCase) -> Iterator[tuple[str, Callable[..., Any], Mapp
         if (found := getattr(optional_module(module), name, None)) is not None:
             yield module.partition(".")[0], found, peer.arguments
     if rule == "lookahead_agc_adamw" and not case.workload.ids:
-        for path, clip in _CLIPPING.items():
-            if (module := optional_module(path)) is not None:
-                lookahead = optional_module(path.replace("utils", "optim")).Lookahead
-                yield path.partition(".")[0], functools.partial(_clipped_lookahead, lookahead, clip, module), {}
+        if timm := optional_module("timm.optim.lookahead"):
+            clip = optional_module("timm.utils").adaptive_clip_grad
+            yield "timm", functools.partial(_clipped_lookahead, timm.Lookahead, clip), {}
+        if package := optional_module("pytorch_optimizer"):
+
+            def clip_each(params: Any) -> None:
+                for param in params:
+                    param.grad.copy_(package.agc(param.detach(), param.grad))
+
+            yield "pytorch_optimizer", functools.partial(_clipped_lookahead, package.Lookahead, clip_each), {}
 
 
-def _clipped_lookahead(lookahead: Any, clip: Callable[[Any, Any], object], module: Any, params: Any) -> Any:
+def _clipped_lookahead(lookahead: Any, clip: Callable[[Any], None], params: Any) -> Any:
     """Around the fastest AdamW that torch has."""
     import torch
 
     inner = torch.optim.AdamW(params, fused=True)
-    inner.register_step_pre_hook(lambda *_: clip(module, params) and None)
+    inner.register_step_pre_hook(lambda *_: clip(params))
     return lookahead(inner, k=5)
 
 

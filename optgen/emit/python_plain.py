@@ -73,7 +73,7 @@ class PlainEmitter(Emitter):
         """With `follows_param`, what the unit computes in float32 is computed in float64 for such a param."""
         super().__init__(unit, flavor)
         self._defaults, self._follows_param = defaults, follows_param
-        self.has_own_update = len(unit.variants) == 1 and not unit.gathers and not unit.model_states
+        self.has_own_update = len(unit.variants) == 1 and not (unit.gathers or unit.model_states or unit.tensor_reports)
 
     def _printer_of(self, program: Program) -> Printer:
         printer = super()._printer_of(program)
@@ -94,7 +94,7 @@ class PlainEmitter(Emitter):
         lines, results = plain.body(list(stores.values()))
         new = {o: plain.stored(o, value, text) for (o, value), text in zip(stores.items(), results, strict=True)}
         param = next(text for operand, text in new.items() if operand.role == "param")
-        lines.append(f"return {param}, {dict_text({o.name: text for o, text in new.items() if o.role == 'state'})}")
+        lines.append(f"return {param}, {dict_text({o.name: text for o, text in new.items() if o.role != 'param'})}")
         doc = "One step of one tensor: its new weights and state."
         if not has_tensor:
             doc += " At first the state may be empty."

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from optgen.ir.node import COLUMNS, FALSE, LEVELS, ROWS, TRUE, Level, Node, Operand, const, fact
-from optgen.ir.ops import MATRIX_OPS
 from optgen.ir.program import whole_length
 from optgen.language import builtins, syntax
 from optgen.language.diagnostics import fault
@@ -66,7 +65,7 @@ def _nested(value: Value) -> Iterator[Value]:
 
 
 def _tells_axes_apart(value: Node) -> bool:
-    return value.op in MATRIX_OPS or not (value.level == Level.ELEMENT or value.level.within(Level.TENSOR))
+    return not (value.level == Level.ELEMENT or value.level.within(Level.TENSOR))
 
 
 class Expressions:

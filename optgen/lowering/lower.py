@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -52,6 +53,7 @@ from optgen.lowering.values import (
 
 MAX_ROUNDS = 1000  # of one loop
 MAX_VARIANTS = 64  # that `lower_every_shape` returns
+_EVERY_TENSOR = apply("le", 0, fact("ndim"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -273,16 +275,26 @@ class _Lowering:
             case syntax.Evaluate():
                 self._evaluate(statement)
             case syntax.Report():
-                self._need_static_path("a report", statement.span)
-                value = self._fit(expressions.number(statement.value), Level.MODEL, "a report", statement.value.span)
-                self.reports[scope.frame.prefix + statement.name.text] = value
-                self._assign(statement.name, broadcast(value, Level.MODEL), statement.span)
+                self._report(statement)
             case syntax.Skip():
                 reached = self._fit(scope.all_of(scope.conditions), Level.MODEL, "`skip`", statement.span)
                 self.skipped = apply("or", self.skipped, reached)
             case syntax.Yield():
                 scope.tensor_used = False
                 scope.within(self._frame(self.spec, site=1), lambda: self.block(self.spec.body))
+
+    def _report(self, statement: syntax.Report) -> None:
+        """A value of settings and `step` alone is reported once, as a model-level one is."""
+        self._need_static_path("a report", statement.span)
+        given = self.expressions.number(statement.value)
+        level = Level.MODEL if self.scope.promote(given).level.within(Level.MODEL) else Level.TENSOR
+        value = self._fit(given, level, "a report", statement.value.span)
+        # The level of what is computed tells the two kinds apart, even where every tensor has the same number.
+        kept = (
+            value if value.level == level or level == Level.MODEL else apply("select", _EVERY_TENSOR, value, math.nan)
+        )
+        self.reports[self.scope.frame.prefix + statement.name.text] = kept
+        self._assign(statement.name, broadcast(value, level), statement.span)
 
     def _assign(self, target: syntax.Expression, value: Value, span: syntax.Span) -> None:
         scope = self.scope

@@ -171,6 +171,13 @@ optimizer caller:
     np.testing.assert_allclose(run(text, steps=1, shapes=shapes).params["w"], expected)
 
 
+def test_a_product_leaves_its_view_with_the_tensors_shape():
+    text = "def f(x):\n    view (4, -1)\n    return x @ transpose(x) @ x\n" + calling(body="param = f(grad)")
+    shapes = {"w": (2, 3, 4)}
+    matrix = arrays(1, shapes)["w"].reshape(4, 6)
+    np.testing.assert_allclose(run(text, 1, shapes).params["w"].reshape(4, 6), matrix @ matrix.T @ matrix)
+
+
 def test_rules_that_view_a_tensor_differently_are_refused():
     shapes = {"kernel": (4, 2, 3, 3)}
     with pytest.raises(optgen.SpecError, match=r"view it differently \('kernel' has shape \(4, 2, 3, 3\)\)"):

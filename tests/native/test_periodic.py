@@ -10,7 +10,7 @@ from optgen.cli import main
 SHAPES = [(70, 33), (5,), (4, 2, 3, 3)]
 
 
-@pytest.mark.parametrize(("backend", "stats"), [("cpu", {}), ("emulated", {})])
+@pytest.mark.parametrize(("backend", "stats"), [("cpu", {}), ("emulated", {"stats": True})])
 def test_both_forms_give_the_references_results(backend, stats):
     random = np.random.default_rng(0)
     start = [random.normal(size=shape).astype("float32") for shape in SHAPES]

@@ -15,11 +15,16 @@ import click
 from optgen.cli.options import DTYPES, dtype_option, settings_option
 from optgen.errors import UsageError
 
+_LENGTH = re.compile("[0-9]{1,12}|[A-Za-z][A-Za-z0-9_]*")
+
 
 def _shapes(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> list[tuple[str | None, str]]:
     """Each tensor's name, if it has one, and its lengths with commas between them."""
     parts = (text.rpartition("=") for text in texts)
     shapes = [(name or None, re.sub(r"(?<=\d)x(?=\d)", ",", lengths)) for name, _, lengths in parts]
+    for (_, lengths), text in zip(shapes, texts, strict=True):
+        if lengths and not all(_LENGTH.fullmatch(length.strip()) for length in lengths.split(",")):
+            raise UsageError(f"a shape is like w=768x3072 or table=rows,128, not `{text}`")
     if twice := [name for name, count in Counter(name for name, _ in shapes).items() if name and count > 1]:
         raise UsageError(f"--shape names `{twice[0]}` twice")
     return shapes

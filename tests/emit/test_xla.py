@@ -121,7 +121,7 @@ def test_the_stablehlo_text_runs_on_any_shape():
 
 def test_products_that_depend_on_the_shape_are_exported_under_a_constraint():
     assert "// Requires rows <= columns.\n" in emit_stablehlo(load_spec("muon"), {"ns_steps": 1})
-    with pytest.raises(optgen.SettingError, match="constraints"):
+    with pytest.raises(optgen.SettingError, match="as numbers"):
         emit_stablehlo(load_spec("muon"), {"ns_steps": 1}, ["a, b"])
 
 

@@ -65,7 +65,7 @@ def training_step(loss: Callable[[], torch.Tensor], optimizer: Any) -> Callable[
 
 
 def language_model(name: str, dtype: torch.dtype, tokens: int) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
-    ids = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[:, :tokens]
+    ids = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt", truncation=True, max_length=tokens).input_ids
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).train()
     for param in model.parameters():
         param.data = param.data.clone()  # off the mapped file, whose pages would count too

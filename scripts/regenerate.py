@@ -20,13 +20,13 @@ TABLE_MARK = "<!-- `make generated` writes the rest of this page. -->\n"
 # Between them these show every path. Each has the exports that show its own path best.
 GENERATED: dict[str, dict[str, Any]] = {
     "adamw": {},
-    "ort_adamw": {"backends": ["numpy", "cuda"]},
-    "hf_adam_weight_decay": {"settings": {"max_grad_norm": 1.0}, "backends": ["numpy", "cuda"]},
-    "declearn_momentum": {"backends": ["numpy", "cpu"]},
-    "tpu_ftrl": {"settings": {"lazy": True}, "backends": ["numpy", "cuda"]},
+    "ort_adamw": {"backends": ["numpy"]},
+    "hf_adam_weight_decay": {"settings": {"max_grad_norm": 1.0}, "backends": ["cuda"]},
+    "declearn_momentum": {"backends": ["numpy"]},
+    "tpu_ftrl": {"settings": {"lazy": True}, "backends": ["cuda"]},
     "adafactor": {"backends": ["xla"]},
-    "lion": {"settings": {"state_dtype": "int8"}, "backends": ["cuda"]},
-    "muon": {"backends": ["numpy"]},
+    "lion": {"settings": {"state_dtype": "int8"}, "backends": ["numpy"]},
+    "muon": {"settings": {"stacked": True}, "backends": ["numpy"]},
 }
 
 

@@ -3,72 +3,53 @@
 
 `step(grads, update_signal=flag)` does nothing if the flag is false, and returns whether it updated.
 
-    state = init(params)
-    params, state = step(params, grads, state, **hypers)
+    param, state = update(param, grad, state, **hypers)  # one tensor, from the state {}
+    params, state = step(params, grads, state, **hypers)  # a model, from the state init(params)
 
-`params` is a dict or a list of arrays. `step` returns new arrays, and leaves its arguments as they are.
+`params` is a dict or a list of float32 or float64 arrays. No argument is changed.
 HYPERS holds the defaults, whose numbers any step may override; `...` has none. OPTIONS are compiled in.
 """
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import sys
+from pathlib import Path
 
 import numpy as np
 
-HYPERS = {
-    "lr": 0.001,
-    "alpha": 0.9,
-    "beta": 0.999,
-    "epsilon": 1e-08,
-    "weight_decay": 0.01,
-    "grad_scale": None,
-    "max_grad_norm": None,
-    "gradient_clipping_limits": None,
-    "weight_decay_factor": None,
-    "clipping_limits": None,
-    "ema_decay": None,
-}
-OPTIONS = {"adam_mode": 0, "correct_bias": 1, "skip_nonfinite": False, "maximize": False}
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
+from _optgen_7cff8887.numpy_dense import Dense, NumPyRule
+from _optgen_7cff8887.numpy_standalone import NUMPY
+from _optgen_7cff8887.standalone import Choice, Standalone, by_keyword
 
 
-def update(tensor, model):
-    """The tensor's new weights and state."""
-    param = f32(tensor.param)
-    lr = f64(tensor.hypers["lr"])
-    weight_decay = f64(tensor.hypers["weight_decay"])
-    beta = f64(tensor.hypers["beta"])
-    step = f64(tensor.state["step"])
-    alpha = f64(tensor.hypers["alpha"])
-    momentums_1 = f32(tensor.state["momentums_1"])
-    grad = f32(tensor.grad)
-    momentums_2 = f32(tensor.state["momentums_2"])
-    epsilon = f64(tensor.hypers["epsilon"])
-    param = param * f32(1.0 - lr * weight_decay)
+def update(param, grad, state, lr=0.001, alpha=0.9, beta=0.999, epsilon=1e-08, weight_decay=0.01):
+    """One step of one tensor: its new weights and state. At first the state may be empty."""
+    real = np.float64 if param.dtype == np.float64 else np.float32
+    state = state or {"momentums_1": np.zeros_like(param), "momentums_2": np.zeros_like(param), "step": 0.0}
+    alpha, beta, lr, weight_decay = np.float64(alpha), np.float64(beta), np.float64(lr), np.float64(weight_decay)
+    epsilon = np.float64(epsilon)
+    step, momentums_1, grad = np.float64(state["step"]), real(state["momentums_1"]), real(grad)
+    momentums_2, param = real(state["momentums_2"]), real(param)
     step = step + 1.0
-    correction2 = 1.0 - beta ** step
-    t = np.sqrt(correction2)
+    # momentums_1 = alpha * momentums_1 + (1 - alpha) * grad
+    momentums_1 = real(alpha) * momentums_1 + real(1.0 - alpha) * grad
+    # momentums_2 = beta * momentums_2 + (1 - beta) * grad * grad
+    momentums_2 = real(beta) * momentums_2 + real(1.0 - beta) * grad * grad
+    # param *= 1 - lr * weight_decay
+    param = param * real(1.0 - lr * weight_decay)
+    # correction1, correction2 = 1 - beta1 ** step, 1 - beta2 ** step
     correction1 = 1.0 - alpha ** step
-    momentums_1 = f32(alpha) * momentums_1 + f32(1.0 - alpha) * grad
-    momentums_2 = f32(beta) * momentums_2 + f32(1.0 - beta) * grad * grad
-    param = param - f32(lr) * (f32(t / correction1) * momentums_1 / (np.sqrt(momentums_2) + f32(t * epsilon)))
-    return {"param": param, "momentums_1": momentums_1, "momentums_2": momentums_2, "step": step}
-
-
-def decide(model):
-    """Whether the step applies, what it reports, and the model's new state."""
-    return True, {}, {}
+    correction2 = 1.0 - beta ** step
+    # param -= lr * adam_ratio(momentums_1, momentums_2, (alpha, beta), epsilon)
+    t = np.sqrt(correction2)
+    param = param - real(lr) * (real(t / correction1) * momentums_1 / (np.sqrt(momentums_2) + real(t * epsilon)))
+    return param, {"momentums_1": momentums_1, "momentums_2": momentums_2, "step": step}
 
 
 def fit(param, name, hypers):
     """If this is the tensor's variant: the shape that the rule sees, and each state's shape, fill and dtype."""
     shape = param.shape
-    view = shape
-    return view, {
-        "momentums_1": (param, 0.0, "float32"),
-        "momentums_2": (param, 0.0, "float32"),
-        "step": ((), 0.0, "int32"),
+    return shape, {
+        "momentums_1": (param, 0.0, param.dtype), "momentums_2": (param, 0.0, param.dtype), "step": ((), 0.0, "int32"),
     }
 
 
@@ -82,259 +63,21 @@ def step(params, grads, state, **hypers):
     return STANDALONE.step(params, grads, state, hypers)
 
 
-# Support code, which does not depend on the rule.
-
-Array = Any
-Arrays = dict[str, Array]
-Shape = tuple[int, ...]
-Function = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Tensor:
-    variant: Any
-    index: int  # keys its noise
-    shape: Shape
-    view: Shape  # the shape that the rule sees
-    param: Array
-    grad: Array
-    state: Arrays
-    hypers: dict[str, Any]
-    inputs: Arrays
-    mesh_axes: tuple[tuple[str, ...], ...] = ()  # that split each axis, where the arrays are shards
-
-    @property
-    def arrays(self) -> Arrays:
-        return {"param": self.param, **self.state}
-
-
-class Model(NamedTuple):
-    hypers: dict[str, Any]
-    state: Arrays
-    totals: list[Array]
-
-
-@dataclass(frozen=True, eq=False)
-class Variant:
-    """The rule, for one kind of tensor."""
-
-    update: Function
-    shares: list[Function | None]  # the tensor's part of each of the model's totals
-
-    def reached(self, tensor: Tensor) -> Tensor:
-        """The part of the tensor that the rule runs on, with a dense gradient of that size."""
-        return tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Rule:
-    variants: list[Variant]
-    decide: Function
-    gathers: list[tuple[Function, float]]  # for each of the model's totals: how the shares combine, and from what
-
-    def gather(self, tensors: list[Tensor], hypers: dict[str, Any], state: Arrays) -> Model:
-        model = Model(hypers, state, [])
-        for site, (combine, identity) in enumerate(self.gathers):
-            shares = [share(tensor, model) for tensor in tensors if (share := tensor.variant.shares[site])]
-            model.totals.append(functools.reduce(combine, shares, np.float64(identity)))
-        return model
-
-
-def stored(xp: Any, values: Arrays, arrays: Arrays) -> Arrays:
-    """Copies of the values, each in the shape and dtype of the array that it replaces."""
-    return {
-        name: (xp.reshape if xp.ndim(x) else xp.broadcast_to)(x, arrays[name].shape).astype(arrays[name].dtype)
-        for name, x in values.items()
-    }
-
-
-f32, f64, u32 = np.float32, np.float64, np.uint32
-
-
-def commit(arrays: Arrays, values: Arrays) -> None:
-    for name, value in stored(np, values, arrays).items():
-        arrays[name][...] = value
-
-
-class Dense(Variant):
-    def apply(self, tensor: Tensor, part: Tensor, model: Model) -> None:
-        commit(tensor.arrays, self.update(part, model))
-
-
-class NumPyRule(Rule):
-    @np.errstate(all="ignore")
-    def run(self, tensors: list[Tensor], hypers: dict[str, Any], state: Arrays) -> tuple[bool, Arrays]:
-        """One step, in place, with the model's hypers and state. Returns whether it applied, and its reports."""
-        parts = [tensor.variant.reached(tensor) for tensor in tensors]
-        model = self.gather(parts, hypers, state)
-        applied, reports, new_state = self.decide(model)
-        if applied:
-            for tensor, part in zip(tensors, parts, strict=True):
-                tensor.variant.apply(tensor, part, model)
-            commit(state, new_state)
-        return bool(applied), reports
-
-
-Layout = dict[str, tuple[Any, float, str]]  # for each state: an array or shape that it is like, its fill, its dtype
-
-
-class Library(NamedTuple):
-    """What differs between NumPy and JAX."""
-
-    array: Function
-    owned: Function  # an array of a given dtype, which `run` may overwrite
-    full: Function
-    flatten: Function  # the names, the arrays, and a function that puts such a list back in the params' structure
-    leaves_like: Function
-    run: Function  # each tensor's new arrays, the model's new state, whether the step applied, and its reports
-    is_traced: Function = lambda number: False
-    is_refused_shard: Function = lambda param: False
-
-
-@dataclass
-class Standalone:
-    library: Library
-    rule: Any
-    defaults: dict[str, Any]
-    choices: list[tuple[tuple[str, ...], Function]]  # for each variant: the inputs that it takes, and its `fit`
-    dtype: str
-    ranges: dict[str, tuple[str, Function]]
-    seed: float
-    model_inputs: tuple[str, ...]
-    model_layout: Layout
-    reports: tuple[str, ...]
-
-    def init(self, params: Any, given: dict[str, Any]) -> dict[str, Any]:
-        known = self.known(self.checked(given))
-        names, params, rebuild = self.library.flatten(params)
-        layouts: list[Layout] = [{} for _ in params]
-        for inputs in dict.fromkeys(inputs for inputs, _ in self.choices):
-            for name, param, layout in zip(names, params, layouts, strict=True):
-                layout |= self.choose(name, param, known, inputs)[2] | layout
-        layouts += [self.model_layout, dict.fromkeys(self.reports, ((), 0.0, "float64"))]
-        full = self.library.full
-        *tensors, model, reports = [{key: full(*each) for key, each in layout.items()} for layout in layouts]
-        return {"tensors": rebuild(tensors), "model": model, "applied": full((), False, "bool"), "reports": reports}
-
-    def step(self, params: Any, grads: Any, state: dict[str, Any], given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        allowed = dict.fromkeys(inputs for inputs, _ in self.choices)
-        extra = {key: x for key in sorted(set().union(*allowed)) if (x := given.pop(key, None)) is not None}
-        if tuple(extra) not in allowed:
-            raise TypeError(f"step() takes the inputs {' or '.join(map(str, allowed))}, not {tuple(extra)}")
-        hypers = self.checked(given) | {key: extra[key] for key in self.model_inputs}
-        if missing := [key for key, value in hypers.items() if any(x is ... for x in numbers(value))]:
-            raise TypeError(f"step() needs a value for `{missing[0]}`")
-        leaves_like, array, owned = self.library.leaves_like, self.library.array, self.library.owned
-        grads, states = leaves_like(params, grads), leaves_like(params, state["tensors"])
-        inputs = {key: leaves_like(params, tree) for key, tree in extra.items() if key not in self.model_inputs}
-        names, params, rebuild = self.library.flatten(params)
-        tensors, known = [], self.known(hypers)
-        for index, (name, param, grad, own) in enumerate(zip(names, params, grads, states, strict=True)):
-            if np.shape(grad) != param.shape or grad is None:
-                raise ValueError(f"the gradient of parameter {name or index} must be an array of shape {param.shape}")
-            if self.library.is_refused_shard(param):
-                raise ValueError(f"the rule depends on all of parameter {name or index}: call step() outside shard_map")
-            variant, view, layout = self.choose(name, param, known, tuple(extra))
-            own, read = self.held(own, layout), {key: array(items[index]) for key, items in inputs.items()}
-            tensors.append(Tensor(variant, index, param.shape, view, owned(param), array(grad), own, hypers, read))
-        model = self.held(state["model"], self.model_layout)
-        arrays, model, applied, reports = self.library.run(self.rule, tensors, hypers, model)
-        params = rebuild([each.pop("param") for each in arrays])
-        return params, {"tensors": rebuild(arrays), "model": model, "applied": applied, "reports": reports}
-
-    def held(self, state: Arrays, layout: Layout) -> Arrays:
-        """The state in the dtypes that `init` gives it. An integer put there would truncate what a step stores."""
-        return {key: self.library.owned(x, layout[key][2] if key in layout else None) for key, x in state.items()}
-
-    @np.errstate(all="ignore")
-    def choose(self, name: Any, param: Array, known: Arrays, inputs: tuple[str, ...]) -> tuple[Any, Shape, Layout]:
-        for variant, (taken, fit) in zip(self.rule.variants, self.choices, strict=True):
-            if param.dtype == self.dtype and inputs == taken and (fitted := fit(param, name, known)):
-                return variant, *fitted
-        raise ValueError(
-            f"this module was not compiled for a {param.dtype} tensor of shape {param.shape} with these hypers "
-            "(a hyper that decides whether a state exists must stay a plain number, on its default's side)"
-        )
-
-    def checked(self, given: dict[str, Any]) -> dict[str, Any]:
-        known = self.known(given)
-        for name, value in given.items():
-            if name not in self.defaults:
-                raise TypeError(f"there is no hyper `{name}`; there are {', '.join(self.defaults)}")
-            if form(value) != form(default := self.defaults[name]):
-                raise ValueError(f"`{name}` was compiled in the form {default}: compile again to give it {value}")
-            if name in self.ranges and name in known and not all(map(self.ranges[name][1], numbers(value))):
-                raise ValueError(f"`{name}` must be in {self.ranges[name][0]}, not {value}")
-        return self.defaults | given | {"seed": self.seed}
-
-    def known(self, hypers: dict[str, Any]) -> dict[str, Any]:
-        """Those whose numbers can be tested now."""
-        is_traced = self.library.is_traced
-        return {key: x for key, x in hypers.items() if not any(n is ... or is_traced(n) for n in numbers(x))}
-
-
-def form(value: Any) -> Any:
-    return [form(item) for item in value] if isinstance(value, tuple | list) else value is None
-
-
-def numbers(value: Any) -> list[Any]:
-    if isinstance(value, tuple | list):
-        return [number for item in value for number in numbers(item)]
-    return [] if value is None else [value]
-
-
-def full(like: Any, fill: Array, dtype: str) -> Array:
-    return np.full(like if isinstance(like, tuple) else like.shape, fill, dtype)
-
-
-def flatten(params: Any) -> tuple[list[Any], list[Array], Function]:
-    if isinstance(params, dict):
-        keys = list(params)
-        return list(map(str, keys)), list(map(np.asarray, params.values())), lambda x: dict(zip(keys, x, strict=True))
-    return [None] * len(params), list(map(np.asarray, params)), list
-
-
-def leaves_like(params: Any, tree: Any) -> list[Any]:
-    if len(tree) != len(params) or (isinstance(params, dict) and set(tree) != set(params)):
-        raise ValueError("the gradients, the state and the inputs must have the structure of the params")
-    return [tree[key] for key in params] if isinstance(params, dict) else list(tree)
-
-
-def run(rule: Any, tensors: list[Tensor], hypers: dict[str, Any], state: Arrays) -> tuple[Any, ...]:
-    applied, reports = rule.run(tensors, hypers, state)
-    return [tensor.arrays for tensor in tensors], state, applied, reports
-
-
-NUMPY = Library(np.asarray, functools.partial(np.array, order="C"), full, flatten, leaves_like, run)
-
-
-# The tables that hand the rule to the support code.
-
-VARIANTS = [
-    Dense(update, []),
-]
-RULE = NumPyRule(VARIANTS, decide, gathers=[])
+HYPERS = {
+    "lr": 0.001, "alpha": 0.9, "beta": 0.999, "epsilon": 1e-08, "weight_decay": 0.01, "grad_scale": None,
+    "max_grad_norm": None, "gradient_clipping_limits": None, "weight_decay_factor": None, "clipping_limits": None,
+    "ema_decay": None,
+}
+OPTIONS = {"adam_mode": 0, "correct_bias": 1, "skip_nonfinite": False, "stats": False, "maximize": False}
+VARIANTS = [Dense(by_keyword(update), [])]
+RULE = NumPyRule(VARIANTS)
 STANDALONE = Standalone(
-    NUMPY,
-    RULE,
-    HYPERS,
-    choices=[((), fit)],
-    dtype="float32",
+    NUMPY, RULE, HYPERS,
+    choices=[Choice(fit)],
+    dtypes=("float32", "float64"),
     ranges={
-        "lr": ("[0, inf)", lambda x: 0.0 <= x < np.inf),
-        "alpha": ("[0, 1)", lambda x: 0.0 <= x < 1.0),
-        "beta": ("[0, 1)", lambda x: 0.0 <= x < 1.0),
-        "epsilon": ("[0, inf)", lambda x: 0.0 <= x < np.inf),
-        "weight_decay": ("[0, inf)", lambda x: 0.0 <= x < np.inf),
-        "grad_scale": ("(0, inf)", lambda x: 0.0 < x < np.inf),
-        "max_grad_norm": ("[0, inf]", lambda x: 0.0 <= x <= np.inf),
-        "weight_decay_factor": ("[0, 1]", lambda x: 0.0 <= x <= 1.0),
-        "ema_decay": ("[0, 1]", lambda x: 0.0 <= x <= 1.0),
+        "lr": "[0, inf)", "alpha": "[0, 1)", "beta": "[0, 1)", "epsilon": "[0, inf)", "weight_decay": "[0, inf)",
     },
-    seed=0.0,
-    model_inputs=(),
-    model_layout={},
-    reports=(),
 )
 
-# optgen replaces this file only while it is unedited: 1dc6e92823872ce7
+# optgen replaces this file only while it is unedited: c809aa6be44dafd0

@@ -10,7 +10,7 @@ from optgen.emit.python_module import Emitter, Flavor, dict_text, filled
 from optgen.emit.python_printer import FOLLOWS_PARAM, RESERVED, Printer, literal, quoted
 from optgen.emit.render import Names
 from optgen.ir.link import Unit
-from optgen.ir.node import Level, Node, Operand, in_order
+from optgen.ir.node import TRUE, Level, Node, Operand, in_order
 from optgen.ir.ops import REDUCTIONS
 from optgen.ir.printer import format_case
 from optgen.ir.program import Access, Program
@@ -73,7 +73,7 @@ class PlainEmitter(Emitter):
         """With `follows_param`, what the unit computes in float32 is computed in float64 for such a param."""
         super().__init__(unit, flavor)
         self._defaults, self._follows_param = defaults, follows_param
-        self.has_own_update = len(unit.variants) == 1 and not (unit.gathers or unit.model_states or unit.tensor_reports)
+        self.has_own_update = len(unit.variants) == 1 and unit.model_roots == [TRUE] and not unit.tensor_reports
 
     def _printer_of(self, program: Program) -> Printer:
         printer = super()._printer_of(program)

@@ -16,6 +16,7 @@ _Hyper: TypeAlias = float | ArrayLike | Callable[[Any], Any] | None
 class _Shared(TypedDict, total=False):
     grad_scale: _Hyper | Sequence[Any]
     skip_nonfinite: bool
+    stats: bool
     maximize: bool
     max_grad_norm: _Hyper | Sequence[Any]
     gradient_clipping_limits: _Hyper | Sequence[Any]
@@ -428,7 +429,7 @@ def muon_adamw(
     nesterov: bool = ..., ns_steps: int = ..., adjust_lr_fn: Literal['original', 'match_rms_adamw'] = ...,
     gram: bool = ..., adamw_names: Sequence[str] = ..., use_muon: Literal[None, True, False] = ...,
     output_axis: Literal[0, -1] = ..., stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ...,
-    **shared: Unpack[_Shared],
+    polar_express: bool = ..., **shared: Unpack[_Shared],
 ) -> Transformation:
     """Muon for matrices and convolution kernels, and AdamW for the rest, at one rate (Liu et al., 2025).
 
@@ -466,7 +467,7 @@ def normuon(
     mask: Any = None, nesterov: bool = ..., ns_steps: int = ...,
     adjust_lr_fn: Literal['original', 'match_rms_adamw'] = ..., gram: bool = ...,
     stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
-    **shared: Unpack[_Shared],
+    polar_express: bool = ..., **shared: Unpack[_Shared],
 ) -> Transformation:
     """Muon with each neuron's update normalized by its second moment (Li et al., 2025).
 
@@ -584,7 +585,7 @@ def rprop(
 def schedule_free_adamw(
     learning_rate: _Hyper = 0.0025, warmup_steps: Any = None, b1: _Hyper = 0.9, b2: _Hyper = 0.999, eps: _Hyper = 1e-08,
     weight_decay: _Hyper = 0.0, weight_lr_power: _Hyper = 2.0, state_dtype: Any = None, *,
-    grad_scale: _Hyper | Sequence[Any] = ..., skip_nonfinite: bool = ..., maximize: bool = ...,
+    grad_scale: _Hyper | Sequence[Any] = ..., skip_nonfinite: bool = ..., stats: bool = ..., maximize: bool = ...,
     max_grad_norm: _Hyper | Sequence[Any] = ..., gradient_clipping_limits: _Hyper | Sequence[Any] = ...,
     weight_decay_factor: _Hyper | Sequence[Any] = ..., clipping_limits: _Hyper | Sequence[Any] = ...,
     ema_decay: _Hyper | Sequence[Any] = ..., seed: int = ..., master_weights: bool = ..., matmul_dtype: Any = ...,
@@ -606,7 +607,7 @@ def schedule_free_radam(
 def schedule_free_sgd(
     learning_rate: _Hyper = 1.0, warmup_steps: Any = None, b1: _Hyper = 0.9,
     weight_decay: _Hyper | Sequence[Any] = None, weight_lr_power: _Hyper = 2.0, state_dtype: Any = None, *,
-    grad_scale: _Hyper | Sequence[Any] = ..., skip_nonfinite: bool = ..., maximize: bool = ...,
+    grad_scale: _Hyper | Sequence[Any] = ..., skip_nonfinite: bool = ..., stats: bool = ..., maximize: bool = ...,
     max_grad_norm: _Hyper | Sequence[Any] = ..., gradient_clipping_limits: _Hyper | Sequence[Any] = ...,
     weight_decay_factor: _Hyper | Sequence[Any] = ..., clipping_limits: _Hyper | Sequence[Any] = ...,
     ema_decay: _Hyper | Sequence[Any] = ..., seed: int = ..., master_weights: bool = ..., matmul_dtype: Any = ...,

@@ -16,6 +16,7 @@ _Hyper: TypeAlias = float | Tensor | Callable[[Any], Any] | None
 class _Shared(TypedDict, total=False):
     grad_scale: _Hyper | Sequence[Any]
     skip_nonfinite: bool
+    stats: bool
     maximize: bool
     max_grad_norm: _Hyper | Sequence[Any]
     gradient_clipping_limits: _Hyper | Sequence[Any]
@@ -43,15 +44,16 @@ class Acprop(Optimizer):
     """Divides the gradient by the spread of the earlier ones (Zhuang et al., 2021). Follows optax.contrib.acprop."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-16, eps_root: _Hyper = 1e-16, weight_decay: _Hyper = 0, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-16, eps_root: _Hyper = 1e-16, weight_decay: _Hyper = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adabelief(Optimizer):
     """Adam that divides by the gradient's spread around its average (Zhuang et al., 2020). Follows optax.adabelief."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-16, eps_root: _Hyper = 1e-16, weight_decay: _Hyper = 0, nesterov: bool = False,
-        **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-16, eps_root: _Hyper = 1e-16, weight_decay: _Hyper = 0, nesterov: bool = False, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adabound(Optimizer):
@@ -63,8 +65,8 @@ class Adabound(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, final_lr: _Hyper = 0.1,
         betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), gamma: _Hyper = 0.001, eps: _Hyper = 1e-08,
-        ams_bound: bool = False, weight_decay: _Hyper = 0, weight_decouple: bool = True, fixed_decay: bool = False,
-        **shared: Unpack[_Shared],
+        ams_bound: bool = False, weight_decay: _Hyper = 0, weight_decouple: bool = True, fixed_decay: bool = False, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adadelta(Optimizer):
@@ -72,20 +74,20 @@ class Adadelta(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1.0, rho: _Hyper = 0.9, eps: _Hyper = 1e-06, weight_decay: _Hyper = 0,
         foreach: bool | None = None, *, capturable: bool = False, maximize: bool = False, differentiable: bool = False,
-        fused: bool | None = None, grad_scale: _Hyper | Sequence[Any] = None, skip_nonfinite: bool = False,
-        max_grad_norm: _Hyper | Sequence[Any] = None, gradient_clipping_limits: _Hyper | Sequence[Any] = None,
-        weight_decay_factor: _Hyper | Sequence[Any] = None, clipping_limits: _Hyper | Sequence[Any] = None,
-        ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0, state_dtype: Any = None, master_weights: bool = False,
-        matmul_dtype: Any = None, lazy: bool | str | None = None, use_gradient_accumulation: bool = True,
-        backend: str | None = None,
+        fused: bool | None = None, in_backward: Any = False, grad_scale: _Hyper | Sequence[Any] = None,
+        skip_nonfinite: bool = False, stats: bool = False, max_grad_norm: _Hyper | Sequence[Any] = None,
+        gradient_clipping_limits: _Hyper | Sequence[Any] = None, weight_decay_factor: _Hyper | Sequence[Any] = None,
+        clipping_limits: _Hyper | Sequence[Any] = None, ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0,
+        state_dtype: Any = None, master_weights: bool = False, matmul_dtype: Any = None, lazy: bool | str | None = None,
+        use_gradient_accumulation: bool = True, backend: str | None = None,
     ) -> None: ...
 
 class Adafactor(Optimizer):
     """Second moments factored into rows and columns (Shazeer and Stern, 2018). Follows torch.optim.Adafactor."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, beta2_decay: _Hyper = -0.8,
-        eps: Sequence[_Hyper] | Callable[[Any], Any] = (None, 0.001), d: _Hyper = 1.0, weight_decay: _Hyper = 0.0,
-        **shared: Unpack[_Shared],
+        eps: Sequence[_Hyper] | Callable[[Any], Any] = (None, 0.001), d: _Hyper = 1.0, weight_decay: _Hyper = 0.0, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adagc(Optimizer):
@@ -97,7 +99,7 @@ class Adagc(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, beta: _Hyper = 0.98, lambda_abs: _Hyper = 1, lambda_rel: _Hyper = 1.05,
         warmup_steps: _Hyper = 100, weight_decay: _Hyper = 0.1, weight_decouple: bool = True, fixed_decay: bool = False,
-        **shared: Unpack[_Shared],
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adagrad(Optimizer):
@@ -106,12 +108,12 @@ class Adagrad(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.01, lr_decay: _Hyper = 0, weight_decay: _Hyper = 0,
         initial_accumulator_value: _Hyper = 0, eps: _Hyper = 1e-10, foreach: bool | None = None, *,
         maximize: bool = False, differentiable: bool = False, fused: bool | None = None, capturable: bool = False,
-        grad_scale: _Hyper | Sequence[Any] = None, skip_nonfinite: bool = False,
-        max_grad_norm: _Hyper | Sequence[Any] = None, gradient_clipping_limits: _Hyper | Sequence[Any] = None,
-        weight_decay_factor: _Hyper | Sequence[Any] = None, clipping_limits: _Hyper | Sequence[Any] = None,
-        ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0, state_dtype: Any = None, master_weights: bool = False,
-        matmul_dtype: Any = None, lazy: bool | str | None = None, use_gradient_accumulation: bool = True,
-        backend: str | None = None,
+        in_backward: Any = False, grad_scale: _Hyper | Sequence[Any] = None, skip_nonfinite: bool = False,
+        stats: bool = False, max_grad_norm: _Hyper | Sequence[Any] = None,
+        gradient_clipping_limits: _Hyper | Sequence[Any] = None, weight_decay_factor: _Hyper | Sequence[Any] = None,
+        clipping_limits: _Hyper | Sequence[Any] = None, ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0,
+        state_dtype: Any = None, master_weights: bool = False, matmul_dtype: Any = None, lazy: bool | str | None = None,
+        use_gradient_accumulation: bool = True, backend: str | None = None,
     ) -> None: ...
 
 class Adai(Optimizer):
@@ -119,7 +121,8 @@ class Adai(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.1, 0.99),
         eps: _Hyper = 0.001, dampening: _Hyper = 1, weight_decay: _Hyper = 0, weight_decouple: bool = False,
-        fixed_decay: bool = False, stable_weight_decay: bool = False, **shared: Unpack[_Shared],
+        fixed_decay: bool = False, stable_weight_decay: bool = False, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adam(Optimizer):
@@ -127,7 +130,7 @@ class Adam(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, amsgrad: bool = False, *, decoupled_weight_decay: bool = False,
-        **shared: Unpack[_Shared],
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class AdamAtan2(Optimizer):
@@ -137,7 +140,8 @@ class AdamAtan2(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.99),
-        weight_decay: _Hyper = 0, a: _Hyper = 1.27, b: _Hyper = 1, **shared: Unpack[_Shared],
+        weight_decay: _Hyper = 0, a: _Hyper = 1.27, b: _Hyper = 1, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class AdamMini(Optimizer):
@@ -151,7 +155,7 @@ class AdamMini(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, query_key_names: Sequence[str] = (), head_dim: int = 64,
         adam_names: Sequence[str] = (), stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (),
-        output_axis: Literal[0, -1] = 0, **shared: Unpack[_Shared],
+        output_axis: Literal[0, -1] = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adamax(Optimizer):
@@ -159,8 +163,8 @@ class Adamax(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.002, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, foreach: bool | None = None, *, maximize: bool = False,
-        differentiable: bool = False, capturable: bool = False, fused: bool | None = None,
-        grad_scale: _Hyper | Sequence[Any] = None, skip_nonfinite: bool = False,
+        differentiable: bool = False, capturable: bool = False, fused: bool | None = None, in_backward: Any = False,
+        grad_scale: _Hyper | Sequence[Any] = None, skip_nonfinite: bool = False, stats: bool = False,
         max_grad_norm: _Hyper | Sequence[Any] = None, gradient_clipping_limits: _Hyper | Sequence[Any] = None,
         weight_decay_factor: _Hyper | Sequence[Any] = None, clipping_limits: _Hyper | Sequence[Any] = None,
         ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0, state_dtype: Any = None, master_weights: bool = False,
@@ -172,15 +176,15 @@ class Adamaxw(Optimizer):
     """Adamax with decoupled weight decay (Loshchilov and Hutter, 2019). Follows optax.adamaxw."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.002, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0.0001, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0.0001, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adamod(Optimizer):
     """Adam with each weight's rate capped by its own long average (Ding et al., 2019). Follows pytorch_optimizer.AdaMod."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.99, 0.9999),
-        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, weight_decouple: bool = True, fixed_decay: bool = False,
-        **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, weight_decouple: bool = True, fixed_decay: bool = False, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adamp(Optimizer):
@@ -192,21 +196,23 @@ class Adamp(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, delta: _Hyper = 0.1, wd_ratio: _Hyper = 0.1, nesterov: bool = False,
         weight_decay: _Hyper = 0, weight_decouple: bool = True, fixed_decay: bool = False,
-        output_axis: Literal[0, -1] = 0, **shared: Unpack[_Shared],
+        output_axis: Literal[0, -1] = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class AdamW(Optimizer):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019). Follows torch.optim.AdamW."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0.01, amsgrad: bool = False, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0.01, amsgrad: bool = False, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adan(Optimizer):
     """Adaptive Nesterov momentum, from the change in the gradient (Xie et al., 2022). Follows optax.adan."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.98, 0.92, 0.99),
-        eps: _Hyper = 1e-08, eps_root: _Hyper = 1e-08, weight_decay: _Hyper = 0, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, eps_root: _Hyper = 1e-08, weight_decay: _Hyper = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adanorm(Optimizer):
@@ -217,7 +223,7 @@ class Adanorm(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.99),
         r: _Hyper = 0.95, eps: _Hyper = 1e-08, ams_bound: bool = False, weight_decay: _Hyper = 0,
-        weight_decouple: bool = True, fixed_decay: bool = False, **shared: Unpack[_Shared],
+        weight_decouple: bool = True, fixed_decay: bool = False, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Ademamix(Optimizer):
@@ -228,7 +234,7 @@ class Ademamix(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001,
         betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999, 0.9999), alpha: _Hyper = 5, eps: _Hyper = 1e-08,
-        eps_root: _Hyper = 0, weight_decay: _Hyper = 0, **shared: Unpack[_Shared],
+        eps_root: _Hyper = 0, weight_decay: _Hyper = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Adopt(Optimizer):
@@ -238,7 +244,8 @@ class Adopt(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.9999),
-        eps: _Hyper = 1e-06, nesterov: bool = False, use_clipping: bool = True, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-06, nesterov: bool = False, use_clipping: bool = True, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Amsgrad(Optimizer):
@@ -248,8 +255,8 @@ class Amsgrad(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-08, eps_root: _Hyper = 0, bias_correction_mu: bool = True, bias_correction_nu: bool = True,
-        **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, eps_root: _Hyper = 0, bias_correction_mu: bool = True, bias_correction_nu: bool = True, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class ASGD(Optimizer):
@@ -260,12 +267,13 @@ class ASGD(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, lambd: _Hyper = 0.0001, alpha: _Hyper = 0.75, t0: _Hyper = 1000000.0,
         weight_decay: _Hyper = 0, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False,
-        capturable: bool = False, *, fused: bool | None = None, grad_scale: _Hyper | Sequence[Any] = None,
-        skip_nonfinite: bool = False, max_grad_norm: _Hyper | Sequence[Any] = None,
-        gradient_clipping_limits: _Hyper | Sequence[Any] = None, weight_decay_factor: _Hyper | Sequence[Any] = None,
-        clipping_limits: _Hyper | Sequence[Any] = None, ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0,
-        state_dtype: Any = None, master_weights: bool = False, matmul_dtype: Any = None, lazy: bool | str | None = None,
-        use_gradient_accumulation: bool = True, backend: str | None = None,
+        capturable: bool = False, *, fused: bool | None = None, in_backward: Any = False,
+        grad_scale: _Hyper | Sequence[Any] = None, skip_nonfinite: bool = False, stats: bool = False,
+        max_grad_norm: _Hyper | Sequence[Any] = None, gradient_clipping_limits: _Hyper | Sequence[Any] = None,
+        weight_decay_factor: _Hyper | Sequence[Any] = None, clipping_limits: _Hyper | Sequence[Any] = None,
+        ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0, state_dtype: Any = None, master_weights: bool = False,
+        matmul_dtype: Any = None, lazy: bool | str | None = None, use_gradient_accumulation: bool = True,
+        backend: str | None = None,
     ) -> None: ...
 
 class Came(Optimizer):
@@ -277,7 +285,7 @@ class Came(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.0002,
         betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999, 0.9999), eps1: _Hyper = 1e-30,
         eps2: _Hyper = 1e-16, clip_threshold: _Hyper = 1, ams_bound: bool = False, weight_decay: _Hyper = 0,
-        weight_decouple: bool = True, fixed_decay: bool = False, **shared: Unpack[_Shared],
+        weight_decouple: bool = True, fixed_decay: bool = False, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class CautiousAdamW(Optimizer):
@@ -287,7 +295,7 @@ class CautiousAdamW(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0.01, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0.01, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class ClassicalMomentum(Optimizer):
@@ -296,8 +304,8 @@ class ClassicalMomentum(Optimizer):
     It equals sgd and declearn_momentum while the rate is constant. When the rate changes, past steps keep their size.
     """
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.01, momentum: _Hyper = 0.9, nesterov: bool = False,
-        **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.01, momentum: _Hyper = 0.9, nesterov: bool = False, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Cocob(Optimizer):
@@ -306,8 +314,8 @@ class Cocob(Optimizer):
     Follows optax.contrib.cocob.
     """
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 1, alpha: _Hyper = 100, eps: _Hyper = 1e-08, weight_decay: _Hyper = 0,
-        **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 1, alpha: _Hyper = 100, eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class DadaptAdagrad(Optimizer):
@@ -317,8 +325,8 @@ class DadaptAdagrad(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, d0: _Hyper = 1e-06, growth_rate: _Hyper = ..., momentum: _Hyper = 0,
-        eps: _Hyper = 0, weight_decay: _Hyper = 0, weight_decouple: bool = False, fixed_decay: bool = False,
-        **shared: Unpack[_Shared],
+        eps: _Hyper = 0, weight_decay: _Hyper = 0, weight_decouple: bool = False, fixed_decay: bool = False, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class DadaptAdamW(Optimizer):
@@ -328,7 +336,8 @@ class DadaptAdamW(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-08, estim_lr0: _Hyper = 1e-06, weight_decay: _Hyper = 0, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, estim_lr0: _Hyper = 1e-06, weight_decay: _Hyper = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class DadaptAdan(Optimizer):
@@ -340,7 +349,7 @@ class DadaptAdan(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, d0: _Hyper = 1e-06, growth_rate: _Hyper = ...,
         betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.98, 0.92, 0.99), eps: _Hyper = 1e-08,
-        weight_decay: _Hyper = 0, weight_decouple: bool = False, **shared: Unpack[_Shared],
+        weight_decay: _Hyper = 0, weight_decouple: bool = False, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class DadaptLion(Optimizer):
@@ -351,7 +360,8 @@ class DadaptLion(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, d0: _Hyper = 1e-06,
         betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), weight_decay: _Hyper = 0,
-        weight_decouple: bool = False, fixed_decay: bool = False, **shared: Unpack[_Shared],
+        weight_decouple: bool = False, fixed_decay: bool = False, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class DadaptSGD(Optimizer):
@@ -361,14 +371,15 @@ class DadaptSGD(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, d0: _Hyper = 1e-06, growth_rate: _Hyper = ..., momentum: _Hyper = 0.9,
-        weight_decay: _Hyper = 0, weight_decouple: bool = False, fixed_decay: bool = False, **shared: Unpack[_Shared],
+        weight_decay: _Hyper = 0, weight_decouple: bool = False, fixed_decay: bool = False, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class DeclearnMomentum(Optimizer):
     """Momentum with the rate outside the velocity (Polyak, 1964). Follows declearn's Optimizer with MomentumModule."""
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.01, beta: _Hyper = 0.9, nesterov: bool = False, w_decay: _Hyper = 0,
-        **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.01, beta: _Hyper = 0.9, nesterov: bool = False, w_decay: _Hyper = 0, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Diffgrad(Optimizer):
@@ -376,8 +387,8 @@ class Diffgrad(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, rectify: bool = False, n_sma_threshold: _Hyper = 5, degenerated_to_sgd: bool = True,
-        ams_bound: bool = False, weight_decay: _Hyper = 0, weight_decouple: bool = True, fixed_decay: bool = False,
-        **shared: Unpack[_Shared],
+        ams_bound: bool = False, weight_decay: _Hyper = 0, weight_decouple: bool = True, fixed_decay: bool = False, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Dog(Optimizer):
@@ -388,7 +399,7 @@ class Dog(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1,
         init_step_type: Literal['heuristic', 'distance', 'learning_rate'] = 'heuristic', init_step: _Hyper = 1e-06,
-        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Dowg(Optimizer):
@@ -398,13 +409,14 @@ class Dowg(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, init_estim_sq_dist: _Hyper | Sequence[Any] = None, eps: _Hyper = 0.0001,
-        weight_decay: _Hyper = 0, **shared: Unpack[_Shared],
+        weight_decay: _Hyper = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Fromage(Optimizer):
     """Moves each tensor by a fixed share of its norm (Bernstein et al., 2020). Follows optax.fromage."""
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.01, min_norm: _Hyper = 1e-06, **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.01, min_norm: _Hyper = 1e-06, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Grams(Optimizer):
@@ -414,7 +426,8 @@ class Grams(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-06, weight_decay: _Hyper = 0, weight_decouple: bool = True, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-06, weight_decay: _Hyper = 0, weight_decouple: bool = True, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class HfAdamWeightDecay(Optimizer):
@@ -427,15 +440,16 @@ class HfAdamWeightDecay(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.001, beta_1: _Hyper = 0.9, beta_2: _Hyper = 0.999,
         epsilon: _Hyper = 1e-07, amsgrad: bool = False, weight_decay_rate: _Hyper = 0,
         include_in_weight_decay: Sequence[str] = (), exclude_from_weight_decay: Sequence[str] = (),
-        clipnorm: _Hyper | Sequence[Any] = None, global_clipnorm: _Hyper | Sequence[Any] = None,
-        **shared: Unpack[_Shared],
+        clipnorm: _Hyper | Sequence[Any] = None, global_clipnorm: _Hyper | Sequence[Any] = None, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Lamb(Optimizer):
     """AdamW with each tensor's step scaled to the norm of its weights (You et al., 2020). Follows optax.lamb."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-06, eps_root: _Hyper = 0, weight_decay: _Hyper = 0, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-06, eps_root: _Hyper = 0, weight_decay: _Hyper = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Laprop(Optimizer):
@@ -447,22 +461,23 @@ class Laprop(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0004, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-15, centered: bool = False, steps_before_using_centered: _Hyper = 10, ams_bound: bool = False,
-        weight_decay: _Hyper = 0, weight_decouple: bool = True, fixed_decay: bool = False, **shared: Unpack[_Shared],
+        weight_decay: _Hyper = 0, weight_decouple: bool = True, fixed_decay: bool = False, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Lars(Optimizer):
     """Momentum with each tensor's gradient scaled to the norm of its weights (You et al., 2017). Follows optax.lars."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, weight_decay: _Hyper = 0, trust_coefficient: _Hyper = 0.001,
-        eps: _Hyper = 0, trust_ratio_mask: bool = True, momentum: _Hyper = 0.9, nesterov: bool = False,
-        **shared: Unpack[_Shared],
+        eps: _Hyper = 0, trust_ratio_mask: bool = True, momentum: _Hyper = 0.9, nesterov: bool = False, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Lion(Optimizer):
     """Steps by the sign of a blend of momentum and gradient (Chen et al., 2023). Follows optax.lion."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.99),
-        weight_decay: _Hyper = 0.001, **shared: Unpack[_Shared],
+        weight_decay: _Hyper = 0.001, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Lookahead(Optimizer):
@@ -472,15 +487,15 @@ class Lookahead(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, sync_period: _Hyper = 5, slow_step_size: _Hyper = 0.5,
-        **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, sync_period: _Hyper = 5, slow_step_size: _Hyper = 0.5, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Madgrad(Optimizer):
     """Dual averaging with momentum, scaled by a cube root (Defazio and Jelassi, 2022). Follows pytorch_optimizer.MADGRAD."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0.9, eps: _Hyper = 1e-06,
-        weight_decay: _Hyper = 0, weight_decouple: bool = False, **shared: Unpack[_Shared],
+        weight_decay: _Hyper = 0, weight_decouple: bool = False, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Mars(Optimizer):
@@ -493,7 +508,7 @@ class Mars(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.003, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.95, 0.99),
         eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, gamma: _Hyper = 0.025, optimize_1d: bool = False,
         lr_1d_factor: _Hyper = 1, betas_1d: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.95),
-        weight_decay_1d: _Hyper = 0.1, **shared: Unpack[_Shared],
+        weight_decay_1d: _Hyper = 0.1, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Momo(Optimizer):
@@ -503,7 +518,7 @@ class Momo(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, beta: _Hyper = 0.9, lower_bound: _Hyper = 0, weight_decay: _Hyper = 0,
-        adapt_lower_bound: bool = False, **shared: Unpack[_Shared],
+        adapt_lower_bound: bool = False, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class MomoAdam(Optimizer):
@@ -513,8 +528,8 @@ class MomoAdam(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-08, lower_bound: _Hyper = 0, weight_decay: _Hyper = 0, adapt_lower_bound: bool = False,
-        **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, lower_bound: _Hyper = 0, weight_decay: _Hyper = 0, adapt_lower_bound: bool = False, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Muon(Optimizer):
@@ -526,8 +541,9 @@ class Muon(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.001, weight_decay: _Hyper = 0.1, momentum: _Hyper = 0.95,
         nesterov: bool = True, ns_coefficients: Sequence[_Hyper] | Callable[[Any], Any] = (3.4445, -4.775, 2.0315),
         eps: _Hyper = 1e-07, ns_steps: int = 5, adjust_lr_fn: Literal[None, 'original', 'match_rms_adamw'] = None, *,
-        gram: bool = False, stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (),
-        output_axis: Literal[0, -1] = 0, **shared: Unpack[_Shared],
+        in_backward: Any = False, gram: bool = False, stacked: Literal[None, True, False] = None,
+        stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0, polar_express: bool = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class MuonAdamW(Optimizer):
@@ -542,7 +558,8 @@ class MuonAdamW(Optimizer):
         ns_steps: int = 5, adjust_lr_fn: Literal['original', 'match_rms_adamw'] = 'match_rms_adamw', gram: bool = False,
         betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.95), eps: _Hyper = 1e-08,
         adamw_names: Sequence[str] = (), use_muon: Literal[None, True, False] = None, output_axis: Literal[0, -1] = 0,
-        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), **shared: Unpack[_Shared],
+        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), polar_express: bool = False, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class NAdam(Optimizer):
@@ -550,20 +567,21 @@ class NAdam(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.002, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, momentum_decay: _Hyper = 0.004,
-        decoupled_weight_decay: bool = False, **shared: Unpack[_Shared],
+        decoupled_weight_decay: bool = False, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Nero(Optimizer):
     """Turns each neuron by a set angle, and keeps it balanced (Liu et al., 2021). Follows pytorch_optimizer.Nero."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, beta: _Hyper = 0.999, eps: _Hyper = 1e-08, constraints: bool = True,
-        output_axis: Literal[0, -1] = 0, **shared: Unpack[_Shared],
+        output_axis: Literal[0, -1] = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class NoisySGD(Optimizer):
     """Gradient descent with Gaussian noise that fades (Neelakantan et al., 2015). Follows optax.noisy_sgd."""
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.01, eta: _Hyper = 0.01, gamma: _Hyper = 0.55, **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.01, eta: _Hyper = 0.01, gamma: _Hyper = 0.55, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Normuon(Optimizer):
@@ -577,14 +595,15 @@ class Normuon(Optimizer):
         ns_coefficients: Sequence[_Hyper] | Callable[[Any], Any] = (3.4445, -4.775, 2.0315), ns_steps: int = 5,
         adjust_lr_fn: Literal['original', 'match_rms_adamw'] = 'original', gram: bool = False,
         stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
-        **shared: Unpack[_Shared],
+        polar_express: bool = False, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Novograd(Optimizer):
     """Momentum of gradients normalized tensor by tensor (Ginsburg et al., 2019). Follows optax.novograd."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.25),
-        eps: _Hyper = 1e-06, eps_root: _Hyper = 0, weight_decay: _Hyper = 0, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-06, eps_root: _Hyper = 0, weight_decay: _Hyper = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class OptimisticAdam(Optimizer):
@@ -595,7 +614,7 @@ class OptimisticAdam(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, alpha: _Hyper = 1, beta: _Hyper = 1,
         betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), eps: _Hyper = 1e-08, eps_root: _Hyper = 0,
-        nesterov: bool = True, **shared: Unpack[_Shared],
+        nesterov: bool = True, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class OptimisticGradientDescent(Optimizer):
@@ -604,7 +623,8 @@ class OptimisticGradientDescent(Optimizer):
     Follows optax.optimistic_gradient_descent.
     """
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.01, alpha: _Hyper = 1, beta: _Hyper = 1, **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.01, alpha: _Hyper = 1, beta: _Hyper = 1, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class OrtAdamW(Optimizer):
@@ -614,8 +634,8 @@ class OrtAdamW(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, alpha: _Hyper = 0.9, beta: _Hyper = 0.999, epsilon: _Hyper = 1e-08,
-        weight_decay: _Hyper = 0.01, adam_mode: Literal[0, 1] = 0, correct_bias: Literal[0, 1] = 1,
-        **shared: Unpack[_Shared],
+        weight_decay: _Hyper = 0.01, adam_mode: Literal[0, 1] = 0, correct_bias: Literal[0, 1] = 1, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class PartialRowwiseAdam(Optimizer):
@@ -625,7 +645,7 @@ class PartialRowwiseAdam(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class PolyakSGD(Optimizer):
@@ -635,7 +655,7 @@ class PolyakSGD(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, scaling: _Hyper = 1, f_min: _Hyper = 0, eps: _Hyper = 0,
-        variant: Literal['sps', 'sps+'] = 'sps', **shared: Unpack[_Shared],
+        variant: Literal['sps', 'sps+'] = 'sps', *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Prodigy(Optimizer):
@@ -647,7 +667,7 @@ class Prodigy(Optimizer):
         self, params: ParamsT, lr: _Hyper = 1, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         beta3: _Hyper | Sequence[Any] = None, eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, decouple: bool = True,
         use_bias_correction: bool = False, safeguard_warmup: bool = False, d0: _Hyper = 1e-06, d_coef: _Hyper = 1,
-        growth_rate: _Hyper = ..., **shared: Unpack[_Shared],
+        growth_rate: _Hyper = ..., *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Qhadam(Optimizer):
@@ -655,21 +675,24 @@ class Qhadam(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         nus: Sequence[_Hyper] | Callable[[Any], Any] = (1, 1), eps: _Hyper = 1e-08, weight_decay: _Hyper = 0,
-        weight_decouple: bool = False, fixed_decay: bool = False, **shared: Unpack[_Shared],
+        weight_decouple: bool = False, fixed_decay: bool = False, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Qhm(Optimizer):
     """A blend of momentum and plain SGD (Ma and Yarats, 2019). Follows pytorch_optimizer.QHM."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0, nu: _Hyper = 1, weight_decay: _Hyper = 0,
-        weight_decouple: bool = False, fixed_decay: bool = False, **shared: Unpack[_Shared],
+        weight_decouple: bool = False, fixed_decay: bool = False, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class RAdam(Optimizer):
     """Adam with its variance rectified, in place of a warm-up (Liu et al., 2020). Follows torch.optim.RAdam."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, decoupled_weight_decay: bool = False, **shared: Unpack[_Shared],
+        eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, decoupled_weight_decay: bool = False, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Ranger(Optimizer):
@@ -681,8 +704,8 @@ class Ranger(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.95, 0.999),
         eps: _Hyper = 1e-05, alpha: _Hyper = 0.5, k: _Hyper = 6, n_sma_threshold: _Hyper = 5,
         degenerated_to_sgd: bool = False, use_gc: bool = True, gc_conv_only: bool = False, weight_decay: _Hyper = 0,
-        weight_decouple: bool = True, fixed_decay: bool = False, output_axis: Literal[0, -1] = 0,
-        **shared: Unpack[_Shared],
+        weight_decouple: bool = True, fixed_decay: bool = False, output_axis: Literal[0, -1] = 0, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class RMSprop(Optimizer):
@@ -690,8 +713,8 @@ class RMSprop(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, alpha: _Hyper = 0.99, eps: _Hyper = 1e-08, weight_decay: _Hyper = 0,
         momentum: _Hyper = 0, centered: bool = False, capturable: bool = False, foreach: bool | None = None,
-        maximize: bool = False, differentiable: bool = False, *, fused: bool | None = None,
-        grad_scale: _Hyper | Sequence[Any] = None, skip_nonfinite: bool = False,
+        maximize: bool = False, differentiable: bool = False, *, fused: bool | None = None, in_backward: Any = False,
+        grad_scale: _Hyper | Sequence[Any] = None, skip_nonfinite: bool = False, stats: bool = False,
         max_grad_norm: _Hyper | Sequence[Any] = None, gradient_clipping_limits: _Hyper | Sequence[Any] = None,
         weight_decay_factor: _Hyper | Sequence[Any] = None, clipping_limits: _Hyper | Sequence[Any] = None,
         ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0, state_dtype: Any = None, master_weights: bool = False,
@@ -706,14 +729,16 @@ class RowwiseAdagrad(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, lr_decay: _Hyper = 0, weight_decay: _Hyper = 0,
-        initial_accumulator_value: _Hyper = 0, eps: _Hyper = 1e-10, **shared: Unpack[_Shared],
+        initial_accumulator_value: _Hyper = 0, eps: _Hyper = 1e-10, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Rprop(Optimizer):
     """Steps that grow while the gradient keeps its sign (Riedmiller and Braun, 1993). Follows torch.optim.Rprop."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, etas: Sequence[_Hyper] | Callable[[Any], Any] = (0.5, 1.2),
-        step_sizes: Sequence[_Hyper] | Callable[[Any], Any] = (1e-06, 50), **shared: Unpack[_Shared],
+        step_sizes: Sequence[_Hyper] | Callable[[Any], Any] = (1e-06, 50), *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class ScheduleFreeAdamW(Optimizer):
@@ -724,7 +749,7 @@ class ScheduleFreeAdamW(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0025, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, warmup_steps: _Hyper = 0, r: _Hyper = 0,
-        weight_lr_power: _Hyper = 2, **shared: Unpack[_Shared],
+        weight_lr_power: _Hyper = 2, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class ScheduleFreeRAdam(Optimizer):
@@ -736,7 +761,7 @@ class ScheduleFreeRAdam(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0025, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, r: _Hyper = 0, weight_lr_power: _Hyper = 2,
-        silent_sgd_phase: bool = True, **shared: Unpack[_Shared],
+        silent_sgd_phase: bool = True, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class ScheduleFreeSGD(Optimizer):
@@ -746,14 +771,14 @@ class ScheduleFreeSGD(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, b1: _Hyper = 0.9, weight_decay: _Hyper = 0, weight_lr_power: _Hyper = 2,
-        **shared: Unpack[_Shared],
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum (Polyak, 1964). Follows torch.optim.SGD."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0, dampening: _Hyper = 0,
-        weight_decay: _Hyper = 0, nesterov: bool = False, **shared: Unpack[_Shared],
+        weight_decay: _Hyper = 0, nesterov: bool = False, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Sgdp(Optimizer):
@@ -764,8 +789,8 @@ class Sgdp(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0, dampening: _Hyper = 0, eps: _Hyper = 1e-08,
         delta: _Hyper = 0.1, wd_ratio: _Hyper = 0.1, nesterov: bool = False, weight_decay: _Hyper = 0,
-        weight_decouple: bool = True, fixed_decay: bool = False, output_axis: Literal[0, -1] = 0,
-        **shared: Unpack[_Shared],
+        weight_decouple: bool = True, fixed_decay: bool = False, output_axis: Literal[0, -1] = 0, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Sgld(Optimizer):
@@ -774,20 +799,21 @@ class Sgld(Optimizer):
     Follows the paper, whose step size is 2 * lr. As lr falls, the weights are drawn from exp(-loss / temperature).
     """
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.001, weight_decay: _Hyper = 0, temperature: _Hyper = 1,
-        **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.001, weight_decay: _Hyper = 0, temperature: _Hyper = 1, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class SignSGD(Optimizer):
     """Steps by the sign of the gradient (Bernstein et al., 2018). Follows optax.sign_sgd."""
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.001, **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.001, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Signum(Optimizer):
     """Steps by the sign of the gradient's moving average (Bernstein et al., 2018). Follows optax.signum."""
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.001, beta: _Hyper = 0.9, **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.001, beta: _Hyper = 0.9, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class SimplifiedAdemamix(Optimizer):
@@ -797,8 +823,8 @@ class SimplifiedAdemamix(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1e-05, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.99, 0.95),
-        alpha: _Hyper = 0, eps: _Hyper = 1e-08, eps_root: _Hyper = 0, weight_decay: _Hyper = 0,
-        **shared: Unpack[_Shared],
+        alpha: _Hyper = 0, eps: _Hyper = 1e-08, eps_root: _Hyper = 0, weight_decay: _Hyper = 0, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Sm3(Optimizer):
@@ -807,7 +833,8 @@ class Sm3(Optimizer):
     Follows optax.sm3. Each matrix of a stack has its own bounds here; `optgen.optax.sm3` shares them, as optax does.
     """
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.1, momentum: _Hyper = 0.9, eps: _Hyper = 1e-08, **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.1, momentum: _Hyper = 0.9, eps: _Hyper = 1e-08, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Sophia(Optimizer):
@@ -818,7 +845,8 @@ class Sophia(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.965, 0.99),
-        rho: _Hyper = 0.04, weight_decay: _Hyper = 0.1, eps: _Hyper = 1e-15, **shared: Unpack[_Shared],
+        rho: _Hyper = 0.04, weight_decay: _Hyper = 0.1, eps: _Hyper = 1e-15, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class SparseAdam(Optimizer):
@@ -826,12 +854,13 @@ class SparseAdam(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, maximize: bool = False, *, foreach: bool | None = None, fused: bool | None = None,
-        capturable: bool = False, differentiable: bool = False, grad_scale: _Hyper | Sequence[Any] = None,
-        skip_nonfinite: bool = False, max_grad_norm: _Hyper | Sequence[Any] = None,
-        gradient_clipping_limits: _Hyper | Sequence[Any] = None, weight_decay_factor: _Hyper | Sequence[Any] = None,
-        clipping_limits: _Hyper | Sequence[Any] = None, ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0,
-        state_dtype: Any = None, master_weights: bool = False, matmul_dtype: Any = None, lazy: bool | str | None = None,
-        use_gradient_accumulation: bool = True, backend: str | None = None,
+        capturable: bool = False, differentiable: bool = False, in_backward: Any = False,
+        grad_scale: _Hyper | Sequence[Any] = None, skip_nonfinite: bool = False, stats: bool = False,
+        max_grad_norm: _Hyper | Sequence[Any] = None, gradient_clipping_limits: _Hyper | Sequence[Any] = None,
+        weight_decay_factor: _Hyper | Sequence[Any] = None, clipping_limits: _Hyper | Sequence[Any] = None,
+        ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0, state_dtype: Any = None, master_weights: bool = False,
+        matmul_dtype: Any = None, lazy: bool | str | None = None, use_gradient_accumulation: bool = True,
+        backend: str | None = None,
     ) -> None: ...
 
 class StableAdamW(Optimizer):
@@ -841,7 +870,7 @@ class StableAdamW(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.99),
-        weight_decay: _Hyper = 0.01, eps: _Hyper = 1e-08, **shared: Unpack[_Shared],
+        weight_decay: _Hyper = 0.01, eps: _Hyper = 1e-08, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class StableSpam(Optimizer):
@@ -853,14 +882,15 @@ class StableSpam(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, weight_decay: _Hyper = 0, gamma1: _Hyper = 0.7, gamma2: _Hyper = 0.9,
         theta: _Hyper = 0.999, t_max: _Hyper | Sequence[Any] = None, eta_min: _Hyper = 0.5,
-        update_proj_gap: _Hyper = 1000, **shared: Unpack[_Shared],
+        update_proj_gap: _Hyper = 1000, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuAdadelta(Optimizer):
     """Adadelta for embedding tables (Zeiler, 2012). Follows TensorFlow's AdadeltaParameters for TPU embeddings."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, rho: _Hyper = 0.95, epsilon: _Hyper = 1e-07,
-        initial_accumulator: _Hyper = 0, initial_update: _Hyper = 0, **shared: Unpack[_Shared],
+        initial_accumulator: _Hyper = 0, initial_update: _Hyper = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuAdagrad(Optimizer):
@@ -869,7 +899,8 @@ class TpuAdagrad(Optimizer):
     Follows TensorFlow's AdagradParameters for TPU embeddings.
     """
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.001, initial_accumulator: _Hyper = 0.1, **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.001, initial_accumulator: _Hyper = 0.1, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuAdagradMomentum(Optimizer):
@@ -879,7 +910,8 @@ class TpuAdagradMomentum(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0, use_nesterov: bool = False,
-        exponent: _Hyper = 2, beta2: _Hyper = 1, epsilon: _Hyper = 1e-10, **shared: Unpack[_Shared],
+        exponent: _Hyper = 2, beta2: _Hyper = 1, epsilon: _Hyper = 1e-10, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuAdam(Optimizer):
@@ -891,7 +923,7 @@ class TpuAdam(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, beta1: _Hyper = 0.9, beta2: _Hyper = 0.999, epsilon: _Hyper = 1e-07,
         initial_m: _Hyper = 0, initial_v: _Hyper = 0, use_non_lazy_adam: bool = False, use_sum_inside_sqrt: bool = True,
-        **shared: Unpack[_Shared],
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuCenteredRMSprop(Optimizer):
@@ -901,7 +933,8 @@ class TpuCenteredRMSprop(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, rho: _Hyper = 0.9, momentum: _Hyper = 0, epsilon: _Hyper = 1e-10,
-        initial_ms: _Hyper = 1, initial_mom: _Hyper = 0, initial_mg: _Hyper = 0, **shared: Unpack[_Shared],
+        initial_ms: _Hyper = 1, initial_mom: _Hyper = 0, initial_mg: _Hyper = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuFtrl(Optimizer):
@@ -913,7 +946,7 @@ class TpuFtrl(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, l1: _Hyper = 0, l2: _Hyper = 0, lr_power: _Hyper = -0.5,
         initial_accum: _Hyper = 0.1, initial_linear: _Hyper = 0, beta: _Hyper = 0, multiply_linear_by_lr: bool = False,
-        **shared: Unpack[_Shared],
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuLion(Optimizer):
@@ -923,7 +956,7 @@ class TpuLion(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0001, beta1: _Hyper = 0.9, beta2: _Hyper = 0.99,
-        use_non_lazy_lion: bool = False, **shared: Unpack[_Shared],
+        use_non_lazy_lion: bool = False, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuMdlAdagradLight(Optimizer):
@@ -940,14 +973,14 @@ class TpuMdlAdagradLight(Optimizer):
         mdl_min_weight: _Hyper = 0, benefit_revisit_scale: _Hyper = 0, max_event_benefit: _Hyper = 0,
         max_total_benefit: _Hyper = 0, mdl_hard_limit: _Hyper = 0, hard_limit_min_benefit: bool = False,
         mdl_regularize: bool = False, initial_accumulator: _Hyper = 0.1, initial_weight: _Hyper = 0,
-        initial_benefit: _Hyper = 0, **shared: Unpack[_Shared],
+        initial_benefit: _Hyper = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuMomentum(Optimizer):
     """Momentum for embedding tables (Polyak, 1964). Follows TensorFlow's MomentumParameters for TPU embeddings."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0.9, use_nesterov: bool = False,
-        initial_accum: _Hyper = 0, **shared: Unpack[_Shared],
+        initial_accum: _Hyper = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuProximalAdagrad(Optimizer):
@@ -956,8 +989,8 @@ class TpuProximalAdagrad(Optimizer):
     Follows TensorFlow's ProximalAdagradParameters for TPU embeddings.
     """
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.001, l1: _Hyper = 0, l2: _Hyper = 0, initial_accumulator: _Hyper = 0.1,
-        **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.001, l1: _Hyper = 0, l2: _Hyper = 0, initial_accumulator: _Hyper = 0.1, *,
+        in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuRMSprop(Optimizer):
@@ -967,7 +1000,7 @@ class TpuRMSprop(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, rho: _Hyper = 0.9, momentum: _Hyper = 0, epsilon: _Hyper = 1e-10,
-        initial_ms: _Hyper = 1, initial_mom: _Hyper = 0, **shared: Unpack[_Shared],
+        initial_ms: _Hyper = 1, initial_mom: _Hyper = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class TpuSGD(Optimizer):
@@ -976,12 +1009,12 @@ class TpuSGD(Optimizer):
     Follows TensorFlow's StochasticGradientDescentParameters for TPU embeddings.
     """
     def __init__(
-        self, params: ParamsT, lr: _Hyper = 0.01, **shared: Unpack[_Shared],
+        self, params: ParamsT, lr: _Hyper = 0.01, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Yogi(Optimizer):
     """Adam with a second moment that changes additively (Zaheer et al., 2018). Follows optax.yogi."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        eps: _Hyper = 0.001, **shared: Unpack[_Shared],
+        eps: _Hyper = 0.001, *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...

@@ -1,0 +1,65 @@
+// ---- Summing the gradients of repeated ids
+
+[[maybe_unused]] constexpr int MERGE_WIDTH = MERGE_COLUMNS / WARP;
+
+// A warp adds up its lanes' terms in their order, for one strip of columns. `row` is where a term lies in `rows`.
+template <class real, class Source>
+INLINE void merge_terms(const Batch& batch, bool is_first_round, Term term, const Source* rows, u32 row, i64 first_column) {
+    constexpr int IN_FLIGHT = sizeof(real) + sizeof(Source) > 8 ? 4 : 8;
+    const i64 columns = batch.tensor.columns, column = first_column + threadIdx.x % WARP;
+    const int count = int(minimum<i64>((columns - column + WARP - 1) / WARP, MERGE_WIDTH));
+    real total[MERGE_WIDTH] = {};
+    int target = -1;
+    const auto store = [&] {
+        if (target >= 0) FOR_SOME(k, MERGE_WIDTH, count) batch.sum<real>(target)[column + k * WARP] = total[k];
+    };
+    for (u32 left = __ballot_sync(0xFFFFFFFFu, term.exists); left;) {
+        const int taken = __popc(left);
+        Source terms[IN_FLIGHT][MERGE_WIDTH] = {};
+        real starts[IN_FLIGHT][MERGE_WIDTH] = {};
+        int targets[IN_FLIGHT];
+        FOR_SOME(j, IN_FLIGHT, taken) {
+            const int lane = __ffs(left) - 1;
+            const Source* const source = rows + __shfl_sync(0xFFFFFFFFu, row, lane) * columns + column;
+            targets[j] = __shfl_sync(0xFFFFFFFFu, term.target, lane);
+            FOR_SOME(k, MERGE_WIDTH, count) terms[j][k] = source[k * WARP];
+            FOR_SOME(k, MERGE_WIDTH, is_first_round || targets[j] < 0 ? 0 : count) starts[j][k] = batch.sum<real>(targets[j])[column + k * WARP];
+            left &= left - 1;
+        }
+        FOR_SOME(j, IN_FLIGHT, taken) {
+            if (targets[j] >= 0) store(), target = targets[j];
+            FOR_LANES(k, MERGE_WIDTH, 0) total[k] = (targets[j] >= 0 ? starts[j][k] : total[k]) + decode<real>(terms[j][k]);
+        }
+    }
+    store();
+}
+
+// A block makes two rounds, the first with a thread for each multiple of the stride.
+template <class Gradient, class real>
+INLINE void merge(const Batch& batch, i64 span, i64 stride, i64 first_strip, i64 strips, Gradient*, real*) {
+    for (i64 column = first_strip * MERGE_WIDTH * WARP; column < batch.tensor.columns; column += strips * MERGE_WIDTH * WARP) {
+#pragma unroll 1
+        for (int threads = THREADS; threads > 1; threads /= FAN) {
+            const i64 multiple = span * threads + threadIdx.x, round_stride = stride * (THREADS / threads);
+            const Term term = threadIdx.x < threads ? term_at(batch, multiple, round_stride) : Term{false, -1};
+            const bool is_first = round_stride == 1;
+            const u32 row = is_first && term.exists ? batch.tensor.order[0][multiple] : u32(multiple * round_stride);
+            if (is_first && sizeof(Gradient) != sizeof(real)) merge_terms<real>(batch, true, term, (const Gradient*)batch.values, row, column);
+            else merge_terms<real>(batch, is_first, term, (const real*)(is_first ? batch.values : batch.tensor.sums), row, column);
+            __syncthreads();
+        }
+    }
+}
+
+// Each tensor has arguments[0] blocks. arguments[1] is the stride, and arguments[2] blocks share the columns.
+KERNEL(2) optgen_merge(const Step step, const Launch launch) {
+    static_assert(FAN * FAN == THREADS, "a block makes two whole rounds");
+    const i64 index = launch.first + blockIdx.x / launch.arguments[0], block = blockIdx.x % launch.arguments[0];
+    const i64 stride = launch.arguments[1], strips = launch.arguments[2];
+    const Batch batch(step.tensors[index], step.arrays + index * ARRAYS);
+    if (stride == 1) fill_directory(batch, block * THREADS + threadIdx.x);
+    if (block / strips * THREADS * stride >= batch.count) return;
+    with_types(batch.tensor, [&](auto... types) { merge(batch, block / strips, stride, block % strips, strips, types...); });
+}
+
+// optgen replaces this file only while it is unedited: a4c531eeaa04d8e1

@@ -1,0 +1,110 @@
+"""Decompositions and their kin, for each matrix of a stack. `xp` is `numpy`, `jax.numpy` or another such namespace.
+
+None of them raises. A matrix that holds an infinity or a NaN gives NaN throughout, and leaves the others alone.
+"""
+
+import math
+from typing import Any
+
+from .core import Array, Function, Shape
+
+NEARLY_LARGEST = 0.999
+
+
+def finite_matrices(xp: Any, a: Array) -> Array:
+    return xp.all(xp.isfinite(a), axis=(-2, -1), keepdims=True)
+
+
+def decomposed(xp: Any, decompose: Function, a: Array) -> list[Array]:
+    """`decompose` gets finite matrices, divided by a scale that keeps their squares in range, and that scale."""
+    is_finite = finite_matrices(xp, a)
+    a = xp.where(is_finite, a, 0)
+    is_huge = xp.any(xp.abs(a) > 2.0**40, axis=(-2, -1), keepdims=True)
+    is_tiny = xp.all(xp.abs(a) < 2.0**-40, axis=(-2, -1), keepdims=True)
+    scale = xp.where(is_huge, 2.0**64, xp.where(is_tiny, 2.0**-64, xp.ones_like(is_huge, dtype=a.dtype)))
+    return [xp.where(is_finite, part, math.nan) for part in decompose(a / scale, scale)]
+
+
+def column_signs(xp: Any, vectors: Array) -> Array:
+    """What makes each column's largest entry positive. Of several that differ only by rounding, the first counts."""
+    if 0 in vectors.shape:
+        return 1
+    sizes = xp.abs(vectors)
+    is_large = sizes >= NEARLY_LARGEST * xp.max(sizes, axis=-2, keepdims=True)
+    # JAX cannot compile an argmax that was traced with 64-bit numbers into a caller that has none.
+    is_first = is_large & (xp.cumulative_sum(xp.astype(is_large, vectors.dtype), axis=-2) == 1)
+    return xp.sign(xp.sum(xp.where(is_first, vectors, 0), axis=-2, keepdims=True))
+
+
+def eigh(xp: Any, a: Array) -> list[Array]:
+    """The eigenvalues of the symmetric part, as a row with the largest first, and the eigenvectors as columns."""
+
+    def decompose(a: Array, scale: Array) -> list[Array]:
+        values, vectors = (xp.flip(part, axis=-1) for part in xp.linalg.eigh((a + a.mT) / 2))
+        return [values[..., None, :] * scale, vectors * column_signs(xp, vectors)]
+
+    return decomposed(xp, decompose, a)
+
+
+def qr(xp: Any, a: Array) -> list[Array]:
+    """The reduced decomposition, with no negative number on the triangle's diagonal."""
+
+    def decompose(a: Array, scale: Array) -> list[Array]:
+        q, r = xp.linalg.qr(a)
+        is_negative = diagonal(xp, r) < 0
+        return [xp.where(is_negative, -q, q), xp.where(is_negative.mT, -r, r) * scale]
+
+    return decomposed(xp, decompose, a)
+
+
+def svd(xp: Any, a: Array, rank: int) -> list[Array]:
+    """The largest singular values as a row, between the left and the right vectors as columns."""
+
+    def decompose(a: Array, scale: Array) -> list[Array]:
+        u, s, vt = xp.linalg.svd(a, full_matrices=False)
+        signs = column_signs(xp, u[..., :rank])
+        return [u[..., :rank] * signs, s[..., None, :rank] * scale, vt.mT[..., :rank] * signs]
+
+    return decomposed(xp, decompose, a)
+
+
+def solved(xp: Any, solve: Function, u: Array, b: Array) -> Array:
+    """`solve(triu(u), b)`, or NaN where that triangle is singular or not finite."""
+    u = xp.triu(u)
+    is_regular = finite_matrices(xp, u) & xp.all(diagonal(xp, u) != 0, axis=-1, keepdims=True)
+    return xp.where(is_regular, solve(xp.where(is_regular, u, xp.triu(xp.ones_like(u))), b), math.nan)
+
+
+def eliminated(xp: Any, u: Array, b: Array, transposed: bool) -> Array:
+    """Solves for an upper triangle, or its transpose, with a library that has only a general solver."""
+    if transposed:  # Elimination has nothing to do in an upper triangle, which this is once it is turned around.
+        return xp.linalg.solve(u.mT[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
+    return xp.linalg.solve(u, b)
+
+
+def diagonal(xp: Any, a: Array) -> Array:
+    return xp.linalg.diagonal(a)[..., None, :]
+
+
+def take(xp: Any, a: Array, order: Array, axis: int) -> Array:
+    """An index that is out of range counts as the nearest that is not, and a NaN as 0."""
+    indices = xp.clip(xp.where(order > 0, order, 0), 0, max(a.shape[axis] - 1, 0))
+    return xp.take_along_axis(a, xp.broadcast_to(xp.astype(indices, xp.int64), a.shape), axis=axis)
+
+
+def argsort(xp: Any, x: Array, axis: int) -> Array:
+    return xp.astype(xp.argsort(x, axis=axis, stable=True), x.dtype)
+
+
+def eye(xp: Any, shape: Shape) -> Array:
+    return xp.broadcast_to(xp.eye(*shape[-2:], dtype=bool), shape)
+
+
+def places(xp: Any, shape: Shape, matrices: Array = None) -> Array:
+    """The low 32 bits of each row-major index. In a shard of a stack, `matrices` numbers its own in the whole."""
+    *batch, m, n = shape
+    if matrices is None:
+        matrices = xp.arange(math.prod(batch), dtype=xp.uint32).reshape(*batch, 1, 1)
+    return (matrices * m + xp.arange(m, dtype=xp.uint32)[:, None]) * n + xp.arange(n, dtype=xp.uint32)
+
+# optgen replaces this file only while it is unedited: 9b2d872965adead1

@@ -115,13 +115,17 @@ def rows(count, shape, seed, id_type="int64"):
 
 
 @both_devices
-def test_lazy_rows_with_batches_that_grow(compiled, device):
+def test_lazy_rows_in_batches_that_grow_with_a_report_for_each_tensor(compiled, device):
     shapes = {"table": (100, 8), "dense": (7,), "other": (40, 2, 3)}
-    twins = Twins(compiled, device, "adagrad", shapes, lazy=True, initial_accumulator_value=0.1, weight_decay=0.1)
+    twins = Twins(
+        compiled, device, "adagrad", shapes, lazy=True, initial_accumulator_value=0.1, weight_decay=0.1, stats=True
+    )
     untouched = twins.c.params["table"][50:].copy()
     for step, count in enumerate([30, 0, 2100, 5]):
         grads = {"table": rows(count, shapes["table"], step), "other": rows(9, shapes["other"], step, "int32")}
-        twins.step(arrays(shapes, step) | grads)
+        twins.step(grads if step == 2 else arrays(shapes, step) | grads)
+        norms = twins.python.reports["update_norms"]
+        np.testing.assert_array_equal(twins.c.report("update_norms", 3), np.array([*map(norms.get, shapes)], float))
     assert np.array_equal(twins.c.params["table"][50:], untouched)
 
 

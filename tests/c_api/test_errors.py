@@ -55,6 +55,14 @@ def test_a_bad_tensor(compiled, fields, text):
     assert text in message
 
 
+def test_arrays_that_share_memory_are_refused(compiled):
+    package, memory = Package(compiled(*GUARDED), "cpu"), np.ones(9, "float32")
+    tied = {"last": memory[5:], "empty": memory[2:2], "first": memory[:6]}
+    assert refusal(Optimizer, package, tied) == (BAD_ARGUMENT, "tensors 2 and 0 share memory: give tied weights once")
+    with Optimizer(package, tied | {"first": memory[:5]}) as opt:
+        assert refusal(opt.step, {"last": memory[2:6]}) == (BAD_ARGUMENT, "the gradient of tensor 0 lies in its param")
+
+
 def test_null_and_unknown_arguments(package):
     assert refusal(package.checked, "create", None, COUNT(1), result=ADDRESS)[0] == BAD_ARGUMENT
     assert refusal(package.checked, "step", None, None, None)[0] == BAD_ARGUMENT

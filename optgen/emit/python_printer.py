@@ -387,6 +387,9 @@ class Printer:
             texts = [argument.text for argument in arguments]
         elif binds is Binds.POWER:
             texts = [arguments[0].within(Binds.ATOM), arguments[1].within(Binds.UNARY)]
+        elif Binds.OR <= binds <= Binds.SHIFT:  # Few readers know how tightly these bind.
+            left, right = arguments
+            texts = [left.within(binds if left.binds is binds else Binds.UNARY), right.within(Binds.UNARY)]
         else:
             texts = [argument.within(binds + index) for index, argument in enumerate(arguments)]
         text = pattern.format(*texts, xp=self.xp, real=real)

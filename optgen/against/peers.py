@@ -56,6 +56,15 @@ def described(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def _parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
+    """With the optional ones of a class's bases, as far as `**kwargs` can carry them."""
+    for depth, each in enumerate(getattr(function, "__mro__", [function, object])[:-1]):
+        parameters = inspect.signature(each).parameters.values()
+        yield from (parameter for parameter in parameters if not depth or parameter.default is not parameter.empty)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return
+
+
 class Peer:
     """A torch class, an optax factory or transformation, or a function that makes a torch optimizer of parameters."""
 
@@ -68,17 +77,14 @@ class Peer:
                 "makes one from the parameters, or an optax factory or transformation"
             )
         self._make: Callable[..., Any] = (lambda: target) if is_made else target
-        self.name: str = getattr(getattr(target, "func", target), "__name__", "the peer").replace(
-            "<lambda>", "the peer"
-        )
-        parameters = list(inspect.signature(self._make).parameters.values())
-        first = parameters[0] if parameters else None
-        is_torch = first and (
-            isinstance(target, type) or (first.default is first.empty and first.name not in setting_names)
-        )
-        self._subject = parameters.pop(0).name if is_torch else None
+        name: str = getattr(getattr(target, "func", target), "__name__", "")
+        self.name = name if name.isidentifier() else "the peer"
+        parameters = list(_parameters(self._make))
+        is_class = isinstance(target, type)
+        takes_params = any(is_class or (x.default is x.empty and x.name not in setting_names) for x in parameters[:1])
+        self._subject = parameters.pop(0).name if takes_params else None
         named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
-        self.defaults = {each.name: each.default for each in named}
+        self.defaults = {each.name: each.default for each in reversed(list(named))}
         """Of its arguments, with `inspect.Parameter.empty` for one that is required."""
 
     @contextlib.contextmanager

@@ -95,7 +95,8 @@ def from_optax(tx: Any, state: Any, params: Any) -> Any:
 def _converted(link: _Link, old: Any) -> Any:
     fresh: State = link.state if isinstance(link.state, State) else link.state[0]  # Sophia's is a pair.
     labels, params, structure = flatten(link.params)
-    counts, least_count, estimators, model = set(), 0, [], {}
+    counts, least_count, estimators = set(), 0, []
+    model: dict[str, Any] = {}
     entries: list[Entry] = [{} for _ in params]
     other_fields, translate = _UNLIKE.get(link.name, ((), lambda entry, _: entry))
     for field, value in _fields(old):
@@ -124,7 +125,8 @@ def _converted(link: _Link, old: Any) -> Any:
     _check_complete(link, fresh, tensors, model)
     count = max(*counts, least_count, 0)
     flags = {name + FLAG_SUFFIX: 1.0 for name in (*tensors, *model) if name + FLAG_SUFFIX in fresh.model}
-    state: Any = State(jnp.int32(count), tensors, {**model, **flags, STEP.name: count}, {})
+    model |= flags | {STEP.name: count}
+    state: Any = State(jnp.int32(count), tensors, model, {})
     if fresh is not link.state:
         if len(estimators) != 1:
             raise CheckpointError(f"optax's state lacks `{_ESTIMATOR}`, which {link.name} needs: {_OTHER}")

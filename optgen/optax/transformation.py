@@ -39,7 +39,7 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
 
 def bundle(init: Any, update: Any, step: Any, eval_params: Any, convert_state: Any, **more: Any) -> Transformation:
     transformation = Transformation(init, update)
-    vars(transformation).update(step=step, eval_params=eval_params, convert_state=convert_state, **more)
+    transformation.__dict__.update(step=step, eval_params=eval_params, convert_state=convert_state, **more)
     return transformation
 
 

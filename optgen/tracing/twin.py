@@ -9,10 +9,10 @@ import numpy as np
 
 from optgen.errors import UsageError
 from optgen.language.settings import all_settings
+from optgen.language.spec import Spec
 from optgen.optimizer import Optimizer
 from optgen.plan.step import Step
 from optgen.plan.tensors import HOST
-from optgen.rows import Rows
 from optgen.runtime.engine import Engine
 from optgen.runtime.libraries import library_of, to_numpy
 from optgen.runtime.tensor import Owner, Tensor
@@ -30,6 +30,7 @@ class _Request(NamedTuple):
     groups: Sequence[Mapping[str, Any]]
     inputs: Mapping[str, Any]
     calls: int
+    ranges: Spec | None = None
 
 
 def trace(optimizer: Any, grads: Any = None, /, **arguments: Any) -> Trace:
@@ -46,13 +47,13 @@ def trace(optimizer: Any, grads: Any = None, /, **arguments: Any) -> Trace:
     if not request.tensors:
         return Trace({})
     for tensor, grad in zip(request.tensors, request.grads, strict=True):
-        if isinstance(grad, Rows) or ((library := library_of(grad)) is not None and library.is_sparse(grad)):
+        if isinstance(grad, tuple) or ((library := library_of(grad)) is not None and library.is_sparse(grad)):
             raise UsageError(f"trace() takes dense gradients, and that of {tensor.label} is sparse")
     tensors = [
         Tensor(_copied(each.param), each.index, each.name, each.group, backup=each.backup, **_copied_state(each))
         for each in request.tensors
     ]
-    engine = Engine(optimizer.spec, tensors, "numpy", Owner(**_copied_state(request.model)))
+    engine = Engine(optimizer.spec, tensors, "numpy", Owner(**_copied_state(request.model)), request.ranges)
     # A GPU rounds the factors of products unless it is told otherwise.
     is_on_host = all(_device_of(each.param) == HOST for each in request.tensors)
     is_wide = any(each.param.dtype == np.float64 for each in tensors)
@@ -75,6 +76,8 @@ def _of_core(optimizer: Optimizer, grads: Any, arguments: Mapping[str, Any]) -> 
 
 
 def _of_torch(optimizer: Any, grads: Any, arguments: Mapping[str, Any]) -> _Request:
+    from optgen.torch.settings import scheduled_ranges
+
     if grads is not None:
         raise UsageError("a torch optimizer's gradients are its parameters' `.grad`: give trace() none")
     groups = optimizer._run.settings(optimizer.param_groups)
@@ -89,7 +92,8 @@ def _of_torch(optimizer: Any, grads: Any, arguments: Mapping[str, Any]) -> _Requ
     }
     keys = [tensor.index if tensor.name is None else tensor.name for tensor in tensors]
     grads = [tensor.source.grad for tensor in tensors]
-    return _Request(tensors, attachment.model, keys, grads, groups, inputs, optimizer._run.calls)
+    calls, ranges = optimizer._run.calls, scheduled_ranges(optimizer.spec)
+    return _Request(tensors, attachment.model, keys, grads, groups, inputs, calls, ranges)
 
 
 def _device_of(array: Any) -> str:

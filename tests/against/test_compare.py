@@ -96,6 +96,14 @@ def test_the_forms_that_a_peer_takes(spec, peer):
     assert optgen.compare(spec, peer, steps=6)
 
 
+def test_a_subclass_has_the_arguments_that_it_passes_on():
+    class Mine(torch.optim.AdamW):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    assert "other values of lr, beta1, beta2, weight_decay" in str(optgen.compare(adam_with(), Mine, steps=2))
+
+
 def test_tensors_that_the_rule_refuses_are_left_out_and_a_tolerance_allows_for_bfloat16():
     assert not optgen.compare("muon", torch.optim.Muon, steps=2)
     fixed = {name: optgen.load("muon").spec.settings[name].default for name in ("ns_coefficients", "eps")}

@@ -49,11 +49,25 @@ class Interpreter:
         self._sensitivity = Sensitivity(self._after_products if is_sampled else ())
 
     def value(self, root: Node) -> Interval:
-        for node in in_order([root], stop=self._values.__contains__):
-            if node not in self._values:
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            missing = next((x for x in self._read(node) if x not in self._values), None)
+            if missing is not None and node not in self._values:
+                pending.append(missing)
+            elif pending.pop() not in self._values:
                 self._values[node] = self._compute(node)
         result: Interval = self._values[root]
         return result
+
+    def _read(self, node: Node) -> tuple[Node, ...]:
+        """Its arguments, except that a branch which is sure to take one side reads that side twice."""
+        if node.op != "select" or not node.arguments[0].level.within(Level.TENSOR):
+            return node.arguments
+        condition, then, otherwise = node.arguments
+        if (outcome := self._values.get(condition)) is None or outcome.low != outcome.high:
+            return node.arguments
+        return (condition, then, then) if outcome.low else (condition, otherwise, otherwise)
 
     def _compute(self, node: Node) -> Any:
         if node.op == "const":
@@ -64,12 +78,12 @@ class Interpreter:
             return np.arange(math.prod(self._shape(node.level))).astype(np.uint32).reshape(self._shape(node.level))
         if (given := self._given(node)) is not None:
             return given if node.type is Type.BITS else self._arithmetic.cast(given, self._grid(node))
-        arguments = [self._values[argument] for argument in node.arguments]
+        arguments = [self._values[argument] for argument in self._read(node)]
         if node.op == "part":
             return arguments[0][node.attribute]
         if node.op in WITNESSED_OPS:
             return self._found(node, arguments)
-        return self._sensitivity.narrowed(node, arguments, self._apply)
+        return self._sensitivity.narrowed(node, self._read(node), arguments, self._apply)
 
     def _shape(self, level: Level) -> tuple[int, ...]:
         return level_shape(level, self._extents)

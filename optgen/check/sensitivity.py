@@ -9,7 +9,7 @@ It does not hold for bfloat16 factors, where equal elements round alike and thei
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,16 +30,19 @@ class Sensitivity:
         self._samples: dict[Node, Any] = {}
         self._random = np.random.default_rng(0)
 
-    def narrowed(self, node: Node, arguments: list[Any], apply: Callable[[Node, list[Any]], Any]) -> Any:
-        """What `apply` gives for these arguments, cut down to the samples' bound if the node is in a chain."""
+    def narrowed(
+        self, node: Node, sources: Sequence[Node], arguments: list[Any], apply: Callable[[Node, list[Any]], Any]
+    ) -> Any:
+        """What `apply` gives for the sources' values, cut down to the samples' bound if the node is in a chain."""
         plain = apply(node, arguments)
         if node not in self._chain:
             return plain
-        for argument, value in zip(node.arguments, arguments, strict=True):
+        for argument, value in zip(sources, arguments, strict=True):
             if argument not in self._samples:
                 self._samples[argument] = self._sample(argument, value)
-        sampled = apply(node, [self._samples[argument] for argument in node.arguments])
-        self._samples[node] = self._sample(node, sampled)
+        sampled = apply(node, [self._samples[argument] for argument in sources])
+        # A condition that rounding could turn may turn in no sample, as `x == amax(x)` does not, so each picks a side.
+        self._samples[node] = self._sample(node, plain if node.type is Type.BOOL else sampled)
         if node.type is not Type.REAL:
             return plain
         low, high, nan = sampled.map(lambda part: np.broadcast_to(part, (_SAMPLES, *part.shape[-3:])))
@@ -48,8 +51,9 @@ class Sensitivity:
         return where(np.isfinite(radius) & ~nan.any(0), bound, plain)
 
     def _sample(self, node: Node, value: Any) -> Any:
-        if node.type is not Type.REAL:
+        if node.type is Type.BITS:
             return value
         width = value.high - value.low
         chosen = value.low + width * self._random.random(np.broadcast_shapes(width.shape, (_SAMPLES, 1, 1, 1)))
+        chosen = np.rint(chosen) if node.type is Type.BOOL else chosen
         return where(np.isfinite(width), Interval(chosen, chosen, value.nan), value)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from optgen import process  # noqa: F401  # it must see the process that imports optgen
 from optgen.errors import ArrayError, BackendError, CheckpointError, Error, SettingError, UsageError
-from optgen.rows import PADDING_ID, Rows
+from optgen.rows import PADDING_ID, Bags, Rows
 
 if TYPE_CHECKING:
     from optgen import optax as optax
@@ -21,6 +21,7 @@ __all__ = [
     "PADDING_ID",
     "ArrayError",
     "BackendError",
+    "Bags",
     "CheckpointError",
     "Error",
     "Optimizer",

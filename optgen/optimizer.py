@@ -15,7 +15,7 @@ from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings
 from optgen.plan.settings import RuntimeSettings
-from optgen.rows import Rows
+from optgen.rows import Sparse
 from optgen.runtime import unstarted
 from optgen.runtime.engine import Engine
 from optgen.runtime.interrupts import Integrity, Uninterrupted
@@ -212,7 +212,7 @@ class Optimizer:
 
     def _flatten(self, tree: Tree, what: str) -> list[Any]:
         is_mapping = isinstance(tree, Mapping)
-        is_array = not isinstance(tree, dict | list) and (isinstance(tree, Rows) or library_of(tree) is not None)
+        is_array = not isinstance(tree, dict | list) and (isinstance(tree, Sparse) or library_of(tree) is not None)
         if is_mapping != self._is_named or is_array or not isinstance(tree, Iterable):
             wanted = "dict" if self._is_named else "list"
             raise UsageError(f"the {what} must be a {wanted}, as the params are, not a {type(tree).__name__}")

@@ -60,6 +60,16 @@ def draw_ids(table: tuple[int, ...], dtype: str, batch: int, random: np.random.G
     return np.asarray(random.choice(np.append(candidates, others), shape)).astype(dtype)
 
 
+def draw_offsets(count: int, dtype: str, random: np.random.Generator) -> Array:
+    """Of bags for so many ids, some of them empty, and one more offset for the end."""
+    return np.array([0, *np.sort(random.integers(count + 1, size=random.integers(6))), count], dtype)
+
+
+def draw_weights(shape: tuple[int, ...], dtype: str, random: np.random.Generator) -> Array:
+    """Powers of two, so that a weighted gradient is exact."""
+    return np.asarray(random.choice([1, -1, 0.5, -0.25], shape)).astype(dtype)
+
+
 class Placed:
     """Values in a layout. `array`, which the optimizer is given, is a view of `buffer` on the host or the GPU."""
 

@@ -9,13 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from optgen.check.arrays import LAYOUTS, ORDINARY_VALUES, PARAM_LAYOUTS, VALUES, as_laid_out, draw_ids, draw_values
+from optgen.check.arrays import (
+    LAYOUTS,
+    ORDINARY_VALUES,
+    PARAM_LAYOUTS,
+    VALUES,
+    as_laid_out,
+    draw_ids,
+    draw_offsets,
+    draw_values,
+    draw_weights,
+)
 from optgen.check.intervals import Array
 from optgen.errors import UsageError
 from optgen.plan.specialize import FLOATS
 from optgen.plan.tensors import Layout
 
-IDS = "row ids"
+IDS, OFFSETS, POOLED, WEIGHTS = "row ids", "offsets", "pooled grad", "weights of the ids"
 
 
 @dataclass(frozen=True)
@@ -55,17 +65,13 @@ class Case:
         return draw_values(tensor.values, tensor.shape, tensor.dtype, np.random.default_rng(tensor.seed))
 
     def draw(self, position: int, index: int, inputs: Mapping[str, Layout]) -> dict[str, Array]:
-        """A tensor's arrays for a step: "grad", its `IDS` if it is sparse, and the inputs. It may have none."""
+        """A tensor's arrays for a step: "grad" or the parts of a sparse gradient, and the inputs. It may have none."""
         tensor, count = self.tensors[position], len(self.steps)
         if (kind := tensor.grads[index % count]) is None:
             return {}
         # Counted from the last of `steps`, so that dropping earlier ones leaves a failing step its values.
         random = np.random.default_rng([tensor.seed, (count - index) % 2**32])
-        arrays, shape = {}, tensor.shape
-        if tensor.id_dtype is not None:
-            arrays[IDS] = draw_ids(shape, tensor.id_dtype, tensor.seed, random)
-            shape = arrays[IDS].shape + shape[1:]
-        arrays["grad"] = draw_values(kind, shape, tensor.grad_dtype, random)
+        arrays = _draw_gradient(tensor, kind, random)
         for name, layout in inputs.items():
             arrays[name] = draw_values(self.keywords(index)[name], layout.shape, layout.dtype, random)
         return {name: as_laid_out(values, tensor.grad_layout) for name, values in arrays.items()}
@@ -90,6 +96,22 @@ class Case:
 
     def with_step(self, index: int, keywords: Mapping[str, Any]) -> Case:
         return replace(self, steps=(*self.steps[:index], keywords, *self.steps[index + 1 :]))
+
+
+def _draw_gradient(tensor: CaseTensor, kind: str, random: np.random.Generator) -> dict[str, Array]:
+    """The seed picks the form of a sparse one, which is then the same in every step."""
+    if tensor.id_dtype is None:
+        return {"grad": draw_values(kind, tensor.shape, tensor.grad_dtype, random)}
+    ids, form = draw_ids(tensor.shape, tensor.id_dtype, tensor.seed, random), tensor.seed % 5
+    if form < 2 or tensor.grad_layout == "broadcast":  # Offsets that are all equal are not valid.
+        return {IDS: ids, "grad": draw_values(kind, ids.shape + tensor.shape[1:], tensor.grad_dtype, random)}
+    arrays, bags = {IDS: ids}, len(ids)
+    if ids.ndim == 1:
+        offsets = draw_offsets(len(ids), tensor.id_dtype, np.random.default_rng(tensor.seed))
+        arrays[OFFSETS], bags = offsets if form == 2 else offsets[:-1], len(offsets) - 1
+    if form == 4:
+        arrays[WEIGHTS] = draw_weights(ids.shape, tensor.grad_dtype, random)
+    return arrays | {POOLED: draw_values(kind, (bags, *tensor.shape[1:]), tensor.grad_dtype, random)}
 
 
 def encode(backend: str, case: Case) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from optgen.check.case import IDS, Case
+from optgen.check.case import IDS, OFFSETS, POOLED, WEIGHTS, Case
 from optgen.check.intervals import Array
 from optgen.check.oracle import report_of
 from optgen.ir.program import STEP
@@ -17,13 +17,15 @@ from optgen.language.settings import all_settings
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.optimizer import optimizer_class
-from optgen.rows import PADDING_ID, Rows
+from optgen.rows import PADDING_ID, Bags, Rows
 from optgen.runtime.libraries import to_numpy
 
 StepArrays = Sequence[Mapping[str, Any]]  # each tensor's arrays for a step, as `Case.draw` names them
 
 
 def gradient(arrays: Mapping[str, Any]) -> Any:
+    if POOLED in arrays:
+        return Bags(arrays[IDS], arrays.get(OFFSETS), arrays[POOLED], arrays.get(WEIGHTS))
     return Rows(arrays[IDS], arrays["grad"]) if IDS in arrays else arrays.get("grad")
 
 
@@ -121,11 +123,14 @@ class TorchDriver(InterfaceDriver):
         import torch
 
         from optgen.runtime.libraries.torch import from_numpy
+        from optgen.runtime.libraries.torch_pooled import PooledGradient
 
         given = [{name: from_numpy(array) for name, array in arrays.items()} for arrays in given]
         for param, arrays in zip(self.params, given, strict=True):
             grad = arrays.get("grad")
-            if IDS in arrays:
+            if POOLED in arrays:
+                grad = PooledGradient(param, [gradient(arrays)])
+            elif IDS in arrays:
                 is_real = arrays[IDS] != PADDING_ID  # torch has no way to mark padding.
                 ids, values = arrays[IDS][is_real][None], arrays["grad"][is_real]
                 grad = torch.sparse_coo_tensor(ids, values, param.shape, check_invariants=True)

@@ -20,7 +20,7 @@ from optgen.lowering.lazy import lazy_program, row_starts
 from optgen.plan.binding import Binding
 from optgen.plan.geometry import matrices_of
 from optgen.plan.specialize import working_dtype
-from optgen.rows import PADDING_ID, Rows
+from optgen.rows import PADDING_ID, Bags, Rows, Sparse
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class JudgedTensor:
 
     binding: Binding
     arrays: storage.Arrays  # its param and state
-    grad: Array | Rows
+    grad: Array | Sparse
     inputs: storage.Arrays
     shown: Mapping[Node, Interval] = field(default_factory=dict)  # the backend's own decompositions and their kin
 
@@ -96,6 +96,8 @@ class TensorOracle:
 
         self.rows: Array | None = None  # the ids that a lazy step runs on, in order
         grad_grid = grid_of(working_dtype(binding.grad.dtype))
+        if isinstance(grad, Bags):
+            grad = _unpooled(grad, working_dtype(binding.param.dtype))
         if not isinstance(grad, Rows):
             self._grad = _reshaped(arithmetic.cast(point(grad), grad_grid), self.extents)
         else:
@@ -212,6 +214,16 @@ def _extents(binding: Binding) -> Extents:
 
 def _reshaped(value: Interval, shape: tuple[int, ...]) -> Interval:
     return value.map(lambda part: part.reshape(shape))
+
+
+def _unpooled(bags: Bags, dtype: str) -> Rows:
+    """Weights apply in the working dtype."""
+    ids, offsets, values, weights = bags
+    lengths = ids.shape[1] if offsets is None else np.diff(offsets[: len(values)], append=ids.size)
+    values = np.repeat(values, lengths, axis=0)
+    if weights is not None:
+        values = (values.astype(dtype).T * weights.astype(dtype).ravel()).T
+    return Rows(ids.ravel(), values)
 
 
 def _rows(value: Interval, rows: Array) -> Interval:

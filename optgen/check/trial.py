@@ -25,7 +25,7 @@ from optgen.ir.node import ROW_AXIS, Level
 from optgen.ir.program import FLAG_SUFFIX, Access
 from optgen.language.spec import Spec
 from optgen.plan.binding import Binding
-from optgen.rows import Rows
+from optgen.rows import Sparse
 from optgen.runtime.libraries import to_numpy
 
 
@@ -130,7 +130,7 @@ class _Trial:
     ) -> None:
         subject = oracle.subject
         context = {"param": before["param"], **subject.inputs}
-        if not isinstance(subject.grad, Rows):
+        if not isinstance(subject.grad, Sparse):
             context["grad"] = subject.grad
         context |= {name: x for name, x in before.items() if x.dtype.kind not in "iu"}
         untouched = set(before)

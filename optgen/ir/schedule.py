@@ -111,6 +111,9 @@ class Schedule:
     stages: tuple[Stage, ...]
     scopes: tuple[Level, ...] = ()  # those that `fuse` was given
     has_layouts: bool = True  # whether arrays may be strided: the code for that costs a GPU registers even when unused
+    columns: tuple[
+        int, ...
+    ] = ()  # for each variant, the length of its rows if the kernels are built for just one; or 0
 
     @property
     def passes(self) -> list[Pass]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from optgen.errors import ArrayError, UsageError
 from optgen.optax.shards import Split
 from optgen.optax.tree_step import Leaf, LeafSettings
 from optgen.plan.tensors import Layout, RowsSignature, Shard, TensorType, row_major
-from optgen.rows import Rows
+from optgen.rows import Sparse, map_arrays
 from optgen.runtime.gradients import count_of_ids
 from optgen.runtime.whole_array import check_ids
 
@@ -57,7 +58,7 @@ def without_absent(params: Any, grads: Any) -> Any:
 
 
 def has_rows(grads: Any) -> bool:
-    return any(isinstance(leaf, Rows) for leaf in jax.tree.leaves(grads, lambda node: isinstance(node, Rows)))
+    return any(isinstance(leaf, Sparse) for leaf in jax.tree.leaves(grads, lambda node: isinstance(node, Sparse)))
 
 
 def as_array(value: Any, label: str) -> Any:
@@ -70,15 +71,19 @@ def as_array(value: Any, label: str) -> Any:
 
 def as_gradient(value: Any, name: str) -> Any:
     label = f"the gradient of {name!r}"
-    if not isinstance(value, Rows):
+    if not isinstance(value, Sparse):
         return as_array(value, label)
-    with jax.enable_x64(True):  # so that a bad 64-bit id cannot wrap to a good one
-        ids = as_array(value.indices, label)
-    return Rows(ids, as_array(value.values, label))
+
+    def converted(part: Any) -> Any:
+        is_wide = getattr(part, "dtype", None) == np.int64  # A bad id or offset must not wrap to a good one.
+        with jax.enable_x64(True) if is_wide else nullcontext():
+            return as_array(part, label)
+
+    return map_arrays(converted, value)
 
 
 def describe(name: str, given: LeafSettings, param: Any, grad: Any, inputs: Mapping[str, Any], split: Split) -> Leaf:
-    signature = _rows_signature(f"parameter {name!r}", param.shape, grad) if isinstance(grad, Rows) else _layout(grad)
+    signature = _rows_signature(f"parameter {name!r}", param.shape, grad) if isinstance(grad, Sparse) else _layout(grad)
     layouts = tuple((key, _layout(array)) for key, array in inputs.items())
     shard = None
     # A split table counts as a table of its own, since its ids count from its own first row.
@@ -92,9 +97,9 @@ def _layout(array: Any) -> Layout:
     return row_major(array.shape, array.dtype.name, jax.default_backend())
 
 
-def _rows_signature(label: str, shape: tuple[int, ...], rows: Rows) -> RowsSignature:
-    ids, values = map(_layout, rows)
-    count = count_of_ids(label, shape, ids, values)
-    if not isinstance(rows.indices, jax.core.Tracer):
-        check_ids(np.asarray(rows.indices), shape[0], label)
-    return RowsSignature(count, ids.dtype, values.dtype, values.device)
+def _rows_signature(label: str, shape: tuple[int, ...], grad: Sparse) -> RowsSignature:
+    layouts = map_arrays(_layout, grad)
+    count = count_of_ids(label, shape, layouts)
+    if not any(isinstance(part, jax.core.Tracer) for part in (grad.indices, getattr(grad, "offsets", None))):
+        check_ids(grad, shape[0], label, np.asarray)
+    return RowsSignature(count, layouts.indices.dtype, layouts.values.dtype, layouts.values.device)

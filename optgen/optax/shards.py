@@ -17,7 +17,7 @@ from optgen.lowering.locality import reads_axes, reads_whole_tensor
 from optgen.optax.callers import is_called_through
 from optgen.plan.binding import Binding
 from optgen.plan.tensors import RowsSignature
-from optgen.rows import Rows
+from optgen.rows import Sparse
 
 
 class Split(NamedTuple):
@@ -72,7 +72,7 @@ def _given(spec: Any, param: Any, names: Sequence[str]) -> Split:
 
 def _inferred(param: Any, grad: Any, names: Sequence[str]) -> Split:
     varying = tuple(name for name in names if name in varying_axes(param))
-    if varying and not (param.ndim and varying_axes(grad.values if isinstance(grad, Rows) else grad) >= set(varying)):
+    if varying and not (param.ndim and varying_axes(grad.values if isinstance(grad, Sparse) else grad) >= set(varying)):
         return Split(unknown="whether")  # it may be a copy of the whole that was only cast to varying
     return _split([varying], param.ndim)._replace(unknown="axis" if varying and param.ndim > 1 else None)
 

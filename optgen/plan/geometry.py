@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from optgen.dtypes import itemsize
@@ -30,8 +31,9 @@ DIRECTORY_ROWS = 32  # rows of a table to each entry of its directory
 CHUNKED = (Level.ELEMENT, Level.ROW, Level.COLUMN, Level.MATRIX)
 FOLDED = (Level.TENSOR, Level.ROW, Level.COLUMN, Level.MATRIX)
 _ELEMENTS_PER_THREAD = 2**17  # Less is done sooner than a thread wakes, above all beside a spinning BLAS pool.
+_SMALLEST_OWN_BUILD = 2**20  # elements of tables
 _MOST_ROW_TILES = 256  # bounds the partial results of a column
-_LONGEST_WHOLE_ROW = 2**16  # A longer row is worth sharing among chunks, though that takes a second pass.
+LONGEST_WHOLE_ROW = 2**16  # A longer row is worth sharing among chunks, though that takes a second pass.
 _LARGEST_WHOLE_MATRIX = 32  # rows and columns, so that it is one tile
 # A chunk of whole matrices keeps this many buffers of partial results to itself, each with this many values.
 LOCAL_BUFFERS, LOCAL_VALUES = 3, 768
@@ -77,7 +79,7 @@ def scope_for(access: Access, folds_columns: bool, batch: int, rows: int, column
         return Level.ELEMENT
     if batch > 1 and max(rows, columns) <= _LARGEST_WHOLE_MATRIX and access == Access.DENSE:
         return Level.MATRIX
-    return Level.ROW if not folds_columns and columns <= _LONGEST_WHOLE_ROW else Level.ELEMENT
+    return Level.ROW if not folds_columns and columns <= LONGEST_WHOLE_ROW else Level.ELEMENT
 
 
 def walk_of(program: Program, scope: Level, is_cuda: bool) -> Walk:
@@ -90,6 +92,16 @@ def walk_of(program: Program, scope: Level, is_cuda: bool) -> Walk:
     size = min((itemsize(o.dtype) for o in program.operands if o.role == "param"), default=4)
     width, rounds = max(16 // size, 4), 4 if reductions or has_blocks(program) else 2
     return Walk(True, width, THREADS * width * rounds, is_tiled, folds_columns, scope)
+
+
+def known_columns(tables: Sequence[tuple[int, ...]]) -> int:
+    """The width that the CPU's kernels for these tables are built for, or 0 for any.
+
+    Loops over a short row cost less when their length is known. That is worth a build of its own for large tables.
+    """
+    widths = {math.prod(shape[1:]) for shape in tables}
+    is_large = sum(map(math.prod, tables)) >= _SMALLEST_OWN_BUILD
+    return max(widths) if is_large and len(widths) == 1 and max(widths) <= CPU_WIDTH else 0
 
 
 def has_blocks(program: Program) -> bool:

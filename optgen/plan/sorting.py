@@ -20,6 +20,7 @@ class SortBytes(NamedTuple):
 
     keys: int
     order: int
+    sources: int
     counts: int
     directory: int
     sums: int
@@ -43,15 +44,15 @@ def has_room(planned: int, needed: int) -> bool:
 
 
 def sort_bytes(is_cuda: bool, access: Access, capacity: int, table_rows: int, row_bytes: int) -> SortBytes:
-    counts = 4 * THREADS * (1 + ceil_div(capacity, SORT_TILE)) if is_cuda else 0
+    counts = 4 * THREADS * (1 + ceil_div(capacity, SORT_TILE)) if is_cuda else 4 * (capacity + 2)
     directory = 4 * (ceil_div(table_rows, DIRECTORY_ROWS) + 1) if access == Access.SCATTERED else 0
     sums = 0 if access == Access.REPEATED else capacity * row_bytes
-    return SortBytes(4 * capacity, 4 * capacity, counts, directory, sums)
+    return SortBytes(4 * capacity, 4 * capacity, 4 * capacity, counts, directory, sums)
 
 
 def sort_launches(is_cuda: bool, capacity: int, table_rows: int) -> Iterator[SortLaunch]:
     """The sizes are the largest of any table's, as for `merge_launches`."""
-    tiles = ceil_div(capacity, SORT_TILE)
+    tiles = max(ceil_div(capacity, SORT_TILE), 1)  # Empty bags have offsets to check.
     if not is_cuda:
         yield SortLaunch("sort", 1, 0, 0)
     elif tiles <= _MOST_JOINED_TILES:
@@ -67,10 +68,11 @@ def sort_launches(is_cuda: bool, capacity: int, table_rows: int) -> Iterator[Sor
 
 
 def merge_launches(is_cuda: bool, capacity: int, columns: int, directory_bytes: int) -> Iterator[SortLaunch]:
+    """The CPU has none, since it sums within its passes."""
     stride = 1
-    while stride == 1 or stride < capacity:
+    while is_cuda and (stride == 1 or stride < capacity):
         spans = ceil_div(capacity, stride * THREADS)
-        strips = max(min(ceil_div(columns, MERGE_COLUMNS) if is_cuda else 1, _MOST_MERGE_BLOCKS // max(spans, 1)), 1)
+        strips = max(min(ceil_div(columns, MERGE_COLUMNS), _MOST_MERGE_BLOCKS // max(spans, 1)), 1)
         # The first launch also fills the directory, with a thread for each entry.
         blocks = max(spans * strips, ceil_div(directory_bytes // 4, THREADS) if stride == 1 else 0)
         yield SortLaunch("merge", blocks, stride, strips)

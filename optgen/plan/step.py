@@ -16,7 +16,7 @@ from optgen.ir.node import Hyper, Level, Node, Operand, apply, make
 from optgen.ir.program import Access, Program
 from optgen.ir.schedule import MODEL, Pass, Schedule, Stage, schedule
 from optgen.plan.binding import Binding, Member
-from optgen.plan.geometry import Geometry, geometry_of, matrices_of, scope_of, walk_of
+from optgen.plan.geometry import Geometry, geometry_of, known_columns, matrices_of, scope_of, walk_of
 from optgen.plan.placeholders import keeping_edits
 from optgen.plan.specialize import localize, optimize
 from optgen.plan.strides import has_layouts
@@ -119,7 +119,14 @@ class Step:
         is_strided = self.target == "cpu" or any(
             has_layouts(b.in_frame(x.program.frame), x.program) for b, each in self._variants_of.items() for x in each
         )
-        return native_schedule(self.unit, is_strided, tuple(variant.scope for variant in self.variants))
+        scopes, columns = zip(*((variant.scope, self._columns(variant)) for variant in self.variants), strict=True)
+        return native_schedule(self.unit, is_strided, scopes, columns)
+
+    def _columns(self, variant: Variant) -> int:
+        if self.target != "cpu" or not variant.program.access.is_lazy:
+            return 0
+        tensors = (member.tensor for member in self.members if variant in self._variants_of[member.binding])
+        return known_columns([() if tensor.is_generic else tensor.param.shape for tensor in tensors])
 
     @functools.cached_property
     def waves(self) -> Waves:
@@ -201,11 +208,13 @@ def parts_of(program: Program) -> tuple[Program, ...]:
 
 
 @functools.lru_cache(maxsize=128)
-def native_schedule(unit: Unit, has_layouts: bool = True, scopes: tuple[Level, ...] | None = None) -> Schedule:
+def native_schedule(
+    unit: Unit, has_layouts: bool = True, scopes: tuple[Level, ...] | None = None, columns: tuple[int, ...] = ()
+) -> Schedule:
     """Of a unit of localized programs. `scopes` has each one's `geometry.scope_of`, by default for a plain matrix."""
     if any(program.access is not Access.DENSE for program in unit.variants):
         # A bad row id cannot raise on a device, so there it skips the step.
         is_valid = apply("ne", make("hyper", (), ROWS_VALID, Level.MODEL), 0)
         unit = replace(unit, applied=apply("and", unit.applied, is_valid))
     scopes = scopes or tuple(map(scope_of, unit.variants))
-    return Schedule(unit, fuse(schedule(unit).stages, scopes), scopes, has_layouts)
+    return Schedule(unit, fuse(schedule(unit).stages, scopes), scopes, has_layouts, columns or (0,) * len(scopes))

@@ -11,7 +11,7 @@ from optgen.errors import ArrayError, UsageError
 from optgen.ir.node import Hyper
 from optgen.language.settings import all_settings, check_value
 from optgen.language.spec import Spec
-from optgen.rows import Rows
+from optgen.rows import Sparse, map_arrays
 from optgen.runtime import unstarted
 from optgen.runtime.conditions import SharedHypers
 from optgen.runtime.gradients import Arrays, Inspector, inspect, joint_signatures
@@ -264,7 +264,7 @@ class Engine:
         items, copy = list(arrays.items), self.library.copy
         for position in prepared.overwritten(name, arrays):
             item = items[position]
-            items[position] = Rows(item.indices, copy(item.values)) if isinstance(item, Rows) else copy(item)
+            items[position] = map_arrays(copy, item) if isinstance(item, Sparse) else copy(item)
         return inspect(self.library, self.tensors, items, "gradient")
 
 
@@ -275,4 +275,4 @@ def check_training_weights(loaded: Iterable[Mapping[str, Any]]) -> None:
 
 
 def _parts(items: Iterable[Any]) -> list[Any]:
-    return [part for item in items for part in (item if isinstance(item, Rows) else (item,))]
+    return [part for item in items for part in (item if isinstance(item, Sparse) else (item,))]

@@ -9,26 +9,30 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from optgen.dtypes import itemsize
+from optgen.emit.native.tables import SparseArrays
 from optgen.errors import ArrayError, UsageError
 from optgen.plan.sorting import MAX_IDS, capacity_for, has_room
 from optgen.plan.tensors import Layout, RowsSignature, dense_strides
-from optgen.rows import Rows
+from optgen.rows import Bags, Rows, Sparse, map_arrays
 from optgen.runtime.collector import collector_paused
 from optgen.runtime.libraries.base import Library, Locator, refuse_freed
+from optgen.runtime.overlap import Region
 from optgen.runtime.tensor import Tensor
 
+_ID_DTYPES = ("int32", "int64")
 _LARGEST_OFFSET = 2**40  # a freed array's address is just its offset, so only a lower one needs a closer look
 
 
 class SparseGradient(NamedTuple):
-    ids: int  # their address
-    count: int  # type: ignore[assignment]
+    arrays: SparseArrays
     layout: Layout  # of the values
+    weights: Region | None
 
 
 @dataclass
 class Arrays:
-    """An array or None for each tensor. `Rows` are contiguous; their address is that of their values."""
+    """An array or None for each tensor. A sparse one is contiguous, and its address is that of its values."""
 
     items: Sequence[Any]
     signatures: list[Hashable]  # None where the item is None
@@ -106,19 +110,18 @@ def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], w
         if item is None:
             arrays.is_complete = False
             continue
-        array = converted[position] = item if isinstance(item, Rows) else library.as_gradient(item)
-        if array is None or (isinstance(array, Rows) and what != "gradient"):
+        array = converted[position] = item if isinstance(item, Sparse) else library.as_gradient(item)
+        if array is None or (isinstance(array, Sparse) and what != "gradient"):
             kind = f"{type(item).__module__}.{type(item).__name__}"
             expected = "plain dense" if isinstance(item, library.array_type) else library.name
             raise UsageError(f"the {what} of {tensors[position].label} is a {kind}, not a {expected} array")
-        if isinstance(array, Rows):
+        if isinstance(array, Sparse):
             if array is not item and (shape := tuple(item.shape)) != (wanted := tuple(tensors[position].param.shape)):
                 raise ArrayError(
                     f"the gradient of {tensors[position].label} has shape {shape}, but should have {wanted}"
                 )
-            converted[position], signature, count, layout = _check_rows(library, tensors[position], array)
-            ids, arrays.addresses[position] = library.addresses(converted[position])
-            arrays.signatures[position], arrays.sparse[position] = signature, SparseGradient(ids, count, layout)
+            converted[position], *found = _inspect_sparse(library, tensors[position], array)
+            arrays.signatures[position], arrays.addresses[position], arrays.sparse[position] = found
         else:
             dense.append(position)
             if array is not item and library.is_sparse(item):
@@ -131,40 +134,82 @@ def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], w
     return arrays
 
 
-def _check_rows(library: Library, tensor: Tensor, rows: Rows) -> tuple[Rows, RowsSignature, int, Layout]:
-    parts = [library.as_gradient(part) for part in rows]
-    if any(part is None or isinstance(part, Rows) for part in parts):
-        raise UsageError(f"the indices and values for {tensor.label} must both be {library.name} arrays")
-    refuse_freed(library, parts, lambda _: f"the gradient of {tensor.label}")
-    ids, values = layouts = [library.layout_from(signature) for signature in library.signatures(parts)]
-    count = count_of_ids(tensor.label, tuple(tensor.param.shape), ids, values)
-    parts = [
-        part if layout.strides == dense_strides(layout.shape) else library.copy(part)
-        for part, layout in zip(parts, layouts, strict=True)
-    ]
-    return (
-        Rows(*parts),
-        RowsSignature(capacity_for(count), ids.dtype, values.dtype, values.device),
-        count,
-        Layout((math.prod(values.shape),), (1,), values.dtype, values.device),
+def _inspect_sparse(library: Library, tensor: Tensor, grad: Sparse) -> tuple[Any, ...]:
+    """The gradient as kernels can read it, its signature, the address of its values, and a `SparseGradient`."""
+
+    def checked(array: Any) -> Any:
+        if (array := library.as_gradient(array)) is None or isinstance(array, Sparse):
+            raise UsageError(f"the parts of the sparse gradient of {tensor.label} must all be {library.name} arrays")
+        return array
+
+    grad = map_arrays(checked, grad)
+    refuse_freed(library, [array for array in grad if array is not None], lambda _: f"the gradient of {tensor.label}")
+    layouts = map_arrays(library.layout, grad)
+    count = count_of_ids(tensor.label, tuple(tensor.param.shape), layouts)
+    is_laid_out = (layout is None or layout.strides == dense_strides(layout.shape) for layout in layouts)
+    grad = grad._make([each if is_so else library.copy(each) for each, is_so in zip(grad, is_laid_out, strict=True)])
+    addresses, values = map_arrays(lambda array: library.addresses([array])[0], grad), layouts.values
+    arrays = sparse_arrays(addresses, layouts)
+    flat = Layout((math.prod(values.shape),), (1,), values.dtype, values.device)
+    weights = Region(arrays.weights, flat._replace(shape=(count,))) if arrays.weights else None
+    signature = RowsSignature(capacity_for(count), layouts.indices.dtype, values.dtype, values.device)
+    return grad, signature, addresses.values, SparseGradient(arrays, flat, weights)
+
+
+def sparse_arrays(addresses: Sparse, layouts: Sparse) -> SparseArrays:
+    """Each argument has the form of the gradient, with something else in place of its arrays."""
+    count = math.prod(layouts.indices.shape)
+    if isinstance(addresses, Rows) or isinstance(layouts, Rows):
+        return SparseArrays(ids=addresses.indices, id_count=count)
+    offsets = (
+        (itemsize(layouts.offsets.dtype), *layouts.offsets.shape, addresses.offsets) if layouts.offsets else (0,) * 3
     )
+    return SparseArrays(*offsets, layouts.values.shape[0], addresses.weights or 0, addresses.indices, count)
 
 
-def count_of_ids(label: str, shape: tuple[int, ...], ids: Layout, values: Layout) -> int:
-    """Raises unless these make a sparse gradient for a table of this shape."""
+def count_of_ids(label: str, shape: tuple[int, ...], layouts: Sparse) -> int:
+    """Raises unless arrays with these layouts make a sparse gradient for a table of this shape."""
+    ids, values = layouts.indices, layouts.values
+    if ids is None or values is None:
+        raise UsageError(f"the sparse gradient of {label} needs both indices and values")
     if not shape:
         raise ArrayError(f"{label} has no axes, so it has no rows to update")
-    if ids.dtype not in ("int32", "int64"):
+    if ids.dtype not in _ID_DTYPES:
         raise ArrayError(f"the row ids for {label} are {ids.dtype}; they must be int32 or int64")
-    if values.shape != (wanted := ids.shape + shape[1:]):
+    if isinstance(layouts, Bags):
+        _check_bags(label, shape, layouts)
+    elif values.shape != (wanted := ids.shape + shape[1:]):
         raise ArrayError(
             f"{label} has shape {shape}, so ids of shape {ids.shape} need values of shape {wanted}, not {values.shape}"
         )
-    if ids.device != values.device:
-        raise ArrayError(f"the row ids for {label} are on {ids.device}, but their values on {values.device}")
+    for name, layout in zip(layouts._fields, layouts, strict=True):
+        if layout is not None and layout.device != values.device:
+            raise ArrayError(f"the {name} for {label} are on {layout.device}, but their values on {values.device}")
     if isinstance(count := math.prod(ids.shape), int) and count > MAX_IDS:  # under jax.export it may be symbolic
         raise ArrayError(f"{label} was given {count:,} row ids; the most in one step is {MAX_IDS:,}")
     return count
+
+
+def _check_bags(label: str, shape: tuple[int, ...], layouts: Bags) -> None:
+    ids, offsets, values, weights = layouts
+    if len(ids.shape) != (1 if offsets else 2):
+        raise ArrayError(
+            f"bags for {label} need 1-D ids with offsets, or 2-D ids without; these have shape {ids.shape}"
+        )
+    if offsets and (offsets.dtype not in _ID_DTYPES or len(offsets.shape) != 1):
+        raise ArrayError(f"the offsets for {label} must be 1-D int32 or int64, not {offsets.dtype} of {offsets.shape}")
+    bags = (offsets or ids).shape[0]
+    if values.shape != (wanted := (bags, *shape[1:])) and not (offsets and values.shape == (bags - 1, *shape[1:])):
+        raise ArrayError(f"{label} has shape {shape}, so {bags} bags need values of shape {wanted}, not {values.shape}")
+    if values.shape[0] == 0 and ids.shape[0] != 0:
+        raise ArrayError(f"{label} was given row ids, but no bag for them to be in")
+    if isinstance(bags, int) and bags > MAX_IDS:
+        raise ArrayError(f"{label} was given {bags:,} bags; the most in one step is {MAX_IDS:,}")
+    if weights and (weights.shape, weights.dtype) != (ids.shape, values.dtype):
+        raise ArrayError(
+            f"the weights for {label} must be {values.dtype} like the values and of shape {ids.shape} like the ids, "
+            f"not {weights.dtype} of {weights.shape}"
+        )
 
 
 def covers(planned: Hashable, given: Hashable) -> bool:

@@ -103,6 +103,7 @@ class PreparedStep:
             for position in written.near(starts, ends)
             if position in layouts and written.touches(Region(arrays.addresses[position], layouts[position]))
         ]
+        shared += [at for at, rows in arrays.sparse.items() if rows.weights and written.touches(rows.weights)]
         if not shared:
             self._apart[name] = arrays.addresses
         return shared

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from optgen.emit.python_module import Flavor, load_rule
 from optgen.emit.support.core import Tensor
+from optgen.emit.support.sparse import has_good_offsets
 from optgen.errors import ArrayError, SettingError
 from optgen.ir.node import Hyper, Level, Node, find
 from optgen.plan.binding import Member
 from optgen.plan.step import Step
-from optgen.rows import PADDING_ID, Rows
+from optgen.rows import BAD_OFFSETS, PADDING_ID, Bags, Sparse, map_arrays
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import Memory
 from optgen.runtime.runner import Backend, Call, Outcome, Runner, TensorReport
@@ -37,7 +38,12 @@ def nested(hypers: Iterable[Hyper], numbers: Mapping[Hyper, Any]) -> dict[Any, A
     return tree
 
 
-def check_ids(ids: Any, length: int, label: str) -> None:
+def check_ids(grad: Sparse, length: int, label: str, to_numpy: Callable[[Any], Any]) -> None:
+    """Checks the offsets too, if there are any."""
+    ids = to_numpy(grad.indices)
+    offsets = getattr(grad, "offsets", None)
+    if offsets is not None and not has_good_offsets(Bags(ids, to_numpy(offsets), grad.values)):
+        raise ArrayError(BAD_OFFSETS.format(label))
     ids = ids[ids != PADDING_ID]
     if ids.size and not (ids.min() >= 0 and int(ids.max()) < length):
         bad = ids.min() if ids.min() < 0 else ids.max()
@@ -66,8 +72,8 @@ class WholeArrayRunner(ABC):
         members = [member for member in self.step.members if call.grads.items[member.position] is not None]
         for member in members:
             if member.position in call.grads.sparse:
-                ids = self.library.to_numpy(call.grads.items[member.position].indices)
-                check_ids(ids, member.binding.param.shape[0], member.tensor.label)
+                grad = call.grads.items[member.position]
+                check_ids(grad, member.binding.param.shape[0], member.tensor.label, self.library.to_numpy)
         if not members:
             return Outcome(False, {})
         tensors = [self._tensor(member, call) for member in members]
@@ -97,7 +103,7 @@ class WholeArrayRunner(ABC):
             member.binding.param.shape,
             member.binding.viewed,
             self._view(tensor.param),
-            Rows(*map(self._view, grad)) if isinstance(grad, Rows) else self._view(grad),
+            map_arrays(self._view, grad) if isinstance(grad, Sparse) else self._view(grad),
             {operand.name: self._view(tensor.get(operand.name)) for operand in member.program.tensor_states},
             nested(self._hypers[variant], call.groups[tensor.group].numbers),
             {name: self._view(call.inputs[name].items[member.position]) for name in member.binding.inputs},

@@ -15,9 +15,10 @@ from optgen.emit.support.core import Tensor
 from optgen.emit.support.jax_dense import JaxRule
 from optgen.ir.program import Access
 from optgen.plan.binding import Member
+from optgen.plan.geometry import power_of_two
 from optgen.plan.step import Step
 from optgen.plan.tensors import HOST, RowsSignature
-from optgen.rows import PADDING_ID, Rows
+from optgen.rows import PADDING_ID, Bags, Rows
 from optgen.runtime.memory import Memory
 from optgen.runtime.runner import Backend, Outcome, Runner
 from optgen.runtime.whole_array import WholeArrayRunner
@@ -37,11 +38,21 @@ def _padded(member: Member, tensor: Tensor) -> Tensor:
     if member.program.access is Access.DENSE or not isinstance(signature := member.binding.grad, RowsSignature):
         return tensor
     xp: Any = np if signature.device == HOST else jnp  # which compiles its few operations for each size
-    ids, row = np.asarray(tensor.grad.indices, np.int64).ravel(), tensor.shape[1:]
-    room = (0, signature.capacity - len(ids))
-    values = xp.pad(xp.asarray(tensor.grad.values).reshape(len(ids), *row), [room, *[(0, 0)] * len(row)])
-    rows = Rows(np.pad(ids, room, constant_values=PADDING_ID), values)
-    return dataclasses.replace(tensor, grad=rows)
+    grad, row = tensor.grad, tensor.shape[1:]
+
+    def grown(array: Any, length: int, filling: int = 0) -> Any:
+        return xp.pad(array, [(0, length - len(array)), *[(0, 0)] * (array.ndim - 1)], constant_values=filling)
+
+    count = grad.indices.size
+    ids = np.pad(
+        np.asarray(grad.indices, np.int64).ravel(), (0, signature.capacity - count), constant_values=PADDING_ID
+    )
+    if isinstance(grad, Rows):
+        return dataclasses.replace(tensor, grad=Rows(ids, grown(grad.values.reshape(count, *row), len(ids))))
+    bags, room = len(grad.values), power_of_two(len(grad.values))
+    starts = xp.arange(bags) * grad.indices.shape[1] if grad.offsets is None else grad.offsets[:bags]
+    weights = None if grad.weights is None else grown(grad.weights.ravel(), len(ids))
+    return dataclasses.replace(tensor, grad=Bags(ids, grown(starts, room, count), grown(grad.values, room), weights))
 
 
 class XlaRunner(WholeArrayRunner):

@@ -15,8 +15,8 @@ template <class Pass> INLINE bool next_occurrence(const Tensor& tensor, void* co
 #if OPTGEN_SPARSE
     if (Pass::ACCESS != REPEATED) return false;
     const Batch batch(tensor, arrays);
-    if (!batch.continues(at.row + ++at.occurrence)) return false;
-    at.gradient = batch.given<typename Pass::Gradient>(at.row + at.occurrence) + at.column;
+    if (!batch.continues(at.slot + ++at.occurrence)) return false;
+    batch.point_at<typename Pass::Gradient>(at.slot + at.occurrence, columns_of<Pass>(tensor), at);
     return true;
 #else
     return false;

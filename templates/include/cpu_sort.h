@@ -1,4 +1,14 @@
-// ---- Sorting and summing sparse gradients
+// ---- Sorting sparse ids
+
+// With bad offsets every id still gets some bag.
+inline void find_sources(const Batch& batch, u32* order) {
+    const i64 bags = batch.bag_count(), count = batch.count, length = bags ? count / bags : 0;
+    if (!bags) for (i64 index = 0; index < count; ++index) order[index] = u32(index);
+    for (i64 bag = 0, index = 0; bag < bags; ++bag) {
+        const i64 end = bag + 1 == bags ? count : batch.arrays[OFFSETS] ? minimum(batch.offset(bag + 1), count) : index + length;
+        for (; index < end; ++index) order[index] = batch.carried(index, bag);
+    }
+}
 
 // A stable radix sort, from the lowest digit up.
 inline void sort_ids(const Step& step, const Batch& batch) {
@@ -6,10 +16,8 @@ inline void sort_ids(const Step& step, const Batch& batch) {
     const int bits = 64 - __builtin_clzll(u64(tensor.table_rows) | 1), widest = batch.count < 2048 ? 8 : 12;
     const int rounds = (bits + widest - 1) / widest, digit_bits = (bits + rounds - 1) / rounds;
     const u32 mask = (1u << digit_bits) - 1;
-    for (i64 index = 0; index < batch.count; ++index) {
-        tensor.keys[rounds % 2][index] = checked_id(step, batch, index);
-        tensor.order[rounds % 2][index] = u32(index);
-    }
+    for (i64 index = 0; index < batch.count; ++index) tensor.keys[rounds % 2][index] = checked_id(step, batch, index);
+    find_sources(batch, tensor.order[rounds % 2]);
     for (int round = 0, shift = 0; round < rounds; ++round, shift += digit_bits) {
         const int from = (rounds - round) % 2;
         const u32 *const keys = tensor.keys[from], *const order = tensor.order[from];
@@ -18,38 +26,31 @@ inline void sort_ids(const Step& step, const Batch& batch) {
         for (i64 index = 0; index < batch.count; ++index) ++next[keys[index] >> shift & mask];
         for (u32 digit = 0, total = 0; digit <= mask; ++digit) total += next[digit], next[digit] = total - next[digit];
         for (i64 index = 0; index < batch.count; ++index) {
-            const u32 slot = next[keys[index] >> shift & mask]++;
-            tensor.keys[1 - from][slot] = keys[index], tensor.order[1 - from][slot] = order[index];
+            const u32 key = keys[index], slot = next[key >> shift & mask]++;
+            tensor.keys[1 - from][slot] = key, tensor.order[1 - from][slot] = order[index];
         }
     }
 }
 
-// One round, on `count` multiples of its stride.
-template <class Gradient, class real> void merge(const Batch& batch, i64 first, int count, i64 stride, Gradient*, real* total) {
-    const i64 columns = batch.tensor.columns;
-    const auto add = [&](const auto* row, bool is_new) {
-#pragma omp simd
-        for (i64 column = 0; column < columns; ++column) total[column] = (is_new ? 0 : total[column]) + decode<real>(row[column]);
-    };
-    for (i64 multiple = first; multiple < first + count; ++multiple) {
-        const Term term = term_at(batch, multiple, stride);
-        if (!term.exists) continue;
-        if (term.target >= 0) total = batch.sum<real>(term.target);
-        if (stride > 1) add(batch.sum<real>(multiple * stride), false);
-        else if (term.target >= 0) add(batch.given<Gradient>(multiple), true);
-        else add(batch.given<Gradient>(multiple), false);
-    }
+// Without a branch on the ids, which nothing could predict.
+inline void list_runs(const Batch& batch) {
+    const i64 end = batch.lower_bound(0, batch.count, batch.tensor.table_rows);
+    u32 *const heads = batch.heads(), runs = end > 0;
+    heads[0] = 0;
+    for (i64 slot = 1; slot < end; ++slot) heads[runs] = u32(slot), runs += batch.key(slot) != batch.key(slot - 1);
+    heads[batch.runs() = runs] = u32(end);
 }
 
-// Each tensor has arguments[0] blocks. A block makes two rounds of merging, the first with the stride arguments[1].
+// Each tensor has one block.
 inline void prepare_rows(const Step& step, const Launch& launch, i64 block) {
-    constexpr int SORT = PASSES, SPAN = FAN * FAN;
-    const i64 index = launch.first + block / launch.arguments[0], first = block % launch.arguments[0] * SPAN, stride = launch.arguments[1];
+    const i64 index = launch.first + block;
     const Batch batch(step.tensors[index], step.arrays + index * ARRAYS);
-    if (launch.kernel == SORT) return sort_ids(step, batch);
-    if (stride == 1) FOR_SOME(entry, SPAN, SPAN) fill_directory(batch, first + entry);
-    with_types(batch.tensor, [&](auto... types) {
-        merge(batch, first, SPAN, stride, types...);
-        merge(batch, first / FAN, FAN, stride * FAN, types...);
-    });
+    if (!batch.values || !batch.tensor.id_bytes) return;
+    check_offsets(step, batch, 0, 1);
+    sort_ids(step, batch);
+    list_runs(batch);
+    for (i64 entry = 0, slot = 0; has_entry(batch.tensor, entry); ++entry) {
+        while (slot < batch.count && batch.key(slot) < entry * DIRECTORY_ROWS) ++slot;
+        batch.tensor.directory[entry] = u32(slot);
+    }
 }

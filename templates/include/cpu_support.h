@@ -55,6 +55,7 @@ template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bi
 #if OPTGEN_SPARSE
 #include "rows.h"
 #include "cpu_sort.h"
+#include "cpu_merge.h"
 #endif
 #include "access.h"
 #include "cpu_loops.h"

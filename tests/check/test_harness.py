@@ -9,7 +9,7 @@ import optgen
 from optgen.check import check_spec, replay
 from optgen.check.admission import admit, kernels
 from optgen.check.arrays import LAYOUTS, PARAM_LAYOUTS, VALUES, Placed
-from optgen.check.case import IDS, Case, CaseTensor, decode, encode
+from optgen.check.case import IDS, OFFSETS, POOLED, WEIGHTS, Case, CaseTensor, decode, encode
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
 from optgen.ir.cut import MAX_PASSES
 from optgen.ir.program import Access
@@ -43,6 +43,8 @@ def test_cases_cover_shapes_layouts_values_and_storage(cases):
     assert any(
         PADDING_ID in case.draw(position, 0, {}).get(IDS, ()) for case in cases for position in range(len(case.tensors))
     )
+    drawn = {name for case in cases for position in range(len(case.tensors)) for name in case.draw(position, 0, {})}
+    assert {OFFSETS, POOLED, WEIGHTS} <= drawn
     assert any(operand.block > 1 for program in programs for operand in program.states)
 
 

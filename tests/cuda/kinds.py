@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 import optgen
+from optgen.rows import Sparse, map_arrays
 
 SHAPES = [(), (0, 3), (1,), (7, 33), (64, 96), (4099,)]
 MATRICES = [(1, 1), (7, 33), (64, 96), (300, 5), (9, 2051), (3, 20, 24)]
@@ -70,8 +71,8 @@ class Pair:
         self.reference = optgen.load(name)([param.copy() for param in params], backend="numpy", **settings)
 
     def put(self, array, offset=0, stride=1):
-        if isinstance(array, optgen.Rows):
-            return optgen.Rows(*map(self.gpu.put, array))
+        if isinstance(array, Sparse):
+            return map_arrays(self.gpu.put, array)
         if array is None:
             return None
         if (offset, stride) == (0, 1) or array.size <= 1:

@@ -123,6 +123,18 @@ def test_sparse_rows_and_a_bad_id(lazy, count):
     assert_close(result, by_xla(train)(*arguments))
 
 
+@pytest.mark.parametrize("count", [300, 0])
+def test_bags_and_bad_offsets(count):
+    train = scanned(adamw(lazy=True))
+    ids = jnp.asarray(np.random.default_rng(0).integers(0, 70, (3, count), np.int32))
+    offsets = jnp.array([[0, 0, count // 3, count // 2], [0, 2, 1, 3], [0, count // 4, count, count]])
+    values = jnp.round(8 * draw(1, {"values": (3, 4, 12)})["values"]) / 8
+    arguments = draw(0, {"table": (70, 12)}), ({"table": optgen.Bags(ids, offsets, values, ids % 3 - 0.5)}, {})
+    _, state = result = by_kernels(train)(*arguments)
+    assert state.model["step"] == 2
+    assert_close(result, by_xla(train)(*arguments))
+
+
 def test_donated_buffers_are_updated_in_place():
     tx, params = adamw(), draw(0)
     state = tx.init(params)

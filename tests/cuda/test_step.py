@@ -62,6 +62,21 @@ def test_a_bad_row_id_skips_its_step_and_raises_at_a_later_one(gpu):
     pair.check()
 
 
+@pytest.mark.parametrize("count", [300, 5000, 66_000])
+def test_bags_and_bad_offsets(gpu, count):
+    """Each way of sorting is here. The weights and values are such that their sums are exact."""
+    pair = Pair(gpu, "adamw", draw(0, [(50, 4)]), lr=0.1, lazy=True)
+    random = np.random.default_rng(0)
+    ids, offsets = random.integers(50, size=count), np.arange(0, count, 7)
+    values, weights = (random.integers(-3, 4, shape).astype("f4") for shape in ((len(offsets), 4), count))
+    for bags in (optgen.Bags(ids, offsets, values), optgen.Bags(ids, offsets, values, weights)):
+        pair.step([bags])
+    assert not gpu.get(pair.opt.step([pair.put(bags._replace(offsets=offsets + 1))]))
+    with pytest.raises(optgen.ArrayError, match=r"offsets .* an earlier step changed nothing"):
+        pair.opt.step([pair.put(bags)])
+    pair.check()
+
+
 def test_a_bfloat16_product_whose_result_is_not_rounded(gpu):
     if gpu.name == "pycuda":
         pytest.skip("PyCUDA has no matrix products")

@@ -94,5 +94,5 @@ def test_memory_follows_the_batch():
             tracemalloc.stop()
 
     for lazy in (True, False):
-        peak(100, lazy)
-        assert peak(100_000, lazy) - peak(10_000, lazy) < 90_000  # a byte a row; a dense gradient takes 256
+        peak(20_000, lazy)
+        assert peak(110_000, lazy) - peak(20_000, lazy) < 90_000  # a byte a row; a dense gradient takes 256

@@ -76,7 +76,11 @@ class _Writer:
             name=name,
             level=fold.level.name,
             reductions=[self._entry(node) for node in self._folded],
-            constants=[("Level", f"LEVEL = {fold.level.name}"), *[("bool", "IS_LAZY = true")] * is_lazy],
+            constants=[
+                ("Level", f"LEVEL = {fold.level.name}"),
+                *[("bool", "IS_LAZY = true")] * is_lazy,
+                *[("bool", "SKIPS_ABSENT = true")] * (is_lazy and not identities),
+            ],
             is_lazy=is_lazy,
             shares=[
                 f"if (k == {k} && tensor.variant == {v}) return {exported(tables, v, program.contributions[node])};"

@@ -14,7 +14,10 @@ from optgen.plan import geometry
 from optgen.rows import PADDING_ID
 
 INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)  # by which one header takes in another
-_GEOMETRY = ("THREADS", "WARP", "CPU_FOLD_ITEMS", "LOCAL_VALUES", "FAN", "DIRECTORY_ROWS", "SORT_TILE", "MERGE_COLUMNS")
+_GEOMETRY = (
+    *("THREADS", "WARP", "CPU_FOLD_ITEMS", "LOCAL_VALUES", "LONGEST_WHOLE_ROW"),
+    *("FAN", "DIRECTORY_ROWS", "SORT_TILE", "MERGE_COLUMNS"),
+)
 
 
 class _Shared(NamedTuple):

@@ -92,8 +92,7 @@ def _module(schedule: Schedule, is_cuda: bool, export: Export | None, spills: Ma
         f"enum {{ {', '.join([*tables.hyper_names.values(), 'HYPERS'])} }};",
     ]
     if tables.is_sparse:
-        counts = f"PASSES = {len(schedule.passes)}, ROWS_VALID = {tables.hyper_names[ROWS_VALID]}"
-        declarations.append(f"[[maybe_unused]] constexpr int {counts};")
+        declarations.append(f"[[maybe_unused]] constexpr int ROWS_VALID = {tables.hyper_names[ROWS_VALID]};")
     device = "cuda" if is_cuda else "cpu"
     namespace = f"optgen_{export.name}_{device}" if export else "optgen"
     macros: dict[str, object] = {"OPTGEN_NAMESPACE": namespace} if export else {}

@@ -49,7 +49,28 @@ def sweep_code(name: str, tables: Tables, variant: int, sweep: Sweep, walk: Walk
         tests = (f"{'' if holds else '!'}is_set({exported(tables, variant, x)})" for x, holds in quiet.outcomes.items())
         code.is_quiet = " && ".join(tests)
         code.constants.append(("bool", "HAS_QUIET_FORM = true"))
+    if not walk.is_cuda:
+        for each in filter(None, (code, code.quiet)):
+            each.constants += _sparse_constants(tables, variant, sweep)
     return code
+
+
+def _sparse_constants(tables: Tables, variant: int, sweep: Sweep) -> list[tuple[str, str]]:
+    """On the CPU, the first sweep that reads the gradient sums its repeats, and keeps them as long as others need."""
+    schedule, grad = tables.schedule, tables.variants[variant].grad
+    constants = [("int", f"COLUMNS = {columns}")] if (columns := schedule.columns[variant]) else []
+    readers = [
+        (stage, link)
+        for stage in schedule.passes
+        if variant in stage.work
+        for link in stage.work[variant].links
+        if isinstance(link, Sweep) and grad in link.loads().values()
+    ]
+    if readers and schedule.unit.variants[variant].access in (Access.LAZY, Access.SCATTERED):
+        constants += [("bool", "MERGES = true")] * (readers[0][1] is sweep)
+        if len(readers) > 1:
+            constants.append(("Level", f"SUMS = {'ROW' if readers[0][0] is readers[-1][0] else 'TENSOR'}"))
+    return constants
 
 
 class _Writer:

@@ -77,8 +77,9 @@ SPARSE_TENSOR = (
     Field("i64", "id_bytes", "0 for a dense gradient"),
     Field("i64", "table_rows"),
     Field("u32*", "keys", "the ids, sorted in [0]", 2),
-    Field("u32*", "order", "where each came from", 2),
-    Field("u32*", "counts", "CUDA: scratch for the sort"),
+    Field("u32*", "order", "where each one's gradient is", 2),
+    Field("u32*", "sources", "if the ids have weights: the bag of each"),
+    Field("u32*", "counts", "CUDA: scratch for the sort. CPU: the number of runs, and where each starts"),
     Field("u32*", "directory", "if every row is updated: the first slot at or after each 32nd row"),
     Field("void*", "sums", "if repeated ids are summed: a row for each slot"),
 )
@@ -88,6 +89,18 @@ LAUNCH = (
     Field("i64", "count", "of chunks or blocks"),
     Field("i64", "arguments", "of the kernels that sort and sum sparse gradients", 3),
 )
+
+
+class SparseArrays(NamedTuple):
+    """The addresses and lengths of a sparse gradient's arrays besides its values, as `rows.h` finds them."""
+
+    offset_bytes: int = 0
+    offset_count: int = 0
+    offsets: int = 0
+    bag_count: int = 0
+    weights: int = 0
+    ids: int = 0
+    id_count: int = 0
 
 
 class Buffer(NamedTuple):
@@ -173,8 +186,8 @@ class Tables:
 
     @functools.cached_property
     def arrays_per_tensor(self) -> int:
-        """The gradient's address, each input's, and last the address and the count of sparse ids."""
-        return self._most("arrays") + 2 * self.is_sparse
+        """The gradient's address, each input's, and last the `SparseArrays`."""
+        return self._most("arrays") + len(SparseArrays._fields) * self.is_sparse
 
     @functools.cached_property
     def lengths(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .core import Array, Arrays, Model, Tensor, stored
 from .jax_dense import STATIC, TRACED, Dense, commit
-from .sparse import Part, Sparse, flat_rows, restricted
+from .sparse import Part, Sparse, flat_rows, has_good_offsets, restricted
 
 jax.tree_util.register_dataclass(Part, [*TRACED, "ids", "repeats", "sums"], STATIC)
 
@@ -21,7 +21,7 @@ def touched(x: Array, part: Part, identity: float) -> Array:
 def padded(table: Tensor) -> tuple[Array, Array]:
     """The ids and values, with each padding id moved past the table, where writes are dropped."""
     length = table.shape[0]
-    ids, values = flat_rows(table)
+    ids, values = flat_rows(jnp, table)
     ids = ids.astype(jnp.int32 if length < 2**31 else jnp.int64)
     ids = jnp.where(ids == table.variant.padding_id, length, ids)
     return (ids, values) if length else (ids[:0], values[:0])  # an empty table cannot be indexed
@@ -77,7 +77,8 @@ class Scattered(Sparse, Dense):
 
     def allows(self, tensor: Tensor, applied: Array) -> Array:
         ids = tensor.grad[0].astype(jnp.int64)
-        return applied & jnp.all((ids >= 0) & (ids < tensor.shape[0]) | (ids == self.padding_id))
+        has_good_ids = jnp.all((ids >= 0) & (ids < tensor.shape[0]) | (ids == self.padding_id))
+        return applied & has_good_ids & has_good_offsets(tensor.grad)
 
     def reached(self, tensor: Tensor) -> Tensor:
         unique, summed = summed_rows(tensor)

@@ -12,7 +12,7 @@ from .sparse import Part, Sparse, flat_rows, restricted
 
 
 def unpadded(table: Tensor) -> tuple[Array, Array]:
-    ids, values = flat_rows(table)
+    ids, values = flat_rows(np, table)
     return ids[ids != table.variant.padding_id], values[ids != table.variant.padding_id]
 
 

@@ -1,4 +1,4 @@
-"""What NumPy and JAX share for a table whose gradient is a pair of row ids and values."""
+"""What NumPy and JAX share for a table whose gradient is (ids, values), or (ids, offsets, values, weights)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -31,9 +31,29 @@ def restricted(table: Tensor, ids: Array, grad: Array, repeats: Array = None) ->
     return Part(**{**vars(table), **rows, "view": view})
 
 
-def flat_rows(table: Tensor) -> tuple[Array, Array]:
-    ids, values = table.grad
-    return ids.reshape(ids.size), values.reshape((ids.size, *table.shape[1:]))
+def flat_rows(xp: Any, table: Tensor) -> tuple[Array, Array]:
+    """The ids, and a row of values for each. Bags are looked up, which XLA fuses into whatever reads them."""
+    if len(table.grad) == 2:
+        ids, values = table.grad
+        return ids.reshape(ids.size), values.reshape((ids.size, *table.shape[1:]))
+    ids, offsets, values, weights = table.grad
+    if offsets is None:
+        values = xp.repeat(values, ids.shape[1], axis=0)
+    else:
+        values = values[xp.searchsorted(offsets[1 : len(values)], xp.arange(ids.size), side="right")]
+    if weights is not None:
+        dtype = xp.promote_types(table.param.dtype, xp.float32)
+        values = weights.astype(dtype).reshape(ids.size, *[1] * (values.ndim - 1)) * values.astype(dtype)
+    return ids.reshape(ids.size), values
+
+
+def has_good_offsets(grad: tuple[Array, ...]) -> Array:
+    """They rise from 0, and one that follows the last bag's is the number of ids."""
+    if len(grad) == 2 or grad[1] is None:
+        return True
+    ids, offsets, values, _ = grad
+    rises = (offsets[:1] == 0).all() & (offsets[:-1] <= offsets[1:]).all() & (offsets <= ids.size).all()
+    return rises & (offsets[len(values) :] == ids.size).all()
 
 
 def repeated(position: Array, part: Part) -> Array:

@@ -132,7 +132,7 @@ class Library(ABC):
         return set(map(type, values)) == {self.array_type}
 
     def as_gradient(self, value: object) -> Any:
-        """The value as a dense array of this library or as `Rows`, or None if it is neither."""
+        """The value as a dense array of this library or as `Rows` or `Bags`, or None if it is neither."""
         return value if isinstance(value, self.array_type) else None
 
     def check_param(self, array: Array, label: str) -> None:

@@ -15,6 +15,7 @@ from optgen.errors import ArrayError
 from optgen.plan.tensors import Layout, dense_strides
 from optgen.rows import Rows
 from optgen.runtime.libraries.base import Array, Library, Locator
+from optgen.runtime.libraries.torch_pooled import PooledGradient
 
 _kind = operator.attrgetter("shape", "dtype", "device")
 _shard_of = operator.attrgetter("_local_tensor")
@@ -177,6 +178,8 @@ class TorchLibrary(Library):
         return super().are_dense(values) and not any(x.layout != torch.strided or _is_deferred(x) for x in values)
 
     def as_gradient(self, value: object) -> Any:
+        if isinstance(value, PooledGradient):
+            return value.bags() or self.as_gradient(value.expanded())
         if not isinstance(value, torch.Tensor) or not _is_plain(value):
             return None
         if value.layout == torch.strided:

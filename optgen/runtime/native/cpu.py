@@ -21,8 +21,6 @@ from optgen.runtime.native.launches import Launch
 from optgen.runtime.native.runner import Kernels, NativeBackend
 from optgen.runtime.toolchain import build_library, require_cxx
 
-_SPARSE_KERNELS = ("sort", "merge")
-
 
 @functools.lru_cache(maxsize=128)
 def build(schedule: Schedule) -> ctypes.CDLL:
@@ -33,7 +31,7 @@ def build(schedule: Schedule) -> ctypes.CDLL:
 
 
 def launch_table(schedule: Schedule, launches: Sequence[Launch]) -> Words:
-    kernels = [*(f"pass_{index}" for index in range(len(schedule.passes))), *_SPARSE_KERNELS]
+    kernels = [*(f"pass_{index}" for index in range(len(schedule.passes))), "sort"]
     return np.array([(kernels.index(kernel), first, count, *rest) for kernel, first, count, rest in launches], np.int64)
 
 

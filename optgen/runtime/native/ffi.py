@@ -14,8 +14,10 @@ import numpy as np
 
 from optgen.ir.node import Hyper
 from optgen.plan.step import Step
+from optgen.plan.tensors import Layout, row_major
+from optgen.rows import Sparse, map_arrays
 from optgen.runtime.native.ffi_handler import register, target_name
-from optgen.runtime.native.ffi_layout import IDS, CallLayout, Use
+from optgen.runtime.native.ffi_layout import CallLayout, Use
 
 Arrays = dict[str, Any]
 
@@ -24,7 +26,9 @@ def run(
     step: Step, tensors: Sequence[Any], hypers: Mapping[str, Any], state: Arrays
 ) -> tuple[list[Arrays], Arrays, Any, Arrays]:
     """Stands in for `run` of an emitted JAX module, for a step with a member for each tensor. Needs x64 on."""
-    layout, platform = CallLayout(step), step.target
+    grads = {member.position: tensors[member.position].grad for member in step.members}
+    sparse = {position: map_arrays(_layout, grad) for position, grad in grads.items() if isinstance(grad, Sparse)}
+    layout, platform = CallLayout(step, sparse), step.target
     key = register(layout, platform, sum(math.prod(tensor.shape) for tensor in tensors))
     arrays, state = [tensor.arrays for tensor in tensors], dict(state)
 
@@ -62,9 +66,11 @@ def run(
 def _given(tensor: Any, use: Use) -> Any:
     if use.operand.role == "input":
         return tensor.inputs[use.operand.name]
-    if isinstance(tensor.grad, tuple):
-        return tensor.grad[use.operand != IDS]
-    return tensor.grad
+    return getattr(tensor.grad, use.part) if isinstance(tensor.grad, Sparse) else tensor.grad
+
+
+def _layout(array: Any) -> Layout:
+    return row_major(array.shape, array.dtype.name)
 
 
 def _packed(scalars: Sequence[Any]) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +17,12 @@ from optgen.ir.node import Hyper, Level, Operand
 from optgen.plan.binding import Member
 from optgen.plan.geometry import ceil_div
 from optgen.plan.step import ROWS_VALID, Step
-from optgen.plan.tensors import RowsSignature
+from optgen.rows import Sparse
+from optgen.runtime.gradients import sparse_arrays
 from optgen.runtime.native.blueprint import WORD, Blueprint
 from optgen.runtime.native.filler import PRESENT, Filler
 from optgen.runtime.native.launches import actions_of, index_launch
 
-IDS = Operand("grad", "ids", Level.ELEMENT, "int64")  # of a sparse gradient, whose own operand stands for its values
 _BLOCK, _SCRATCH, _APPLIED, _NUMBERS, _WRITTEN = range(5)
 _OFFSET_BITS = 44
 
@@ -30,6 +30,7 @@ _OFFSET_BITS = 44
 class Use(NamedTuple):
     position: int | None  # of the member; None for the model
     operand: Operand
+    part: str = "values"  # of a sparse gradient
 
 
 def _address(buffer: int, offset: int = 0) -> int:
@@ -38,8 +39,8 @@ def _address(buffer: int, offset: int = 0) -> int:
 
 
 class CallLayout:
-    def __init__(self, step: Step) -> None:
-        """The members are of one group, with no shards or products. A sparse one has exactly `capacity` ids."""
+    def __init__(self, step: Step, sparse: Mapping[int, Sparse]) -> None:
+        """The members are of one group, with no shards or products. `sparse` has gradients' layouts, by position."""
         blueprint = Blueprint(step)
         is_cuda = blueprint.is_cuda
         self.schedule = blueprint.schedule
@@ -64,7 +65,7 @@ class CallLayout:
         filler = Filler(blueprint, _address(_BLOCK))
         table = filler.table(self._locate)
         is_address = table != Filler(blueprint, 0).table(lambda *_: [0])
-        self._put_arguments(blueprint, filler)
+        self._put_arguments(blueprint, filler, sparse)
         header = filler.step
         header["hypers"], header["hyper_sources"], header["updated"] = _address(_NUMBERS), 0, _address(_APPLIED)
         self.reports: dict[str, int | list[int]] = {}  # each one's place among the numbers, or one for each member
@@ -100,18 +101,24 @@ class CallLayout:
 
         return list(map(address, members)) or [self._number(Use(None, operand))]
 
-    def _argument(self, member: Member, operand: Operand) -> int:
-        self.read.append(Use(member.position, operand))
+    def _argument(self, use: Use, shape: tuple[int, ...]) -> int:
+        if 0 in shape:
+            return PRESENT
+        self.read.append(use)
         return _address(_WRITTEN + len(self.written) + len(self.read) - 1)
 
-    def _put_arguments(self, blueprint: Blueprint, filler: Filler) -> None:
+    def _put_arguments(self, blueprint: Blueprint, filler: Filler, sparse: Mapping[int, Sparse]) -> None:
         arrays: dict[str, list[int]] = defaultdict(lambda: [PRESENT] * (1 + blueprint.step.members[-1].position))
-        ids = {}
-        for member in blueprint.step.members:
-            count = member.binding.grad.capacity if isinstance(member.binding.grad, RowsSignature) else None
-            for operand, slot in blueprint.tables.variants[blueprint.step.variant_of(member.binding)].arrays.items():
-                if 0 not in member.binding.shape_of(operand) and (slot, count) != (0, 0):
-                    arrays[operand.name][member.position] = self._argument(member, operand)
-            if count:
-                ids[member.position] = self._argument(member, IDS), count
-        filler.put_arrays(arrays["grad"], arrays, ids)
+        others = {}
+        for position, _, binding in blueprint.step.members:
+            for operand in blueprint.tables.variants[blueprint.step.variant_of(binding)].arrays:
+                if operand.role == "grad" and (layouts := sparse.get(position)):
+                    parts = layouts._asdict().items()
+                    addresses = layouts._make(
+                        x and self._argument(Use(position, operand, k), x.shape) for k, x in parts
+                    )
+                    address, others[position] = addresses.values, sparse_arrays(addresses, layouts)
+                else:
+                    address = self._argument(Use(position, operand), binding.shape_of(operand))
+                arrays[operand.name][position] = address
+        filler.put_arrays(arrays["grad"], arrays, others)

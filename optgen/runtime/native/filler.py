@@ -8,25 +8,18 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optgen.emit.native.tables import dtype_of
+from optgen.emit.native.tables import SparseArrays, dtype_of
 from optgen.ir.node import Operand
 from optgen.ir.program import Access
 from optgen.plan.binding import Member
+from optgen.plan.sorting import SortBytes
 from optgen.runtime.native.blueprint import WORD, Blueprint
 
 Words = npt.NDArray[np.int64]
 # The operand's address for each of the members; or, given none, the one address of a state of the model.
 Locate = Callable[[Operand, Sequence[Member]], Sequence[int]]
 PRESENT = 16  # stands for the address of an empty gradient, which may be null but still counts as a step
-_POINTERS = (
-    "layouts",
-    "buffers",
-    "keys",
-    "order",
-    "counts",
-    "directory",
-    "sums",
-)  # fields that lead into the block
+_POINTERS = ("layouts", "buffers", *SortBytes._fields)  # fields that lead into the block
 
 
 class Filler:
@@ -58,9 +51,9 @@ class Filler:
         return np.concatenate([tensors.view(np.int64), np.array(blueprint.layouts, np.int64)])
 
     def put_arrays(
-        self, gradients: Sequence[int], inputs: Mapping[str, Sequence[int]], ids: Mapping[int, tuple[int, int]]
+        self, gradients: Sequence[int], inputs: Mapping[str, Sequence[int]], sparse: Mapping[int, SparseArrays]
     ) -> None:
-        """Addresses by the members' positions. `ids` has the address and the count of each sparse gradient's."""
+        """Addresses by the members' positions."""
         tables, arrays = self._blueprint.tables, self._arrays
         if gradients != self._gradients:
             arrays[:, 0], self._gradients = np.array(gradients, np.int64)[self._positions], gradients
@@ -69,4 +62,4 @@ class Filler:
                 if operand.role == "input":
                     arrays[rows, slot] = np.array(inputs[operand.name], np.int64)[self._positions[rows]]
         for row in self._sparse:
-            arrays[row, -2:] = ids.get(self._positions[row], 0)
+            arrays[row, -len(SparseArrays._fields) :] = sparse.get(self._positions[row], 0)

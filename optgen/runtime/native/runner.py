@@ -18,6 +18,7 @@ from optgen.ir.schedule import Schedule
 from optgen.plan.binding import Member
 from optgen.plan.step import ROWS_VALID, Step
 from optgen.plan.tensors import HOST
+from optgen.rows import BAD_OFFSETS
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import PARAM, Memory
 from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
@@ -82,9 +83,10 @@ class NativeBackend(Backend):
     def check_earlier_steps(self) -> None:
         for status, labels in self._watched:
             if status[0]:
-                label, status[0] = labels[status[0] - 1], 0
+                fault = "a row id for {} is negative or past its last row" if status[0] > 0 else BAD_OFFSETS
+                label, status[0] = labels[abs(status[0]) - 1], 0
                 when = "the step" if self.device == HOST else "an earlier step"
-                raise ArrayError(f"a row id for {label} is negative or past its last row, so {when} changed nothing")
+                raise ArrayError(f"{fault.format(label)}, so {when} changed nothing")
 
 
 class NativeRunner:
@@ -207,7 +209,7 @@ class NativeRunner:
             for position in (*self._empty, *grads.sparse):
                 addresses[position] = 0 if grads.items[position] is None else addresses[position] or PRESENT
         inputs = {name: arrays.addresses for name, arrays in call.inputs.items()}
-        self._filler.put_arrays(addresses, inputs, {at: (rows.ids, rows.count) for at, rows in grads.sparse.items()})
+        self._filler.put_arrays(addresses, inputs, {at: rows.arrays for at, rows in grads.sparse.items()})
 
     def _new_outcome(self, call: Call) -> Outcome:
         """New arrays each time, so that one which the caller keeps stays that step's."""

@@ -1,0 +1,85 @@
+"""`nn.EmbeddingBag`, with a gradient that keeps a row for each bag where torch's has one for each id."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from optgen.rows import PADDING_ID, Bags
+from optgen.runtime.libraries.torch_pooled import PooledGradient, bag_of_each_id, starts_of
+
+
+class EmbeddingBag(nn.EmbeddingBag):
+    """With `sparse=True`, optgen's optimizers read the gradient of `weight` as `optgen.Bags`.
+
+    To all other code, that gradient is the sparse tensor that `nn.EmbeddingBag` gives.
+    """
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(
+        self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if self._can_pool() and not input.is_nested:
+            return _Pooling.apply(self.weight, per_sample_weights, input, offsets, self)  # type: ignore[no-any-return, no-untyped-call]
+        return super().forward(input, offsets, per_sample_weights)
+
+    def _can_pool(self) -> bool:
+        weight = self.weight
+        if not self.sparse or self.mode == "max" or self.scale_grad_by_freq:
+            return False
+        # Whatever computed the weight, a hook that returns another gradient, and DDP all need torch's own.
+        is_in_ddp = DistributedDataParallel._get_active_ddp_module() is not None  # type: ignore[no-untyped-call]
+        if type(weight) is not nn.Parameter or weight._backward_hooks or is_in_ddp:
+            return False
+        return weight.requires_grad and torch.is_grad_enabled()
+
+
+class _Pooling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: torch.Tensor, weights: Any, ids: Any, offsets: Any, module: EmbeddingBag) -> Any:
+        pooled = nn.functional.embedding_bag(
+            *(ids, table.detach(), offsets, module.max_norm, module.norm_type),
+            mode=module.mode,
+            per_sample_weights=weights,
+            include_last_offset=module.include_last_offset,
+            padding_idx=module.padding_idx,
+        )
+        if module.include_last_offset and offsets is not None:
+            torch._assert_async(offsets[-1] == len(ids), "the last offset must be the number of ids")
+        # As in torch, the table may change before the backward pass unless the weights' gradient needs it.
+        ctx.save_for_backward(table if ctx.needs_input_grad[1] else None, weights, ids, offsets)
+        ctx.table, ctx.is_mean, ctx.padding_idx = table, module.mode == "mean", module.padding_idx
+        return pooled
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        table, weights, ids, offsets = ctx.saved_tensors
+        # The caller may reuse any of these tensors before the step, so the gradient has copies.
+        bags = Bags(_copy(ids), _copy(offsets), _copy(grad), _copy(weights))
+        if ctx.padding_idx is not None:
+            bags.indices.masked_fill_(ids == ctx.padding_idx, PADDING_ID)
+        if ctx.is_mean:
+            bags.values.div_(_sizes(bags).clamp(min=1)[:, None])
+        weights_grad = None
+        if table is not None:
+            places = ids.reshape(-1).long(), starts_of(bags).long(), bag_of_each_id(bags)
+            padding_idx = -1 if ctx.padding_idx is None else ctx.padding_idx
+            weights_grad = _weights_backward(bags.values, table, *places, 0, padding_idx).view(ids.shape)
+        return PooledGradient(ctx.table, [bags]), weights_grad, None, None, None
+
+
+_weights_backward = torch.ops.aten._embedding_bag_per_sample_weights_backward
+
+
+def _copy(tensor: torch.Tensor | None) -> Any:
+    return None if tensor is None else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _sizes(bags: Bags) -> torch.Tensor:
+    """How many ids each bag has, apart from padding."""
+    before = nn.functional.pad((bags.indices.reshape(-1) != PADDING_ID).cumsum(0), (1, 0))
+    return torch.diff(before[starts_of(bags)], append=before[-1:])

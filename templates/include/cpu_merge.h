@@ -1,0 +1,59 @@
+// ---- Summing the gradients of repeated ids
+//
+// The first pass that needs a row's sum makes it, while it waits for memory to deliver the rows ahead.
+
+// Adds up `count` columns of the gradients in these slots, at most STRIP. This is one round on CUDA.
+template <class Pass, int STRIP> INLINE void sum_few(const Batch& batch, i64 first, i64 end, i64 column, int count, typename Pass::real* sum) {
+    using real = typename Pass::real;
+    using Gradient = typename Pass::Gradient;
+    const Gradient* const values = (const Gradient*)batch.values + column;
+    const i64 columns = columns_of<Pass>(batch.tensor);
+    real total[STRIP] = {};
+    for (i64 slot = first; slot < end; ++slot) {
+        if (!batch.bag_count() && slot + FAN < batch.count) prefetch(values + batch.source(slot + FAN) * columns, count);
+        const Gradient* const row = values + batch.source(slot) * columns;
+        const real weight = batch.weights ? decode<real>(*batch.weight<Gradient>(slot)) : 1;
+        FOR_LANES(lane, STRIP, count) total[lane] += weight * decode<real>(row[lane]);
+    }
+    FOR_LANES(lane, STRIP, count) sum[lane] = total[lane];
+}
+
+// In strips that fit the registers.
+template <class Pass> INLINE void sum_strips(const Batch& batch, i64 first, i64 end, i64 column, int count, typename Pass::real* sum) {
+    int done = 0;
+    for (; done + 64 <= count; done += 64) sum_few<Pass, 64>(batch, first, end, column + done, 64, sum + done);
+    for (; done + 16 <= count; done += 16) sum_few<Pass, 16>(batch, first, end, column + done, 16, sum + done);
+    if (done < count) sum_few<Pass, 16>(batch, first, end, column + done, count - done, sum + done);
+}
+
+// The tree that rows.h describes, from its root.
+template <class Pass> OUTLINE void sum_run(const Batch& batch, i64 first, i64 end, i64 column, int count, typename Pass::real* sum) {
+    if (Pass::COLUMNS && Pass::COLUMNS <= Pass::WIDTH) count = Pass::COLUMNS;
+    i64 span = 1;
+    while ((first ^ (end - 1)) >= span * FAN) span *= FAN;
+    if (span == 1) return sum_strips<Pass>(batch, first, end, column, count, sum);
+    i64 next = (first | (span - 1)) + 1;
+    for (sum_run<Pass>(batch, first, next, column, count, sum); next < end; next += span) {
+        alignas(64) typename Pass::real part[Pass::WIDTH];
+        sum_run<Pass>(batch, next, minimum(next + span, end), column, count, part);
+        FOR_LANES(lane, 0, count) sum[lane] += part[lane];
+    }
+}
+
+// This is static for the reason that `parts_of` is.
+template <class real> static INLINE real* chunk_sums() {
+    alignas(64) CHUNK_LOCAL real sums[LONGEST_WHOLE_ROW];
+    return sums;
+}
+
+// Points the place at its sum. It lies `offset` elements into its chunk, and `own` has room for its lanes.
+template <class Pass> INLINE void find_sum(const Batch& batch, Place& at, i64 offset, typename Pass::real* own) {
+    using real = typename Pass::real;
+    real* const sum = Pass::SUMS == ELEMENT ? own : Pass::SUMS == ROW ? chunk_sums<real>() + offset : (real*)at.gradient;
+    at.gradient = sum;
+    if constexpr (Pass::MERGES) {
+        i64 end = Pass::ACCESS == LAZY ? batch.heads()[at.row + 1] : at.slot + 2;
+        while (Pass::ACCESS != LAZY && batch.continues(end)) ++end;
+        sum_run<Pass>(batch, at.slot, end, at.column, at.count, sum);
+    }
+}

@@ -58,7 +58,7 @@ class Oracle:
         found = [(tensor, name, node) for tensor in self.tensors for name, node in tensor.program.reports.items()]
         own = {name for _, name, node in found if node.level == Level.TENSOR}
         return {
-            report_of(name, tensor.subject.index) if name in own else name: tensor.value(node)
+            report_of(name, tensor.subject.binding.known.index) if name in own else name: tensor.value(node)
             for tensor, name, node in found
             if name not in own or self.applied.low.item()
         }

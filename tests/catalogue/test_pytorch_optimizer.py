@@ -1,5 +1,6 @@
 """The rules that follow pytorch_optimizer, against it in float64: at the defaults, and with every setting moved."""
 
+import functools
 import inspect
 from typing import NamedTuple
 
@@ -109,6 +110,7 @@ RULES = {
         ADAM | {"gamma1": 0.6, "gamma2": 0.8, "theta": 0.7, "t_max": 9, "eta_min": 0.3, "update_proj_gap": 5},
     ),
 }
+LAYOUT = ("output_axis", "stacked", "stacked_names")
 DECAYS = [{"weight_decouple": False}, {"weight_decouple": True}, {"weight_decouple": True, "fixed_decay": True}]
 
 
@@ -144,7 +146,7 @@ def test_steps_as_its_upstream_does(name):
 @pytest.mark.parametrize("name", RULES)
 def test_has_its_upstreams_settings_and_the_table_moves_each(name):
     theirs = {key: each.default for key, each in inspect.signature(RULES[name].peer).parameters.items()}
-    ours = {key: each.default for key, each in load_spec(name).settings.items() if key != "output_axis"}
+    ours = {key: each.default for key, each in load_spec(name).settings.items() if key not in LAYOUT}
     assert ours == {key: theirs[key] for key in ours}
     assert ours.keys() == {key for settings in settings_of(name) for key in settings if settings[key] != ours[key]}
     if name != "adam_atan2":  # It leaves out what its paper does not have.
@@ -179,13 +181,17 @@ def test_partial_rowwise_adam_is_adam_mini_on_the_rows_that_have_a_gradient():
     ("name", "settings"),
     [("adamp", PROJECTION), ("sgdp", PROJECTION), ("nero", {}), ("ranger", {"degenerated_to_sgd": True})],
 )
-def test_outputs_last_is_the_transpose_of_outputs_first(name, settings):
+def test_finds_the_neurons_with_outputs_last_and_in_a_stack(name, settings):
+    def layouts(arrays):
+        return {"dense": arrays[0].T.copy(), "conv": arrays[1].T.copy(), "experts": np.stack([arrays[0].T] * 2)}
+
     shapes = (4, 9), (6, 2, 3, 3)
-    first = optgen.load(name)(normal(*shapes, dtype="float64"), backend="numpy", **settings)
-    last = optgen.load(name)([param.T.copy() for param in first.params], backend="numpy", output_axis=-1, **settings)
+    make = functools.partial(optgen.load(name), backend="numpy", **settings)
+    first = make(normal(*shapes, dtype="float64"))
+    last = make(layouts(first.params), output_axis=-1, stacked_names=["experts"])
     for seed in (1, 2):
         grads = normal(*shapes, seed=seed, dtype="float64")
         first.step(grads)
-        last.step([grad.T.copy() for grad in grads])
-    for ours, expected in zip(last.params, first.params, strict=True):
-        np.testing.assert_allclose(ours.T, expected, rtol=0, atol=1e-12)
+        last.step(layouts(grads))
+    for key, expected in layouts(first.params).items():
+        np.testing.assert_allclose(last.params[key], expected, rtol=0, atol=1e-12)

@@ -82,6 +82,7 @@ class _Usage:
         compared = [x for node in nodes if node.op in ("lt", "le", "eq", "ne", "sign") for x in node.arguments]
         factors = in_order(compared, stop=lambda node: node.op not in ("mul", "neg", "select"))
         self.compared = {node.attribute for node in factors if node.op == "load"}
+        self.compared |= _states_in(node for node in factors if node.op == "matmul")
 
         weightlike = _weightlike(nodes, weights)
         self.copies = {state for state in states if self.stores[state] in weightlike}

@@ -84,7 +84,8 @@ def varied_cases(name):
         for key, setting in spec.settings.items()
         if setting.kind == "option" and (setting.choices or isinstance(setting.default, bool))
     }
-    options.pop("use_muon", None)  # It would turn the rule into another.
+    for key in ("use_muon", "use_adamw", "polar_express"):  # Two turn the rule into another, and one excludes `gram`.
+        options.pop(key, None)
     rows = in_turn(
         name, ({"lazy": (True,)}, {"lazy": (False,)}, {"lazy": (True,), "use_gradient_accumulation": (False,)})
     )

@@ -131,7 +131,7 @@ def assert_same_updates(name, arguments, shapes=SHAPES, dtype="float64", toleran
 def test_every_catalogue_rule_that_optax_has_is_an_alias():
     wrappers = {"lookahead"}  # optax's takes another optimizer, and two sets of params
     assert {name for name in optgen.catalogue() if upstream(name)} - wrappers <= set(ALIASES)
-    assert {name for name, _ in CHANGED + EXACT} == set(ALIASES) - {
+    assert {"galore", *(name for name, _ in CHANGED + EXACT)} == set(ALIASES) - {
         "nadam",
         "nadamw",
     }  # They only set nesterov.
@@ -305,3 +305,17 @@ def test_mu_dtype_narrows_the_first_moment_alone():
 def test_an_argument_that_cannot_act_raises(name, arguments, message):
     with pytest.raises(optgen.Error, match=message):
         getattr(optgen.optax, name)(0.1, **arguments)
+
+
+def test_galore_through_its_refreshes(monkeypatch):
+    """The moments outlive a refresh, so optax's singular vectors need the same signs."""
+
+    def signed_svd(matrix, full_matrices, svd=jnp.linalg.svd):
+        u, s, vt = svd(matrix, full_matrices=full_matrices)
+        signs = jnp.sign(jnp.take_along_axis(u, jnp.abs(u).argmax(0, keepdims=True), 0))
+        return u * signs, s, vt * signs.T
+
+    monkeypatch.setattr(jnp.linalg, "svd", signed_svd)
+    arguments = DECAY | {"learning_rate": 0.1, "rank": 2, "update_proj_gap": 3, "scale": 0.5}
+    arguments["mask"] = MASK | {"tall": True, "kernel": True}
+    assert_same_updates("galore", arguments, SHAPES | {"tall": (6, 4), "kernel": (2, 3, 4)}, tolerance=1e-5)

@@ -34,8 +34,10 @@ SETTINGS = {
     # Once the gradients stop, these would follow a vanishing momentum until it underflows.
     "signum": {"beta": 0.99},
     "simplified_ademamix": {"betas": (0.95, 0.99), "lr": 1e-4},
-    **{name: {"ns_steps": 1} for name in ("muon", "muon_adamw", "normuon")},  # for speed
+    **{name: {"ns_steps": 1} for name in ("adamuon", "muon", "muon_adamw", "normuon", "scion")},  # for speed
 }
+# Thousands of their steps take too long. tests/catalogue/test_whole_models.py compares their losses instead.
+WITH_DECOMPOSITIONS = ("dion", "galore", "kl_soap", "psgd_kron", "shampoo", "soap", "splus")
 # Tensors of one optimizer would share prodigy's estimate, and draw different noise in sgld.
 APART = (
     "prodigy",
@@ -47,6 +49,7 @@ APART = (
     "polyak_sgd",
     "sgld",
     "noisy_sgd",
+    "apollo",
     *D_ADAPTATION,
 )
 
@@ -96,7 +99,7 @@ def rounding_walk(path):
     return by_regime(np.sqrt((share * (1 - share) * spacing**2).sum(axis=0)))
 
 
-@pytest.mark.parametrize("name", optgen.catalogue())
+@pytest.mark.parametrize("name", [name for name in optgen.catalogue() if name not in WITH_DECOMPOSITIONS])
 def test_tracks_float32(name):
     exact, bfloat16, int8 = paths(name)
     moved = by_regime(exact[-1] - exact[0])

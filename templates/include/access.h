@@ -16,7 +16,7 @@ template <class Pass> INLINE bool next_occurrence(const Tensor& tensor, void* co
     if (Pass::ACCESS != REPEATED) return false;
     const Batch batch(tensor, arrays);
     if (!batch.continues(at.slot + ++at.occurrence)) return false;
-    batch.point_at<typename Pass::Gradient>(at.slot + at.occurrence, columns_of<Pass>(tensor), at);
+    at.gradient = batch.given<Pass>(at.slot + at.occurrence) + at.column;
     return true;
 #else
     return false;

@@ -5,14 +5,11 @@
 // Adds up `count` columns of the gradients in these slots, at most STRIP. This is one round on CUDA.
 template <class Pass, int STRIP> INLINE void sum_few(const Batch& batch, i64 first, i64 end, i64 column, int count, typename Pass::real* sum) {
     using real = typename Pass::real;
-    using Gradient = typename Pass::Gradient;
-    const Gradient* const values = (const Gradient*)batch.values + column;
-    const i64 columns = columns_of<Pass>(batch.tensor);
     real total[STRIP] = {};
     for (i64 slot = first; slot < end; ++slot) {
-        if (!batch.bag_count() && slot + FAN < batch.count) prefetch(values + batch.source(slot + FAN) * columns, count);
-        const Gradient* const row = values + batch.source(slot) * columns;
-        const real weight = batch.weights ? decode<real>(*batch.weight<Gradient>(slot)) : 1;
+        if (!batch.bag_count() && slot + FAN < batch.count) prefetch(batch.given<Pass>(slot + FAN) + column, count);
+        const auto* const row = batch.given<Pass>(slot) + column;
+        const real weight = batch.weight<real, typename Pass::Gradient>(slot);
         FOR_LANES(lane, STRIP, count) total[lane] += weight * decode<real>(row[lane]);
     }
     FOR_LANES(lane, STRIP, count) sum[lane] = total[lane];

@@ -67,7 +67,10 @@ template <class Pass> INLINE void sweep(const Step& step, const Tensor& tensor, 
     Totals<Pass> totals;
     totals.template reset<TENSOR>();
     const bool is_whole = tensor.columns % Pass::WIDTH == 0 || (!Pass::IS_TILED && (chunk + 1) * Pass::CHUNK <= tensor.columns);
-    const bool is_fast = is_whole && pass.is_fast();
+    bool is_fast = is_whole && pass.is_fast();
+#if OPTGEN_SPARSE
+    is_fast &= !arrays[WEIGHTS];
+#endif
     if constexpr (Pass::IS_TILED) {
         if (is_fast) sweep_tiles<true>(pass, tensor, arrays, chunk, totals);
         else sweep_tiles<false>(pass, tensor, arrays, chunk, totals);

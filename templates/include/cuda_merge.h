@@ -64,7 +64,7 @@ INLINE void merge(const Batch& batch, i64 span, i64 stride, i64 first_strip, i64
             const Term term = threadIdx.x < threads ? term_at(batch, multiple, round_stride) : Term{false, -1};
             const bool is_first = round_stride == 1;
             const u32 row = is_first && term.exists ? batch.source(multiple) : u32(multiple * round_stride);
-            const real weight = is_first && term.exists && batch.weights ? decode<real>(*batch.weight<Gradient>(multiple)) : 1;
+            const real weight = is_first && term.exists ? batch.weight<real, Gradient>(multiple) : 1;
             if (is_first && sizeof(Gradient) != sizeof(real)) merge_terms<real>(batch, true, term, (const Gradient*)batch.values, row, weight, column);
             else merge_terms<real>(batch, is_first, term, (const real*)(is_first ? batch.values : batch.tensor.sums), row, weight, column);
             __syncthreads();

@@ -25,7 +25,6 @@ struct Place {
 #if OPTGEN_SPARSE
     i64 slot;              // of the row's first id
     const void* gradient;  // of the first element; null for zeros
-    const void* weight;    // to multiply it by; null for none
     bool is_sum;           // whether it is a sum of repeats, and so of the working dtype
 #endif
 };

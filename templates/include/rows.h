@@ -19,8 +19,10 @@ struct Batch {
     const void *values, *weights;
     i64 count;
 
-    INLINE Batch(const Tensor& tensor, void* const* arrays)
-        : tensor(tensor), arrays(arrays), values(arrays[0]), weights(arrays[WEIGHTS]), count(values && tensor.id_bytes ? i64(arrays[ID_COUNT]) : 0) {}
+    // CUDA's fast path has no registers to spare for weights, so ids that have them take the general one.
+    INLINE Batch(const Tensor& tensor, void* const* arrays, bool is_fast = false)
+        : tensor(tensor), arrays(arrays), values(arrays[0]), weights(OPTGEN_CUDA && is_fast ? nullptr : arrays[WEIGHTS]),
+          count(values && tensor.id_bytes ? i64(arrays[ID_COUNT]) : 0) {}
 
     INLINE u32 key(i64 slot) const { return tensor.keys[0][slot]; }
     INLINE bool has_row(i64 slot) const { return slot < count && key(slot) != tensor.table_rows; }
@@ -50,11 +52,11 @@ struct Batch {
     // What is sorted along with an id: its source, unless its index is needed to find its weight.
     INLINE u32 carried(i64 index, i64 source) const { return weights ? (tensor.sources[index] = u32(source), u32(index)) : u32(source); }
     INLINE u32 source(i64 slot) const { return weights ? tensor.sources[tensor.order[0][slot]] : tensor.order[0][slot]; }
-    template <class Gradient> INLINE const Gradient* weight(i64 slot) const { return (const Gradient*)weights + tensor.order[0][slot]; }
-
-    template <class Gradient> INLINE void point_at(i64 slot, i64 columns, Place& at) const {
-        at.gradient = (const Gradient*)values + source(slot) * columns + at.column;
-        at.weight = weights ? weight<Gradient>(slot) : nullptr;
+    template <class real, class Gradient> INLINE real weight(i64 slot) const {
+        return weights ? decode<real>(((const Gradient*)weights)[tensor.order[0][slot]]) : 1;
+    }
+    template <class Pass> INLINE const typename Pass::Gradient* given(i64 slot) const {
+        return (const typename Pass::Gradient*)values + source(slot) * columns_of<Pass>(tensor);
     }
     template <class real> INLINE real* sum(i64 slot) const { return (real*)tensor.sums + slot * tensor.columns; }
 };
@@ -89,31 +91,31 @@ INLINE void check_offsets(const Step& step, const Batch& batch, i64 first, i64 t
 INLINE bool has_entry(const Tensor& tensor, i64 entry) { return tensor.directory && (entry - 1) * DIRECTORY_ROWS < tensor.table_rows; }
 
 template <class Pass> INLINE void find_gradient(const Batch& batch, Place& at) {
-    const i64 columns = columns_of<Pass>(batch.tensor);
     if (Pass::ACCESS == SCATTERED) {
         const u32* entry = batch.tensor.directory + at.row / DIRECTORY_ROWS;
         at.slot = batch.lower_bound(entry[0], entry[1], at.row);
         if (at.slot == entry[1] || batch.key(at.slot) != at.row) return;
     } else {
         if ((at.slot = batch.head(at.row)) < 0) return void(at.count = 0);
-        at.index = batch.key(at.slot) * columns + at.column;
+        at.index = batch.key(at.slot) * columns_of<Pass>(batch.tensor) + at.column;
     }
     at.is_sum = Pass::ACCESS != REPEATED && batch.continues(at.slot + 1);
     if (at.is_sum) at.gradient = batch.sum<typename Pass::real>(at.slot) + at.column;
-    else batch.point_at<typename Pass::Gradient>(at.slot, columns, at);
+    else at.gradient = batch.given<Pass>(at.slot) + at.column;
 }
 
-template <bool FAST, class Gradient, class real, int WIDTH> INLINE void read_row(Loaded<real, WIDTH>& loaded, const Place& at) {
+template <bool FAST, class Gradient, class real, int WIDTH>
+INLINE void read_row(Loaded<real, WIDTH>& loaded, const Batch& batch, const Place& at) {
     if (!at.gradient) {
         fill(loaded, at.count, [](int) { return real(0); });
-    } else if (at.is_sum || (sizeof(Gradient) == sizeof(real) && !at.weight)) {
+    } else if (at.is_sum || (sizeof(Gradient) == sizeof(real) && !batch.weights)) {
         read<FAST>(loaded, array_of<real>((void*)at.gradient, nullptr), 0, at);
     } else {
         Loaded<Gradient, WIDTH> given;
         read<FAST>(given, array_of<Gradient>((void*)at.gradient, nullptr), 0, at);
         if (FAST && !OPTGEN_CUDA) return;  // it was a prefetch
         const auto stored = given.data();
-        const real weight = at.weight ? decode<real>(*(const Gradient*)at.weight) : 1;
+        const real weight = batch.weight<real, Gradient>(at.slot + at.occurrence);
         fill(loaded, at.count, [&](int lane) { return weight * decode<real>(stored[lane]); });
     }
 }

@@ -113,7 +113,7 @@ def compile_package(request: Request) -> Package:
         language=spec.language,
         presets={ascii(key): literal for key, literal in presets.items()},
     )
-    files["__init__.py"] = render("package.py.j2", **context._asdict())
+    files["__init__.py"] = render("package.py.j2", context)
     return Package(name, files, shared, omissions)
 
 

@@ -115,7 +115,7 @@ def export_module(
         table,
         {key: text for key, text in arguments.items() if text not in ("", "()", "{}")},
     )
-    return render("standalone.py.j2", **context._asdict())
+    return render("standalone.py.j2", context)
 
 
 def support_of(flavor: Flavor, is_sparse: bool) -> list[str]:

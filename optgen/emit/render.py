@@ -8,7 +8,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from optgen.bundled import bundled
 from optgen.cache import cached_bytes
@@ -36,8 +36,8 @@ def _environment() -> jinja2.Environment:
     return jinja2.Environment(loader=Loader(), undefined=jinja2.StrictUndefined, **_OPTIONS)
 
 
-def render(template: str, /, **context: object) -> str:
-    return _environment().get_template(template).render(context)
+def render(template: str, context: NamedTuple) -> str:
+    return _environment().get_template(template).render(context._asdict())
 
 
 def _spelled(character: str) -> str:

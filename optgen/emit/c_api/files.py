@@ -54,7 +54,7 @@ class _Header(NamedTuple):
 
 
 class _Host(NamedTuple):
-    """The context of `c_api/host.hpp.j2`."""
+    """The context of `c_api/host.hpp.j2` and `c_api/CMakeLists.txt.j2`."""
 
     name: str
     support: str
@@ -110,9 +110,9 @@ def api_files(
     places = {hyper: place for field in fields for hyper, place in field.places.items()}
     host = _Host(name, support, _declarations(constants, lists), choice_lines(planned.branches, places))
     return {
-        f"{name}.h": render("c_api/header.h.j2", **header._asdict()),
-        HOST_FILE: render("c_api/host.hpp.j2", **host._asdict()),
-        "CMakeLists.txt": render("c_api/CMakeLists.txt.j2", name=name, support=support),
+        f"{name}.h": render("c_api/header.h.j2", header),
+        HOST_FILE: render("c_api/host.hpp.j2", host),
+        "CMakeLists.txt": render("c_api/CMakeLists.txt.j2", host),
     }
 
 

@@ -30,13 +30,17 @@ class _Shared(NamedTuple):
     launch: Sequence[Field] = LAUNCH
 
 
+class _Sizes(NamedTuple):
+    sizes: str
+
+
 @functools.cache
 def header(name: str) -> str:
     if name == "tables.h":
         constants = {"BLOCK": BLOCK, "PADDING_ID": PADDING_ID, **{key: getattr(geometry, key) for key in _GEOMETRY}}
-        return render("include/tables.h.j2", **_Shared(constants)._asdict())
+        return render("include/tables.h.j2", _Shared(constants))
     if name == "sizes.h":
-        return render("include/sizes.h.j2", sizes=sizes_text())
+        return render("include/sizes.h.j2", _Sizes(sizes_text()))
     return (bundled("templates") / "include" / name).read_text(encoding="utf-8")
 
 

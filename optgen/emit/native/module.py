@@ -22,6 +22,7 @@ from optgen.ir.schedule import Pass, Schedule
 from optgen.plan import geometry
 from optgen.plan.step import ROWS_VALID
 
+_TEMPLATE = "native/module.cpp.j2"
 UPLOAD_WORDS = (496, 4088)  # what fits in a kernel's arguments: small, and as large as CUDA 12.1 allows
 
 
@@ -56,11 +57,11 @@ class _Module(NamedTuple):
 
 
 def emit_cuda(schedule: Schedule, export: Export | None = None) -> str:
-    return _render(_module(schedule, True, export))
+    return render(_TEMPLATE, _module(schedule, True, export))
 
 
 def emit_cpp(schedule: Schedule, export: Export | None = None) -> str:
-    return _render(_module(schedule, False, export))
+    return render(_TEMPLATE, _module(schedule, False, export))
 
 
 def without_spills(schedule: Schedule) -> Callable[[str, str], str]:
@@ -69,13 +70,9 @@ def without_spills(schedule: Schedule) -> Callable[[str, str], str]:
 
     def revise(source: str, log: str) -> str:
         spills.update(set(map(int, re.findall(r"spilled to local memory in function 'optgen_pass_(\d+)'", log))))
-        return _render(_module(schedule, True, None, spills)) if spills else source
+        return render(_TEMPLATE, _module(schedule, True, None, spills)) if spills else source
 
     return revise
-
-
-def _render(module: _Module) -> str:
-    return render("native/module.cpp.j2", **module._asdict())
 
 
 def _module(schedule: Schedule, is_cuda: bool, export: Export | None, spills: Mapping[int, int] = {}) -> _Module:

@@ -53,7 +53,7 @@ class _Emulator(NamedTuple):
 
 def emulator_source(kernel: str) -> str:
     machine = "\n".join(map(pasted, ["emulator_machine.h", "race_detector.h", "emulator_threads.h"]))
-    return render("emulator.cpp.j2", **_Emulator(pasted("math.h"), machine, kernel)._asdict())
+    return render("emulator.cpp.j2", _Emulator(pasted("math.h"), machine, kernel))
 
 
 def build_emulator(kernel: str) -> ctypes.CDLL:

@@ -19,6 +19,7 @@ from optgen.ir.program import Access, Program
 THREADS = 256  # of a CUDA block
 WARP = 32
 CPU_WIDTH = 256
+CPU_LIGHT_WIDTH = 64  # without noise or blocks memory sets the pace, and short runs spread the prefetches evenly
 CPU_CHUNK = 16384
 CPU_TILE_COLUMNS = 16384  # whole rows where it can be, since memory is read fastest in order
 CPU_FOLD_ITEMS = 2048
@@ -87,7 +88,8 @@ def walk_of(program: Program, scope: Level, is_cuda: bool) -> Walk:
     is_tiled = program.is_tiled or program.access is not Access.DENSE
     folds_columns = any(node.level == Level.COLUMN for node in reductions)
     if not is_cuda:
-        return Walk(False, CPU_WIDTH, CPU_CHUNK, is_tiled, folds_columns, scope)
+        is_light = not (is_tiled or has_blocks(program) or find(program.roots, ["position"]))
+        return Walk(False, CPU_LIGHT_WIDTH if is_light else CPU_WIDTH, CPU_CHUNK, is_tiled, folds_columns, scope)
     # One 16-byte load a thread from the param. A chunk with much to do at its start or its end is longer.
     size = min((itemsize(o.dtype) for o in program.operands if o.role == "param"), default=4)
     width, rounds = max(16 // size, 4), 4 if reductions or has_blocks(program) else 2

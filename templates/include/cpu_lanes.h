@@ -20,8 +20,8 @@ template <class T> INLINE void prefetch(const T* first, int count) {
 // The CPU has no separate fast path. Its flag marks a read for later, which only asks the cache for the elements.
 template <bool LATER, class T, int WIDTH> INLINE void read(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, const Place& at) {
     auto* const elements = lanes.destination(array, index);
-    if (array.layout) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { elements[lane] = array.data[offset]; });
-    else if (LATER) prefetch(array.data + index, at.count);
+    if (LATER) prefetch(array.data + index, array.layout ? 0 : at.count);
+    else if (array.layout) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { elements[lane] = array.data[offset]; });
     else if (sizeof(T) == 1) FOR_LANES(lane, WIDTH, at.count) elements[lane] = array.data[index + lane];
 }
 

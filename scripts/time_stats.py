@@ -1,0 +1,36 @@
+"""Prints what `stats=True` adds to AdamW's step on the CPU: `python -m scripts.time_stats`."""
+
+import statistics
+import time
+
+import numpy as np
+
+import optgen
+from optgen.bench.workloads import select_workloads
+
+ROUNDS = 30
+
+
+def main() -> None:
+    random = np.random.default_rng(0)
+    for name, workload in select_workloads(["resnet50", "gpt2"]).items():
+        params, grads = ([random.standard_normal(shape, np.float32) for shape in workload.shapes] for _ in range(2))
+        optimizers = [optgen.load("adamw")(params, stats=stats, backend="cpu") for stats in (False, True)]
+        optimizers[0].step(grads)
+        for own, shared in zip(optimizers[1].state, optimizers[0].state, strict=True):
+            own.update(shared)  # so that both stream the same pages
+        optimizers[1].step(grads)
+        seconds: tuple[list[float], list[float]] = [], []
+        for _ in range(ROUNDS):
+            for optimizer, samples in zip(optimizers, seconds, strict=True):
+                start = time.perf_counter()
+                optimizer.step(grads)
+                samples.append(time.perf_counter() - start)
+        for summary in (min, statistics.median):
+            plain, watched = map(summary, seconds)
+            cost = watched / plain - 1
+            print(f"{name}, {summary.__name__}: {1e3 * plain:.2f} ms, {1e3 * watched:.2f} ms with stats: {cost:+.1%}")
+
+
+if __name__ == "__main__":
+    main()

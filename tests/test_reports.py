@@ -127,3 +127,12 @@ def test_an_export_reports_in_the_params_structure(flavor):
     params, state = module.step(arrays(0), arrays(1), first)
     assert jax.tree.structure(state) == jax.tree.structure(module.init(arrays(0)))
     assert_stats(state["reports"], arrays(0), arrays(1), params)
+
+
+def test_a_step_in_backward_reports_every_bucket(monkeypatch):
+    monkeypatch.setattr("optgen.torch.buckets.BUCKET_BYTES", 16)
+    params = [torch.nn.Parameter(torch.ones(size)) for size in (4, 9, 16)]
+    opt = optgen.torch.SGD(params, lr=0.5, stats=True, in_backward=True, backend="numpy")
+    sum(param.sum() for param in params).backward()
+    opt.step()
+    assert [float(opt.reports["update_norms"][param]) for param in params] == [1, 1.5, 2]

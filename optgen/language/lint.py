@@ -190,7 +190,7 @@ def _transposes(factor: syntax.Expression, other: syntax.Expression) -> bool:
 
 def _is_fraction(exponent: syntax.Expression, spec: Spec) -> bool:
     nodes = list(syntax.walk(exponent))
-    numbers = [node.value for node in nodes if isinstance(node, syntax.Literal)]
+    numbers: list[object] = [node.value for node in nodes if isinstance(node, syntax.Literal)]
     numbers += [spec.settings[name].default for name in _reads(exponent) if name in spec.settings]
     is_quotient = any(isinstance(node, syntax.Binary) and node.operator == "/" for node in nodes)
     return is_quotient or any(isinstance(number, float) and not number.is_integer() for number in numbers)

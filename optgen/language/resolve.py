@@ -162,7 +162,11 @@ def _combine(combination: Combination, importer: Importer, key_of_file: Callable
         if not arguments:
             return rules.make(optimizer), text, optimizer.name.text
         inner, texts, names = zip(*map(build, arguments), strict=True)
-        return rules.make(optimizer, inner), f"{text}({', '.join(texts)})", "_".join((optimizer.name.text, *names))
+        return (
+            rules.make(optimizer, inner, part.span),
+            f"{text}({', '.join(texts)})",
+            "_".join((optimizer.name.text, *names)),
+        )
 
     rule, text, name = build(combination)
     spec = _checked(rule, rules, Source(combinations.PATH, text), importer)

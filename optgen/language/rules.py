@@ -33,7 +33,8 @@ class Rules:
         self._made: dict[tuple[syntax.Optimizer, tuple[Rule, ...]], Rule] = {}
         self._started = 0
 
-    def make(self, optimizer: syntax.Optimizer, rules: tuple[Rule, ...] = ()) -> Rule:
+    def make(self, optimizer: syntax.Optimizer, rules: tuple[Rule, ...] = (), at: syntax.Span | None = None) -> Rule:
+        """`at` is where a wrapper is applied, which is what to change if its rules do not go together."""
         if isinstance(optimizer, Rule):
             return optimizer
         if (optimizer, rules) not in self._made:
@@ -41,10 +42,10 @@ class Rules:
             if self._started > MAX_RULES:
                 message = f"the spec is made of more than {MAX_RULES} rules"
                 raise fault("too-large", message, optimizer.name.span)
-            self._made[optimizer, rules] = self._make(optimizer, rules)
+            self._made[optimizer, rules] = self._make(optimizer, rules, at)
         return self._made[optimizer, rules]
 
-    def _make(self, optimizer: syntax.Optimizer, rules: tuple[Rule, ...]) -> Rule:
+    def _make(self, optimizer: syntax.Optimizer, rules: tuple[Rule, ...], at: syntax.Span | None) -> Rule:
         given = {name.text: rule for name, rule in zip(optimizer.parameters, rules, strict=True)}
         if len(given) < len(rules):
             self.faults.add("duplicate", "two of the wrapper's rules have one name", optimizer.span)
@@ -60,7 +61,8 @@ class Rules:
             call: {name: each for name, each in rule.settings.items() if call in calls or name in LAYOUT_OPTIONS}
             for call, rule in self._reached(body, names).items()
         }
-        settings = _with_inherited(read_settings(optimizer, self.step_options or (), self.faults), offered, self.faults)
+        own = read_settings(optimizer, self.step_options or (), self.faults)
+        settings = _with_inherited(own, offered, at, self.faults)
         defaults = tuple(map(replace, _inherited_defaults(body, calls)))
         self.inherited.update(defaults)
         rule = Rule(
@@ -97,7 +99,7 @@ class Rules:
 
     def _applied(self, name: syntax.Name, rules: tuple[syntax.Expression, ...], names: Namespace) -> Rule:
         optimizer = optimizer_named(name, len(rules), names)
-        return self.make(optimizer, tuple(self._argument(rule, names) for rule in rules))
+        return self.make(optimizer, tuple(self._argument(rule, names) for rule in rules), name.span)
 
     def _argument(self, rule: syntax.Expression, names: Namespace) -> Rule:
         match rule:
@@ -137,7 +139,10 @@ def optimizer_named(name: syntax.Name, count: int, names: Namespace) -> syntax.O
 
 
 def _with_inherited(
-    own: Mapping[str, Setting], offered: Mapping[syntax.Call, Mapping[str, Setting]], faults: Faults
+    own: Mapping[str, Setting],
+    offered: Mapping[syntax.Call, Mapping[str, Setting]],
+    at: syntax.Span | None,
+    faults: Faults,
 ) -> dict[str, Setting]:
     """An optimizer's own settings, and then those that its callees offer and its calls do not give."""
     settings = dict(own)
@@ -148,7 +153,7 @@ def _with_inherited(
             # `hyper lr` with no default stands for the rule's, even where the call gives the rule another value.
             if name not in given or (first and first.required):
                 with faults.catching():
-                    settings[name] = _merged(first, setting) if first else setting
+                    settings[name] = _merged(first, setting, at) if first else setting
     return settings
 
 
@@ -163,7 +168,7 @@ def _inherited_defaults(own: syntax.Block, calls: Mapping[syntax.Call, Rule]) ->
                 yield default
 
 
-def _merged(first: Setting, second: Setting) -> Setting:
+def _merged(first: Setting, second: Setting, at: syntax.Span | None) -> Setting:
     """One setting that suits both declarations. It has the first default that both accept."""
     interval = _overlap(first.interval, second.interval)
     choices = first.choices or second.choices
@@ -177,7 +182,9 @@ def _merged(first: Setting, second: Setting) -> Setting:
         message = f"`{first.name}` cannot be one setting: it is {_describe(first)}, and also {_describe(second)}"
         help = "write an optimizer that calls one of the rules and gives it this setting under another name"
         raise SpecError(
-            Diagnostic("clashing-settings", message, second.span, help, ((first.span, "the first is here"),))
+            Diagnostic(
+                "clashing-settings", message, replace(second.span, call=at), help, ((first.span, "the first is here"),)
+            )
         )
     return replace(merged, default=accepted[0], required=False) if accepted else merged
 

@@ -262,3 +262,10 @@ def test_in_backward_gives_the_ordinary_run(tmp_path, arguments):
 def test_in_backward_refuses_the_trainers_clipping(tmp_path):
     with pytest.raises(optgen.Error, match="max_grad_norm=0"):
         configure_trainer(make_trainer(tmp_path), "adamw", in_backward=True).train()
+
+
+def test_a_combination_gets_the_names_and_the_decay_groups(tmp_path):
+    shared = {"betas": (0.9, 0.95), "adjust_lr_fn": "match_rms_adamw", "eps": 1e-8}
+    routed = configure_trainer(make_trainer(tmp_path), "route(muon, adamw)", rest_names=MUON["adamw_names"], **shared)
+    expected = configure_trainer(make_trainer(tmp_path), "muon_adamw", **MUON, **shared)
+    assert_close(weights(trained(routed)), weights(trained(expected)))

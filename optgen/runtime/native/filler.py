@@ -57,7 +57,7 @@ class Filler:
         tables, arrays = self._blueprint.tables, self._arrays
         if gradients != self._gradients:
             arrays[:, 0], self._gradients = np.array(gradients, np.int64)[self._positions], gradients
-        for slots, rows in zip(tables.variants, self._blueprint.rows_of_variants, strict=True):
+        for slots, rows in zip(tables.variants, self._blueprint.rows_of_variants, strict=True) if inputs else ():
             for operand, slot in slots.arrays.items():
                 if operand.role == "input":
                     arrays[rows, slot] = np.array(inputs[operand.name], np.int64)[self._positions[rows]]

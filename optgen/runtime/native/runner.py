@@ -204,6 +204,9 @@ class NativeRunner:
 
     def _fill_arrays(self, call: Call) -> None:
         grads, addresses = call.grads, call.grads.addresses
+        if not (self._empty or grads.sparse or call.inputs):  # the usual step
+            self._filler.put_arrays(addresses, {}, {})
+            return
         if self._empty or grads.sparse:
             addresses = list(addresses)
             for position in (*self._empty, *grads.sparse):
@@ -215,6 +218,8 @@ class NativeRunner:
         """New arrays each time, so that one which the caller keeps stays that step's."""
         library, like, unit = self._library, self._backend.like, self._blueprint.schedule.unit
         updated = unit.applied.attribute
+        if unit.applied.op == "const" and not self._blueprint.tables.reports:
+            return Outcome(updated, {})
         if unit.applied.op != "const":
             updated = library.full(like, (), "bool", None)
             (self._step["updated"],) = library.addresses([updated])
@@ -234,7 +239,7 @@ class NativeRunner:
         self._was_captured |= is_captured
         if self._sent is None or self._was_captured or blueprint.tables.is_sparse:
             first, end = 0, len(live)
-        elif len(changed := np.flatnonzero(live != self._sent)):
+        elif len(changed := (live != self._sent).nonzero()[0]):
             first, end = int(changed[0]), int(changed[-1]) + 1
         else:
             return

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from optgen.check.case import Case, CaseTensor
 from optgen.check.cases import draw_cases
 from optgen.check.harness import check_cases
 from tests.support.matrix_rules import MATRIX_RULES
@@ -20,4 +21,14 @@ def drawn(name):
 def test_matrix_rules(name, backend):
     spec, cases = drawn(name)
     result = check_cases(spec, backend, cases[:1] if backend == "xla" else cases, print)  # XLA compiles for every case
+    assert result.status == "passed", result.text
+
+
+def test_a_tie_that_is_exact_does_not_fail_a_chain_of_products():
+    body = """
+        S = grad @ transpose(grad)
+        lengths = norm(S, per=row)
+        param += S @ (S @ (S @ (lengths == amax(lengths, per=matrix))))
+    """
+    result = check_cases(spec_of(body), "numpy", [Case((CaseTensor((4, 6)),))], print)
     assert result.status == "passed", result.text

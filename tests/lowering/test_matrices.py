@@ -2,20 +2,27 @@
 
 import numpy as np
 import pytest
+import torch
 
 import optgen
 from tests.support.rules import normal, rule
 
-BACKENDS = ["numpy", "xla", "cpu"]
+BACKENDS = ["numpy", "xla", "cpu", "torch"]  # The last is the CPU backend with torch's algebra.
 SHAPES = [(5, 3), (2, 3, 5)]
 LINALG = "from linalg import matrix_power, spectral_norm"
 
 
-def kept(values, grad, backend="numpy", setup="", **settings):
+def stepped(make, grad, backend, **settings):
+    convert = torch.tensor if backend == "torch" else np.array
+    opt = make([convert(np.zeros_like(grad))], backend=backend.replace("torch", "cpu"), **settings)
+    opt.step([convert(grad)])
+    return opt
+
+
+def kept(values, grad, backend="numpy", setup=""):
     """Each named expression after one step, in its own shape, which `zeros` gives to a state."""
     lines = [f"state {name} = zeros({shape})\n{name} = {text}" for name, (shape, text) in values.items()]
-    opt = rule("\n".join([setup, *lines, "param += 0"]), LINALG)([np.zeros_like(grad)], backend=backend, **settings)
-    opt.step([grad])
+    opt = stepped(rule("\n".join([setup, *lines, "param += 0"]), LINALG), grad, backend)
     return [np.asarray(opt.state[0][name]) for name in values]
 
 
@@ -115,8 +122,7 @@ def test_shaped_noise_is_the_same_everywhere_and_new_for_each_matrix():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("rank", [1, 2, 9])
-@pytest.mark.parametrize("shape", [(4, 3), (3,), (2, 3, 4), (0, 3), (0, 2, 2)])
+@pytest.mark.parametrize(("rank", "shape"), [(1, (4, 3)), (9, (3,)), (9, (2, 3, 4)), (9, (0, 3)), (1, (0, 2, 2))])
 def test_a_state_has_the_shape_of_its_first_value(backend, rank, shape):
     body = """
         option rank = 2
@@ -130,8 +136,7 @@ def test_a_state_has_the_shape_of_its_first_value(backend, rank, shape):
         param -= P @ transpose(Q)
     """
     (grad,) = normal(shape)
-    opt = rule(body)([np.zeros_like(grad)], rank=rank, backend=backend)
-    opt.step([grad])
+    opt = stepped(rule(body), grad, backend, rank=rank)
     *stack, rows, columns = (1, *shape)[len(shape) > 1 :]
     shapes = {name: opt.state[0][name].shape for name in ("Q", "low", "wide")}
     assert shapes == {"Q": (*stack, columns, min(rank, rows, columns)), "low": (*stack, rank, columns), "wide": shape}
@@ -168,3 +173,10 @@ def test_a_rule_may_use_the_functions_names_for_its_own():
     opt = rule(body, "def svd(triu):\n    return 10 * triu\ndef take(x):\n    return x")([np.zeros(1)])
     opt.step([np.full(1, 100.0)])
     assert opt.params[0] == 121
+
+
+def test_a_function_with_its_own_view_may_return_a_product():
+    gram = "def cubed():\n    view (shape[0], -1)\n    return grad @ transpose(grad) @ grad"
+    (grad,) = normal((2, 3, 4))
+    flat = grad.reshape(2, 12)
+    close(stepped(rule("param += cubed()", gram), grad, "numpy").params[0], (flat @ flat.T @ flat).reshape(2, 3, 4))

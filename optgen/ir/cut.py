@@ -14,7 +14,7 @@ import numpy as np
 from optgen.dtypes import itemsize
 from optgen.errors import SettingError
 from optgen.ir.link import Unit
-from optgen.ir.node import Level, Node, Operand, in_order, load
+from optgen.ir.node import Level, Node, Operand, find, in_order, load
 from optgen.ir.ops import REDUCTIONS
 from optgen.ir.program import Access, Program
 
@@ -58,6 +58,17 @@ def is_product(node: Node) -> bool:
     return node.op == "load" and node.attribute.role == "scratch"
 
 
+def decides_first(unit: Unit) -> bool:
+    """Whether a step that may be skipped can find that out before any products, which can then run in waves."""
+    pending = find([unit.applied, *unit.reports.values()], ["gather"])
+    for gather in pending:
+        nodes = in_order(p.contributions[gather] for p in unit.variants if gather in p.contributions)
+        if any(map(is_product, nodes)):
+            return False
+        pending += [node for node in nodes if node.op == "gather" and node not in pending]
+    return unit.applied.op != "const"
+
+
 def cut(unit: Unit) -> list[list[Sweep]]:
     """For each variant, the same number of sweeps."""
     timing = _Timing(unit)
@@ -70,6 +81,7 @@ class _Timing:
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
         self._shared: dict[Node | int, int | None] = {}
+        self._decides_first = decides_first(unit)
         self.decision = 0 if unit.applied.op == "const" else self._deepest([unit.applied, *unit.reports.values()])
         depths = self.depths(unit.roots, {})
         assert depths is not None
@@ -102,6 +114,7 @@ class _Timing:
             else:
                 stores = (each for program in variants for each in program.stores.items())
                 depth = 1 + self._deepest([v for o, v in stores if o.role == "scratch" and o.stage == source])
+                depth = max(depth, 1 + self.decision) if self._decides_first else depth
             self._shared[source] = depth
         known = self._shared[source]
         if known is None:

@@ -74,7 +74,7 @@ def link(programs: tuple[Program, ...]) -> Unit:
         replace(
             program,
             stores={operand: value for operand, value in program.stores.items() if operand not in stores}
-            | {each: program.reports.get(each.of, NOT_REPORTED) for each in tensor_reports if _is_main(program)},
+            | {each: program.reports.get(each.of, NOT_REPORTED) for each in tensor_reports if program.is_main},
             contributions={g: program.contributions[g] for g in gathers if g in program.contributions},
             applied=TRUE,
             reports={},
@@ -82,10 +82,6 @@ def link(programs: tuple[Program, ...]) -> Unit:
         for program in programs
     )
     return Unit(programs[0].name, variants, gathers, applied, stores, reports, tensor_reports)
-
-
-def _is_main(program: Program) -> bool:
-    return not program.is_prelude and program.frame == Level.ELEMENT
 
 
 def _agreed(mappings: Sequence[Mapping[Key, Node]]) -> dict[Key, Node]:

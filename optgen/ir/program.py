@@ -91,6 +91,11 @@ class Program:
         return own + self.prelude.roots if self.prelude else own
 
     @property
+    def is_main(self) -> bool:
+        """Whether it is a tensor's own program, and neither its prelude nor the work on another shape."""
+        return not self.is_prelude and self.frame == Level.ELEMENT
+
+    @property
     def states(self) -> list[Operand]:
         return [operand for operand in self.operands if operand.role == "state"]
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from optgen.ir.cut import Sweep, bytes_per_element, cut, is_element_reduction, is_product
+from optgen.ir.cut import Sweep, bytes_per_element, cut, decides_first, is_element_reduction, is_product
 from optgen.ir.link import NOT_REPORTED, Unit
 from optgen.ir.node import TRUE, Level, Node, Operand, apply, in_order, load
 from optgen.ir.ops import REDUCTIONS
@@ -176,7 +176,7 @@ def _if_applied(stage: Pass, applied: Node) -> Pass:
 class _Scheduler:
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
-        self._sweeps = cut(unit)
+        self._sweeps, self._decides_first = cut(unit), decides_first(unit)
         self._pass_of = {
             (variant, item): index
             for variant, sweeps in enumerate(self._sweeps)
@@ -300,7 +300,7 @@ class _Scheduler:
         if kind == "products":
             assert isinstance(subject, int)
             factors = [(v, o) for v, stores in self._stores.items() for o in stores if o.role == "scratch"]
-            return [
+            return decision * self._decides_first + [
                 _Task("sweep", subject=self._pass_of[v, o]) if o.level == Level.ELEMENT else _Task("store", v, o)
                 for v, o in factors
                 if o.stage == subject
@@ -308,7 +308,8 @@ class _Scheduler:
         if isinstance(subject, int):
             sweeps = [each[subject] for each in self._sweeps]
             reads = [need for v, sweep in enumerate(sweeps) for need in self._reads(v, sweep.nodes(), Level.ELEMENT)]
-            return reads + (decision if any(o.role != "scratch" for sweep in sweeps for o in sweep.stores) else [])
+            stores = (operand for sweep in sweeps for operand in sweep.stores)
+            return reads + (decision if any(self._decides_first or o.role != "scratch" for o in stores) else [])
         if isinstance(subject, Operand):
             roots = [self._stores[variant][subject], *([applied] if variant == MODEL else [])]
             reads = self._reads(variant, _nodes(roots, subject.level), subject.level)

@@ -82,8 +82,8 @@ class Blueprint:
 
     @property
     def rows_of_members(self) -> dict[int, int]:
-        """By position. A lazy table's prelude has another row."""
-        return {entry.member.position: row for row, entry in enumerate(self.entries) if not entry.program.is_prelude}
+        """By position. A prelude and each other frame have rows of their own."""
+        return {entry.member.position: row for row, entry in enumerate(self.entries) if entry.program.is_main}
 
     @property
     def _layouts_at(self) -> int:

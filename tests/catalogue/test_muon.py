@@ -49,6 +49,14 @@ def test_accuracy(power, matmul_dtype, gram, error):
     assert np.linalg.norm(actual, 2) < 1.3
 
 
+def test_gram_is_stable_in_bfloat16_where_a_few_directions_dominate():
+    random = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(random.normal(size=(400, 4, 200)), full_matrices=False)
+    stack = ((left / np.arange(1, 5) ** random.uniform(0, 4, (400, 1, 1))) @ right).astype(np.float32)
+    result = orthogonalized(stack, gram=True, matmul_dtype="bfloat16", stacked=True)
+    assert np.linalg.matrix_norm(result, ord=2).max() < 1.3
+
+
 @pytest.mark.parametrize("name", FAMILY)
 def test_polar_express_follows_pytorch_optimizers_safer_table(name):
     (matrix,) = normal((5, 20), dtype="float64")

@@ -3,6 +3,7 @@
 | op | attribute | value |
 | --- | --- | --- |
 | `product` | the result's dtype | `left @ right`, or with five arguments `beta * addend + alpha * left @ right` |
+| `symmetric_product` | the result's dtype | the same, where the result is known to be symmetric |
 | `cast` | a dtype | the argument, rounded to it |
 | `broadcast` | | the argument, with the whole shape of the node's level |
 | `on_host` | a node over hypers | that number as a float where the host knows it, and else the argument |
@@ -19,6 +20,7 @@ from optgen.ir.node import Level, Node, Operand, apply, argument_levels, const, 
 from optgen.ir.ops import COSTLY_OPS, OPS, REDUCTIONS, Type
 from optgen.ir.products import is_rounded, read_unrounded
 from optgen.ir.program import Program
+from optgen.ir.symmetry import symmetric_nodes
 
 
 @functools.lru_cache(maxsize=128)
@@ -35,6 +37,7 @@ class _Rewriter:
         nodes = in_order(results)
         self._exact = read_unrounded(nodes, results)
         self._readers = Counter([*results, *(x for node in nodes for x in node.arguments)])
+        self._symmetric = symmetric_nodes(nodes, program.rounds_factors)
         self._new: dict[Node, Node] = {}
         for node in nodes:
             self._new[node] = self._sum_as_product(node) or self._rewritten(node)
@@ -44,7 +47,7 @@ class _Rewriter:
         if node.op in ("const", "load"):
             return node
         if node.op == "matmul":
-            return self._product(node, node not in self._exact)
+            return self._product(node, node, node not in self._exact)
         if node.op in OPS:  # in the precision that the kernels would compute in
             dtype = self._program.dtype if node.level.is_fine else "float64"
             return make(
@@ -70,12 +73,13 @@ class _Rewriter:
             return new
         return make("broadcast", (_cast(new, _dtype(new) or "float64"),), _dtype(new) or "float64", level)
 
-    def _product(self, matmul: Node, may_round: bool, *terms: Node) -> Node:
+    def _product(self, result: Node, matmul: Node, may_round: bool, *terms: Node) -> Node:
         """A result that is only rounded next can come out so, from the library's fastest routine."""
         narrow = self._program.matmul_dtype
         dtype = narrow if may_round else self._program.dtype
         factors = (_cast(x, narrow) for x in map(self._at, matmul.arguments, argument_levels(matmul)))
-        return make("product", (*factors, *(_cast(x, dtype) for x in terms[:1]), *terms[1:]), dtype, matmul.level)
+        op = "symmetric_product" if result in self._symmetric else "product"
+        return make(op, (*factors, *(_cast(x, dtype) for x in terms[:1]), *terms[1:]), dtype, matmul.level)
 
     def _sum_as_product(self, node: Node) -> Node | None:
         """The library adds a scaled matrix to a scaled product in the same call."""
@@ -85,7 +89,7 @@ class _Rewriter:
         for (beta, addend), (alpha, matmul) in (terms, terms[::-1]):
             if matmul.op == "matmul" and self._readers[matmul] == 1 and addend.level == matmul.level:
                 may_round = node not in self._exact and is_rounded(addend)
-                return self._product(matmul, may_round, self._new[addend], alpha, beta)
+                return self._product(node, matmul, may_round, self._new[addend], alpha, beta)
         return None
 
     def _scaled(self, term: Node, sign: int) -> tuple[Node, Node]:

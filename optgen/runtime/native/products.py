@@ -189,6 +189,7 @@ class _Calls:
             **{op: functools.partial(algebra.solve, op == "solve_transposed") for op in SOLVES},
             **dict.fromkeys(("cast", "number"), functools.partial(algebra.cast, dtype)),
             "product": functools.partial(algebra.product, dtype, self._targets.get(node)),
+            "symmetric_product": functools.partial(algebra.symmetric_product, dtype, self._targets.get(node)),
             "part": lambda results, index: results[int(index)],
             "eye": functools.partial(algebra.eye, dtype, shape),
             "triu": lambda value: xp.triu(value),

@@ -1,0 +1,69 @@
+"""Products that the compiler knows to be symmetric, and the routines that large products take."""
+
+import numpy as np
+import pytest
+import torch
+
+from optgen.ir.calls import as_calls
+from optgen.ir.node import find
+from optgen.plan.specialize import Storage
+from optgen.runtime.libraries import library_of
+from optgen.runtime.native.algebra import algebra_for
+from tests.support.rules import native_unit, spec_of
+
+SETUP = "state Q = zeros(rows, rows)\nA = grad @ transpose(grad)\nB = param @ transpose(param)\n"
+
+
+def symmetric_products(body, matmul=None):
+    program = native_unit(spec_of(body), Storage(matmul=matmul)).variants[-1]
+    return len(find(as_calls(program).values(), ["symmetric_product"]))
+
+
+@pytest.mark.parametrize(
+    ("matrix", "count"),
+    [
+        ("A", 1),
+        ("grad @ transpose(param)", 0),
+        ("A @ B", 2),
+        ("A @ B @ A", 3),
+        ("2 * A + A @ A", 2),
+        ("Q + A @ A", 1),
+        ("(A + A @ A) @ A", 3),
+        ("(A + B) @ A", 2),
+        ("(A * A) @ A", 1),
+        ("(A + 1) @ A", 1),
+        ("transpose(Q) @ A @ Q", 2),
+        ("Q @ A @ Q", 1),
+        ("Q @ Q", 0),
+        ("(eigh(Q)[1] * eigh(Q)[0]) @ transpose(eigh(Q)[1])", 1),
+        ("(eigh(Q)[1] * transpose(eigh(Q)[0])) @ transpose(eigh(Q)[1])", 0),
+    ],
+)
+def test_which_products_are_symmetric(matrix, count):
+    assert symmetric_products(f"{SETUP}param -= ({matrix}) @ param") == count
+
+
+def test_rounded_polynomials_do_not_commute():
+    assert symmetric_products(f"{SETUP}param -= (A + A @ A) @ A @ param", "bfloat16") == 2
+
+
+@pytest.mark.parametrize("has_terms", [False, True])
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    ("library", "dtype"), [("numpy", "float32"), ("torch", "float32"), ("torch", "float64"), ("torch", "bfloat16")]
+)
+def test_bands_give_the_whole_product(library, dtype, is_transposed, has_terms):
+    # Small integers in few places, so that every dtype holds every sum exactly.
+    random = np.random.default_rng(0)
+    exact = random.integers(-1, 2, (2, 1, 300, 1030)) * (random.random((2, 1, 300, 1030)) < 0.05) * 1.0
+    gram = exact @ exact.mT
+    arrays = [np.ascontiguousarray(exact.mT) if is_transposed else exact, gram, np.full_like(gram, np.nan)]
+    factor, addend, target = (
+        torch.tensor(x, dtype=getattr(torch, dtype)) if library == "torch" else x.astype(dtype) for x in arrays
+    )
+    factor = factor.mT if is_transposed else factor
+    algebra, terms = algebra_for(library_of(factor), factor), (addend, 2.0, -1.0) * has_terms
+    for product in (algebra.product, algebra.symmetric_product):
+        for given in (None, target):
+            result = product(dtype, given, factor, factor.mT, *terms)
+            assert np.array_equal(algebra.cast("float64", result), gram)

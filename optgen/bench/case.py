@@ -17,11 +17,13 @@ from optgen.language.resolve import load_spec
 from optgen.language.settings import loss_input
 from optgen.lowering.defaults import resolve_settings
 from optgen.plan.driver import plan
+from optgen.plan.forecast import forecast, period
 from optgen.plan.settings import settings_of
 from optgen.plan.tensors import TensorType, typical_tensor
 from optgen.rows import Rows
 
 _SCALE = 0.02
+_LONGEST_PERIOD = 200  # A rule that refreshes more seldom is timed between its refreshes.
 _POOL = 2**20 + 7  # random numbers that the host repeats, since drawing a billion takes longer than timing them
 
 Stepper = Callable[[], object]  # each call takes a step
@@ -48,6 +50,7 @@ class BenchCase:
     moved_bytes: float  # by the scheduled passes of one step that takes no periodic branch
     state_bytes: int
     has_products: bool  # so that arithmetic, not memory, bounds the step
+    period: int  # steps from one refresh to the next; a turn takes whole periods
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -95,7 +98,10 @@ def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str
     workload = replace(workload, shapes=[shape for shape in workload.shapes if shape in tensors])
     step = plan(spec, groups, list(tensors.values()), "cpu")
     bindings = {member.tensor.param.shape: member.binding for member in step.members}
-    rates = {shape: step.schedule.bytes_per_element(step.variant_of(b), is_quiet=True) for shape, b in bindings.items()}
+    steps = math.lcm(*(period(binding, _LONGEST_PERIOD) for binding in step.bindings))
+    usual = step.running([forecast(member.binding)[0].program for member in step.members])
+    variants = {member.tensor.param.shape: usual.variant_of(member.binding) for member in usual.members}
+    rates = {shape: usual.schedule.bytes_per_element(variant, is_quiet=True) for shape, variant in variants.items()}
     sizes = {shape: sum(buffer.size for buffer in each.buffers) for shape, each in bindings.items()}
     if workload.ids:
         moved = _sparse_bytes(workload, rates, itemsize(dtype), bool(settings["lazy"]))
@@ -106,7 +112,7 @@ def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str
         )
     state_bytes = sum(sizes[shape] for shape in workload.shapes)
     has_products = any(binding.program.has_products for binding in step.bindings)
-    return BenchCase(source, spec.name, workload, dtype, settings, moved, state_bytes, has_products)
+    return BenchCase(source, spec.name, workload, dtype, settings, moved, state_bytes, has_products, steps)
 
 
 def _sparse_bytes(workload: Workload, rates: Mapping[Shape, float], size: int, is_lazy: bool) -> float:

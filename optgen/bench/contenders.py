@@ -20,6 +20,7 @@ PEERS = (
     "torch fused",
     "timm",
     "pytorch_optimizer",
+    "heavyball",
     "flashoptim",
     "bitsandbytes",
     "fbgemm",

@@ -16,6 +16,7 @@ from optgen.language.builtins import RUNTIME_SETTINGS
 class Peer(NamedTuple):
     path: str  # of its class
     arguments: Mapping[str, Any] = {}
+    group: Mapping[str, Any] = {}  # the settings that it takes only in a group, with the rule's defaults
 
 
 # Rules that differ from these only in details which cost nothing.
@@ -41,7 +42,23 @@ _DENSE = {
     "mars": Peer("timm.optim.Mars"),
     "novograd": Peer("timm.optim.NvNovoGrad"),
 }
-_PYTORCH_OPTIMIZER = {"cautious_lion": Peer("pytorch_optimizer.Lion", {"cautious": True, "weight_decay": 1e-3})}
+_LOW_RANK = {"rank": 128, "update_proj_gap": 50, "scale": 1, "projection_type": "std"}
+_PYTORCH_OPTIMIZER = {
+    "cautious_lion": Peer("pytorch_optimizer.Lion", {"cautious": True, "weight_decay": 1e-3}),
+    "adamuon": Peer("pytorch_optimizer.AdaMuon", group={"use_muon": True}),
+    "apollo": Peer("pytorch_optimizer.APOLLO", group=_LOW_RANK),
+    "galore": Peer("pytorch_optimizer.GaLore", group=_LOW_RANK),
+    "kl_soap": Peer("pytorch_optimizer.KLSOAP"),
+    "psgd_kron": Peer("pytorch_optimizer.Kron"),
+    "scion": Peer("pytorch_optimizer.SCION"),
+    # Whole matrices, as the rule takes them.
+    "shampoo": Peer("pytorch_optimizer.ScalableShampoo", {"block_size": 8192, "shape_interpretation": False}),
+    "soap": Peer("pytorch_optimizer.SOAP"),
+    "splus": Peer("pytorch_optimizer.SPlus"),
+}
+_HEAVYBALL = {
+    "soap": Peer("heavyball.SOAP", {"precondition_frequency": 10, "max_precond_dim": 10000, "consume_grad": False})
+}
 _EIGHT_BIT = (
     {name.lower(): Peer(f"flashoptim.Flash{name}") for name in ("Adam", "AdamW", "Lion", "SGD")},
     {name.lower(): Peer(f"bitsandbytes.optim.{name}8bit") for name in ("Adam", "AdamW", "AdEMAMix", "Lion", "SGD")},
@@ -62,12 +79,12 @@ def torch_peers(case: BenchCase) -> Iterator[tuple[str, Callable[..., Any], Mapp
     if case.workload.ids:
         peers = [_SPARSE.get(rule)] if case.settings["lazy"] else []
     else:
-        tables = (_DENSE, *_EIGHT_BIT) if case.settings.get("state_dtype") == "int8" else (_DENSE, _PYTORCH_OPTIMIZER)
-        peers = [table.get(rule) for table in tables]
+        others = _EIGHT_BIT if case.settings.get("state_dtype") == "int8" else (_PYTORCH_OPTIMIZER, _HEAVYBALL)
+        peers = [table.get(rule) for table in (_DENSE, *others)]
     for peer in filter(None, peers):
         module, _, name = peer.path.rpartition(".")
         if (found := getattr(optional_module(module), name, None)) is not None:
-            yield module.partition(".")[0], found, peer.arguments
+            yield module.partition(".")[0], _in_one_group(found, peer.group) if peer.group else found, peer.arguments
     if rule == "lookahead_agc_adamw" and not case.workload.ids:
         if timm := optional_module("timm.optim.lookahead"):
             clip = optional_module("timm.utils").adaptive_clip_grad
@@ -79,6 +96,19 @@ def torch_peers(case: BenchCase) -> Iterator[tuple[str, Callable[..., Any], Mapp
                     param.grad.copy_(package.agc(param.detach(), param.grad))
 
             yield "pytorch_optimizer", functools.partial(_clipped_lookahead, package.Lookahead, clip_each), {}
+
+
+def _in_one_group(peer: Callable[..., Any], group: Mapping[str, Any]) -> Callable[..., Any]:
+    """The peer, as if it took its group's settings as arguments."""
+
+    def make(params: Any, **settings: Any) -> Any:
+        own = {name: settings.pop(name, default) for name, default in group.items()}
+        return peer([{"params": params, **own}], **settings)
+
+    names = {**inspect.signature(peer).parameters, **group}
+    keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    make.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    return make
 
 
 def _clipped_lookahead(lookahead: Any, clip: Callable[[Any], None], params: Any) -> Any:

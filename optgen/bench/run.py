@@ -82,13 +82,13 @@ class Bench:
                 continue
             progress(f"{result.label}: preparing {contender.name}")
             with _skipping(timing):
-                heat.append(self._enter(contender, timing))
+                heat.append(self._enter(contender, timing, case.period))
         self._race(heat, result.label, progress)
 
     def _fits(self, size: float) -> bool:
         return size < 0.9 * self._device.free_bytes()
 
-    def _enter(self, contender: Contender, timing: Timing) -> _Entrant:
+    def _enter(self, contender: Contender, timing: Timing, period: int = 1) -> _Entrant:
         self._device.synchronize()
         start = time.perf_counter()
         step = contender.build()
@@ -98,6 +98,9 @@ class Bench:
         if seconds < _TURN_SECONDS:
             seconds = self._seconds(step, 2)
         calls = max(self._device.fewest_steps // contender.steps_per_call, round(_TURN_SECONDS / seconds), 1)
+        if period > 1:
+            self._seconds(step, period)  # The first refresh may have to compile.
+            calls += -calls % period
         return _Entrant(timing, step, calls, contender.steps_per_call)
 
     def _race(self, heat: list[_Entrant], label: str, progress: Progress) -> None:

@@ -82,6 +82,8 @@ GROUPS: dict[str, dict[str, Workload]] = {
         "tiny": Workload([(64, 64), (64,)] * 500),
     },
     "hidden": {
+        "small_hidden": Workload([*[(512, 512)] * 4, *[(2048, 512), (512, 2048)] * 2]),
+        "odd_hidden": Workload([(300, 300), (1100, 300), (300, 1100), (97, 650), *[(48, 72)] * 12]),
         "gpt2_hidden": Workload([shape for shape in _gpt2_layers() if len(shape) == 2]),
         "llama_1b_hidden": Workload(_LLAMA_LAYER * 16),
     },

@@ -22,7 +22,18 @@ if TYPE_CHECKING:
     from optgen.bench.results import Measurement, Summary
 
 _DEFAULT_WORKLOADS = {"cpu": ["resnet50", "tiny"], "cuda": ["models"]}
-_PACKAGES = ("numpy", "torch", "jax", "optax", "timm", "pytorch_optimizer", "flashoptim", "bitsandbytes", "fbgemm_gpu")
+_PACKAGES = (
+    "numpy",
+    "torch",
+    "jax",
+    "optax",
+    "timm",
+    "pytorch_optimizer",
+    "heavyball",
+    "flashoptim",
+    "bitsandbytes",
+    "fbgemm_gpu",
+)
 
 
 @click.command("bench")

@@ -12,7 +12,7 @@ from optgen.errors import UsageError
 from optgen.language.diagnostics import counted
 
 if TYPE_CHECKING:
-    from optgen.explain import Explanation
+    from optgen.explain import Explanation, KindOfStep
 
 
 @click.command("explain")
@@ -60,6 +60,11 @@ def _print(explanation: Explanation) -> None:
         + f"The steps that do not take its periodic branch move {quiet:.4g}.\n"
         * (quiet < explanation.bytes_per_element)
     )
+    for kind in explanation.kinds:
+        _print_kind(kind)
+    for sync in explanation.syncs:
+        click.echo(f"The host waits for the GPU {sync}.")
+    click.echo(nl=bool(explanation.syncs))
     states = [
         (x.name, x.kind, x.level, x.initial, x.format, "" if x.size is None else format_size(x.size), x.reason)
         for x in explanation.states
@@ -69,7 +74,19 @@ def _print(explanation: Explanation) -> None:
     per_parameter = explanation.state_bytes_per_parameter
     total = f"{format_size(sum(sizes))}, or " if sizes else ""
     is_partial = not sizes and any(state.level in ("row", "column") for state in explanation.states)
+    aside = "other shapes" if not sizes and any("(" in state.level for state in explanation.states) else ""
+    aside = aside or "rows and columns" * is_partial
     click.echo(
-        f"\nState: {total}{per_parameter:.4g} bytes per parameter{', rows and columns aside' * is_partial}; "
+        f"\nState: {total}{per_parameter:.4g} bytes per parameter{f', {aside} aside' * bool(aside)}; "
         f"{per_parameter + explanation.weight_bytes_per_parameter:.4g} with the weight and its gradient."
     )
+
+
+def _print_kind(kind: KindOfStep) -> None:
+    flops = sum(operation.calls * (operation.flops or 0) for operation in kind.operations)
+    total = f", and products of {flops:.3g} FLOP if none were symmetric" * bool(flops)
+    click.echo(f"On {kind.when}: {counted(kind.launches, 'launch', 'launches')}{total}.\n")
+    if kind.operations:
+        rows = [(x.name, x.shapes, str(x.calls), f"{x.flops:.3g}" if x.flops else "") for x in kind.operations]
+        print_table(("operation", "of", "calls", "FLOP each"), rows, numeric=["calls", "FLOP each"])
+        click.echo()

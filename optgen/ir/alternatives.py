@@ -41,6 +41,17 @@ def next_tests(program: Program) -> tuple[Node, ...]:
     return known or tuple(test for test in free if needs[test] == ALWAYS) or tuple(free)
 
 
+def tested_states(program: Program) -> dict[Node, Node]:
+    """Each state that the host's tests read, on this step or through others on a later one, and its next value."""
+    updates: dict[Node, Node] = {}
+    pending = find(next_tests(program), ["load"])
+    for state in pending:
+        if state not in updates:
+            updates[state] = program.stores.get(state.attribute, state)
+            pending += find([updates[state]], ["load"]) if is_known_to_host(updates[state]) else []
+    return updates
+
+
 @functools.lru_cache(maxsize=512)
 def taking(program: Program, outcomes: tuple[bool, ...]) -> Program:
     """What is left where its `next_tests` come out so. With no outcomes that is all of it."""

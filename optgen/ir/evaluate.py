@@ -44,11 +44,18 @@ def run(calls: Sequence[Call], values: dict[Node, Any]) -> None:
 
 def evaluate(roots: Sequence[Node], leaf: Callable[[Node], Any]) -> list[Any]:
     """The roots' values, by NumPy. `leaf` gives those of loads, hypers and facts, and None for an unknown one."""
-    nodes = in_order(roots)
-    values = {node: scalar(node) if node.op == "const" else leaf(node) for node in nodes if not node.arguments}
+    leaves, calls = _numpy_calls(tuple(roots))
+    values = {node: scalar(node) if node.op == "const" else leaf(node) for node in leaves}
     with np.errstate(all="ignore"):
-        run([Call(node, functools.partial(_operation, node.op), ()) for node in nodes if node.arguments], values)
+        run(calls, values)
     return [values[root] for root in roots]
+
+
+@functools.lru_cache(maxsize=1024)
+def _numpy_calls(roots: tuple[Node, ...]) -> tuple[list[Node], list[Call]]:
+    nodes = in_order(roots)
+    calls = calls_of([node for node in nodes if node.arguments], roots, lambda x: functools.partial(_operation, x.op))
+    return [node for node in nodes if not node.arguments], calls
 
 
 def evaluate_elements(roots: Sequence[Node], arrays: Mapping[Operand, npt.NDArray[Any]]) -> list[npt.NDArray[Any]]:
@@ -71,7 +78,7 @@ class Known:
 
     def value(self, root: Node) -> Any:
         """The node's value, or None where it depends on something unknown."""
-        return evaluate([root], self._leaf)[0]
+        return evaluate([root], self.leaf)[0]
 
     def decide(self, condition: Node) -> bool | None:
         value = self.value(condition)
@@ -83,7 +90,7 @@ class Known:
     def viewed(self, program: Program) -> tuple[int, ...]:
         return self.shape if program.view is None else tuple(int(self.value(length)) for length in program.view)
 
-    def _leaf(self, node: Node) -> Any:
+    def leaf(self, node: Node) -> Any:
         if node.op == "hyper":
             return self.hypers.get(node.attribute)
         if node.op == "named":

@@ -34,7 +34,7 @@ def format_condition(condition: Node, holds: bool) -> str:
         if node.op in _SYMBOLS:
             texts[node] = f"({parts[0]} {_SYMBOLS[node.op]} {parts[1]})"
         else:
-            texts[node] = f"{node.op}({', '.join(parts)})" if parts else describe_leaf(node)
+            texts[node] = f"{node.op}({', '.join(parts)})" if parts else describe_leaf(node) or node.op
         texts[node] = texts[node] if len(texts[node]) < 200 else "..."
     return texts[condition] if holds else f"not {texts[condition]}"
 

@@ -33,6 +33,7 @@ BENCHMARKS: Mapping[str, Sequence[Benchmark]] = {
         Benchmark("8-bit AdamW", f"{_INT8} {_EAGER} --peer flashoptim -w llama_1b -w gpt2"),
         Benchmark("Sparse Adam", f"sparse_adam {_EAGER} --peer torch -w sparse_small -w sparse_zipf -w sparse_narrow"),
         Benchmark("Muon", f"muon {_EAGER} --peer torch -w gpt2_hidden"),
+        Benchmark("SOAP", f"soap {_EAGER} --peer pytorch_optimizer --peer heavyball -w gpt2_hidden --rounds 3"),
         Benchmark("LAMB", f"lamb {_OPTAX}", JAX),
         Benchmark("Adafactor", f"adafactor {_OPTAX}", JAX),
     ),
@@ -52,6 +53,10 @@ BENCHMARKS: Mapping[str, Sequence[Benchmark]] = {
         Benchmark(
             "Reductions in bfloat16",
             f"lamb adafactor {_EAGER} -w gpt2 -w resnet50 --dtype bfloat16 --peer 'torch foreach' --peer timm",
+        ),
+        Benchmark(
+            "Other matrix rules",
+            f"galore apollo psgd_kron kl_soap scion adamuon {_EAGER} --peer pytorch_optimizer -w small_hidden",
         ),
         Benchmark("Start-up and memory", "adamw --interface step --peer none -w gpt2 -w tiny --cold"),
     ),
@@ -75,4 +80,6 @@ TARGETS = (
     Target("Sparse Adam", "sparse_zipf", "torch", 15),
     Target("Sparse Adam", "sparse_narrow", "torch", 5),
     Target("Muon", "gpt2_hidden", "torch", 4),
+    Target("SOAP", "gpt2_hidden", "pytorch_optimizer", 3),
+    Target("SOAP", "gpt2_hidden", "heavyball", 3),
 )

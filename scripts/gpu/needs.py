@@ -48,6 +48,8 @@ def missing_options() -> dict[str, str]:
         ("compute-sanitizer", find_sanitizer(), "the sanitizer's runs"),
         ("nvcc", shutil.which("nvcc"), "the test of the C++ example"),
         ("flashoptim", _can_import("flashoptim"), "the peer of 8-bit AdamW"),
+        ("pytorch_optimizer", _can_import("pytorch_optimizer"), "the peers of SOAP and the other matrix rules"),
+        ("heavyball", _can_import("heavyball"), "a peer of SOAP"),
         ("timm", _can_import("timm"), "the peers of LAMB, Lion and cautious AdamW in torch"),
     ]
     missing = {name: use for name, is_present, use in options if not is_present}

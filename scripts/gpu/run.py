@@ -25,7 +25,9 @@ from scripts.gpu.tables import read_reports, tally, targets_table, untimed
 
 _BYTES_PER_PROCESS = 3 * 2**30  # of GPU memory: a context, the libraries' code, and a test's arrays
 _MOST_PROCESSES = 16
-_NOTED_PACKAGES = re.compile(r"numpy|torch|jax|optax|cupy.*|pycuda|cuda-bindings|timm|flashoptim")
+_NOTED_PACKAGES = re.compile(
+    r"numpy|torch|jax|optax|cupy.*|pycuda|cuda-bindings|timm|flashoptim|pytorch.optimizer|heavyball"
+)
 _SHOWN_LINES, _SHOWN_FAILURES = 25, 20
 
 

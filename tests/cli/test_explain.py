@@ -8,6 +8,7 @@ import optgen
 from optgen.explain import explain
 from optgen.language.resolve import load_spec
 from optgen.lowering.defaults import resolve_settings
+from tests.support.staged_rules import DRIFTING
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,17 @@ def test_every_variant_is_shown_unless_a_tensor_is_named(cli):
     arguments = ("explain", "muon_adamw", "--shape", "(8, 4)", "--set", "adamw_names=head")
     assert "matrix products" in cli(*arguments)
     assert "matrix products" not in cli(*arguments, "--name", "head.weight")
+
+
+def test_kinds_of_step_operations_and_syncs(cli):
+    Path("rule.opt").write_text("optimizer rule:" + DRIFTING)
+    output = cli("explain", "rule.opt", "--shape", "1000x2000")
+    assert re.search(r"Q +saved +\(rows, rows\) = 1000x1000 +eye +float32 +4 MB", output)
+    ordinary, refresh = (part for part in output.split("\nOn ")[1:] if "step 1:" not in part)
+    assert re.search(r"product +1000x1000 @ 1000x2000 +1 +4e\+09\n", ordinary) and "qr" not in ordinary
+    assert refresh.startswith("steps 2, 4, 6, ... (1,000 of the first 2,000), where") and "qr" in refresh
+    assert "The host waits for the GPU to read back whether" in output
+    assert "waits" not in cli("explain", "muon", "--shape", "8x4")
 
 
 def test_ir(cli):

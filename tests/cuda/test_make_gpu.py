@@ -65,7 +65,7 @@ def test_the_smoke_stage_on_the_fake_driver(make_gpu, tmp_path):
     jobs = jobs_in(tmp_path / "out" / "smoke.json")
     assert [jobs[name]["status"] for name in ("cupy", "pycuda", "torch")] == ["passed", "passed", "skipped"], output
     assert output.startswith("missing: torch for CUDA")
-    assert "Of 16 targets: 16 not measured" in output
+    assert "Of 18 targets: 18 not measured" in output
     assert process.returncode == 1  # since a stage could run nothing
 
 
@@ -205,6 +205,7 @@ EVERY_BENCHMARK = {benchmark.title: benchmark for stage in BENCHMARKS.values() f
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{target.benchmark}-{target.workload}-{target.dtype}")
 def test_each_target_is_timed_beside_its_peer(monkeypatch, target):
     monkeypatch.setitem(sys.modules, "flashoptim", type("Module", (), {"FlashAdamW": lambda params: None}))
+    monkeypatch.setitem(sys.modules, "heavyball", type("Module", (), {"SOAP": lambda params: None}))
     (benchmark,) = (each for each in BENCHMARKS["targets"] if each.title == target.benchmark)
     options = options_of(benchmark)
     workload = select_workloads(options["workloads"])[target.workload]
@@ -268,7 +269,7 @@ def test_reports_become_the_manuals_tables_and_chart(tmp_path, page, capsys):
         "| Tests | 1 passed, 1 skipped |",
     ):
         assert text.count(row) == 1, row
-    assert "Of 16 targets: 2 met, 2 missed, 12 not measured." in capsys.readouterr().out
+    assert "Of 18 targets: 2 met, 2 missed, 14 not measured." in capsys.readouterr().out
     assert (page.parent / docs.CHART).read_bytes().startswith(b"\x89PNG")
     assert text.startswith(before.partition(docs.START)[0]) and text.endswith(before.partition(docs.END)[2])
 

@@ -10,7 +10,7 @@ import optgen
 from optgen.runtime.native.cuda_driver import driver
 from tests.cuda.kinds import Pair, draw
 from tests.support.rules import rule
-from tests.support.staged_rules import CLIPPED_BETWEEN, ROTATED_ADAM
+from tests.support.staged_rules import CLIPPED_BETWEEN, PRECONDITIONED, ROTATED_ADAM
 
 pytestmark = pytest.mark.gpu
 
@@ -89,7 +89,9 @@ def test_a_bfloat16_product_whose_result_is_not_rounded(gpu):
         np.testing.assert_allclose(gpu.get(param), -grad @ grad.T @ grad, rtol=2**-8)
 
 
-@pytest.mark.parametrize("body", [ROTATED_ADAM, CLIPPED_BETWEEN], ids=["rotated Adam", "clipped between"])
+@pytest.mark.parametrize(
+    "body", [ROTATED_ADAM, CLIPPED_BETWEEN, PRECONDITIONED], ids=["rotated Adam", "clipped between", "preconditioned"]
+)
 def test_kernels_between_stages_of_products(gpu, body):
     if gpu.name == "pycuda":
         pytest.skip("PyCUDA has no matrix products")

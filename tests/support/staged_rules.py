@@ -27,3 +27,12 @@ PRECONDITIONED = """
     v = 0.9 * v + (1 - 0.5 ** step) * R ** 2 / mean(R ** 2)
     param -= 0.1 * (Q @ (R / (sqrt(v) + 0.1)) @ transpose(sketch)) / (1 + norm(v, per=row))
 """
+# Whether it refreshes depends on the gradient.
+DRIFTING = """
+    state Q = eye(rows)
+    state refreshes = 0 per tensor
+    if step % 2 == 0 and sum(transpose(Q) @ grad) > 0:
+        Q, _ = qr(grad @ transpose(grad) + eye(rows))
+        refreshes += 1
+    param -= Q @ grad
+"""

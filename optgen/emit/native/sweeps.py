@@ -156,7 +156,9 @@ class _Writer:
     def _load(self, node: Node, operand: Operand) -> None:
         array, type = self._operand(operand), C_TYPES[operand.dtype]
         if operand.role == "grad" and self._program.access is not Access.DENSE:
-            self._loaded(node, operand.name, "Loaded<real, WIDTH>", "read_row<FAST, Gradient>({}, {{tensor, arrays, FAST}}, at);")
+            self._loaded(
+                node, operand.name, "Loaded<real, WIDTH>", "read_row<FAST, Gradient>({}, {{tensor, arrays, FAST}}, at);"
+            )
         elif operand.block > 1:
             self._loaded(node, operand.name, f"Scales<{type}, WIDTH>", f"read_scales({{}}, {array}, at);", True)
         else:

@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.errors import UsageError
-from optgen.ir.alternatives import is_known_to_host, next_tests
+from optgen.ir.alternatives import is_known_to_host, next_tests, tested_states
 from optgen.ir.evaluate import evaluate
 from optgen.ir.node import Level, Node, find
 from optgen.ir.program import Program
@@ -35,7 +35,7 @@ class _Alike(NamedTuple):
     positions: list[int]
     group: int
     tests: tuple[Node, ...]
-    updates: dict[Node, Node]  # each state that the tests read, however many steps later, and its next value
+    updates: dict[Node, Node]  # the `tested_states`
     places: dict[Node, slice]  # of the members' values of each among all the numbers
     facts: dict[Node, Numbers]
 
@@ -86,15 +86,11 @@ class Counts:
 
     def _set_of(self, rows: list[int], members: Sequence[Member]) -> _Alike:
         program, positions = members[0].program, [member.position for member in members]
-        tests, updates, places = next_tests(program), dict[Node, Node](), {}
-        pending = find(tests, ["load"])
-        for state in pending:
-            if state not in updates:
-                updates[state] = program.stores.get(state.attribute, state)
-                pending += find([updates[state]], ["load"]) if is_known_to_host(updates[state]) else []
-                owners = [None] if state.level == Level.MODEL else positions
-                places[state] = slice(len(self._states), len(self._states) + len(owners))
-                self._states += [(owner, state.attribute.name) for owner in owners]
+        tests, updates, places = next_tests(program), tested_states(program), {}
+        for state in updates:
+            owners: Sequence[int | None] = [None] if state.level == Level.MODEL else positions
+            places[state] = slice(len(self._states), len(self._states) + len(owners))
+            self._states += [(owner, state.attribute.name) for owner in owners]
         knowns = [replace(member.binding.known, index=member.tensor.index) for member in members]
         facts = {x: np.array([known.value(x) for known in knowns]) for x in find([*tests, *updates.values()], ["fact"])}
         return _Alike(rows, positions, members[0].tensor.group, tests, updates, places, facts)

@@ -1,0 +1,68 @@
+"""Says which of its costly branches a rule takes on which steps of a fresh run, without running it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from optgen.ir.alternatives import is_known_to_host, next_tests, taking, tested_states
+from optgen.ir.evaluate import evaluate
+from optgen.ir.node import Node
+from optgen.ir.program import Program
+from optgen.plan.binding import Binding
+
+STEPS = 2000  # that are looked ahead
+
+
+class Alternative(NamedTuple):
+    program: Program
+    steps: list[int]  # those that may take it, counted from 1
+    assumed: dict[Node, bool]  # the outcomes of the tests that only the run itself can make
+
+
+def forecast(binding: Binding) -> list[Alternative]:
+    """The one that most steps take comes first."""
+    program, tests = binding.program, next_tests(binding.program)
+    if not tests or not is_known_to_host(tests[0]):
+        return list(_alternatives(program, [None] * len(tests), list(range(1, STEPS + 1)), {}))
+    updates = tested_states(program)
+    values: dict[Node, Any] = {state: state.attribute.fill for state in updates}
+    followed = {state: update for state, update in updates.items() if is_known_to_host(update)}
+    steps: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+
+    def leaf(node: Node) -> Any:
+        return values.get(node) if node.op == "load" else binding.known.leaf(node)
+
+    for step in range(1, STEPS + 1):
+        results = evaluate([*tests, *followed.values()], leaf)
+        steps[tuple(results[: len(tests)])].append(step)
+        values = dict(zip(followed, results[len(tests) :], strict=True))
+    merged: dict[tuple[Node, ...], Alternative] = {}
+    for outcomes, each in steps.items():
+        for found in _alternatives(program, outcomes, each, {}):
+            earlier = merged.get(key := tuple(found.program.roots), found)
+            shared = {test: holds for test, holds in found.assumed.items() if earlier.assumed.get(test) is holds}
+            merged[key] = Alternative(found.program, sorted({*earlier.steps, *found.steps}), shared)
+    return sorted(merged.values(), key=lambda alternative: -len(alternative.steps))
+
+
+def period(binding: Binding, longest: int) -> int:
+    """The steps from one refresh to the next at the start of a run, or 1 if there are more than `longest`."""
+    gaps = (later - first for each in forecast(binding)[1:] for first, later in itertools.pairwise(each.steps[:2]))
+    return max((gap for gap in gaps if gap <= longest), default=1)
+
+
+def _alternatives(
+    program: Program, outcomes: Sequence[Any], steps: list[int], assumed: dict[Node, bool]
+) -> Iterator[Alternative]:
+    """The outcomes that are None are taken to be all false, and then all true."""
+    unknown = [test for test, outcome in zip(next_tests(program), outcomes, strict=True) if outcome is None]
+    for guess in (False, True)[: 1 + bool(unknown)]:
+        left = taking(program, tuple(guess if outcome is None else bool(outcome) for outcome in outcomes))
+        guesses = assumed | dict.fromkeys(unknown, guess)
+        if tests := next_tests(left):
+            yield from _alternatives(left, [None] * len(tests), steps, guesses)
+        else:
+            yield Alternative(left, steps, guesses)

@@ -23,6 +23,7 @@ from optgen.ir.node import Level, Node, Operand, const, find, in_order, rewrite
 from optgen.ir.noise import SEED
 from optgen.ir.ops import DECOMPOSITIONS, SOLVES, Type
 from optgen.ir.program import Program
+from optgen.language.diagnostics import SpecError
 from optgen.language.settings import all_settings, input_names
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
@@ -37,6 +38,7 @@ from optgen.plan.tensors import HOST, Layout, TensorType
 Shape = tuple[Any, ...]  # of integers and symbolic lengths
 Shapes = Sequence[str | tuple[str | None, str]]  # each tensor's lengths, such as "rows, 128", alone or after its name
 _MATRIX = "rows, columns"
+_NEEDS_NUMBERS = "the rule computes the lengths of its matrices: give the tensors' as numbers, with --shape"
 _LENGTH_OPS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -211,12 +213,17 @@ def _plan(
         TensorType(Layout(shape, (), dtype, HOST), Layout(shape, (), grad_dtype or dtype, HOST), (), name, index)
         for index, ((name, _), shape) in enumerate(zip(named, symbolic, strict=True))
     ]
-    step = plan(spec, [settings_of(spec, values, input_names(spec))], tensors, "xla", _Symbolic)
+    try:
+        step = plan(spec, [settings_of(spec, values, input_names(spec))], tensors, "xla", _Symbolic)
+    except SpecError as error:
+        if is_open and error.diagnostics[0].code in ("bad-size", "unusable-value"):
+            raise ExportError(_NEEDS_NUMBERS) from error
+        raise
     if find(step.unit.roots, [*DECOMPOSITIONS, *SOLVES]):
         raise ExportError("the rule decomposes or solves matrices, for which JAX calls a library of its own")
     lengths = {x for node in in_order(step.unit.roots) for x in (node.level.down, node.level.across)}
     if is_open and any(length and length.arguments for length in lengths):
-        raise ExportError("the rule computes the lengths of its matrices: give the tensors' as numbers, with --shape")
+        raise ExportError(_NEEDS_NUMBERS)
     for binding in step.bindings:
         for requirement in binding.lowered.requirements:
             condition = _settled(requirement.condition, shape := binding.param.shape)

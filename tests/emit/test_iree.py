@@ -89,6 +89,7 @@ def test_bfloat16_of_any_shape_is_rounded_with_the_runtimes_noise(tmp_path):
     [
         ("Q, _ = qr(grad @ transpose(grad))\nparam -= Q @ grad", {}, "decomposes"),
         ("P = normal(rows, min(columns, 2))\nparam -= P @ transpose(P) @ grad", {}, "computes the lengths"),
+        ("P = normal(rows if rows < columns else columns, 2)\nparam -= grad * sum(P)", {}, "computes the lengths"),
         ("state m = 0\nm = lerp(m, grad, 0.1)\nparam -= m", {"state_dtype": "int8"}, "8-bit"),
     ],
 )

@@ -154,6 +154,15 @@ def test_adamw_s_update_can_be_pasted_and_follows_the_dtype(flavor, dtype, toler
     np.testing.assert_allclose([param, params[0]], [opt.params[0]] * 2, rtol=tolerance)
 
 
+@flavors
+def test_products_follow_the_dtype_too(flavor):
+    module = execute(export_module(spec_of("param -= grad @ transpose(sum(grad, per=column))"), flavor, {}))
+    grad = np.random.default_rng(0).normal(size=(3, 4))
+    with jax.enable_x64(True):
+        param, _ = module.update(np.zeros((3, 4)), grad, {})
+    np.testing.assert_allclose(param, np.tile(-grad @ grad.sum(0)[:, None], 4), rtol=1e-13)
+
+
 def test_a_rule_that_reads_machine_eps_takes_only_its_own_dtype():
     with pytest.raises(ValueError, match="float64"):
         execute(export_module(spec_of("param -= grad + machine_eps"), "numpy", {})).init([np.ones(1)])

@@ -31,7 +31,7 @@ def rounded(x: Array, dtype: str) -> Array:
 
 
 def product(a: Array, b: Array, dtype: str) -> Array:
-    wide: Any = f64 if dtype == "float64" else f32
+    wide: Any = f64 if np.dtype(dtype) == np.float64 else f32
     return wide(rounded(a, dtype)) @ wide(rounded(b, dtype))
 
 

@@ -9,7 +9,7 @@ constexpr int ARRAYS = 1;
 constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_betas_0, HYPER_betas_1, HYPER_eps, HYPER_lr, HYPER_weight_decay, HYPERS };
 }
-#include "../_optgen_7cff8887/cpu_support.h"
+#include "../_optgen_f8a25aa5/cpu_support.h"
 
 namespace optgen_adamw_cpu {
 
@@ -37,7 +37,7 @@ struct Pass0 : Fold {
 // For each element.
 struct Pass1 : Sweep {
     using real = float;
-    static constexpr int WIDTH = 256, CHUNK = 16384;
+    static constexpr int WIDTH = 64, CHUNK = 16384;
     const Array<float> param_array = array_of<float>(tensor.operands[0], tensor.layouts[0]);
     const Array<float> exp_avg_array = array_of<float>(tensor.operands[1]);
     const Array<float> exp_avg_sq_array = array_of<float>(tensor.operands[2]);
@@ -93,4 +93,4 @@ inline void run(const Step& step, const Launch& launch, i64 block) {
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: b1db6ba9fbe85557
+// optgen replaces this file only while it is unedited: e7c649bd64eb9b9a

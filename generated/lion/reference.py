@@ -16,10 +16,10 @@ import ml_dtypes
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
-from _optgen_7cff8887.core import block_max, positions
-from _optgen_7cff8887.numpy_dense import Dense, NumPyRule, f32, u32
-from _optgen_7cff8887.numpy_standalone import NUMPY
-from _optgen_7cff8887.standalone import Choice, Standalone, by_keyword
+from _optgen_f8a25aa5.core import block_max, positions
+from _optgen_f8a25aa5.numpy_dense import Dense, NumPyRule, f32, u32
+from _optgen_f8a25aa5.numpy_standalone import NUMPY
+from _optgen_f8a25aa5.standalone import Choice, Standalone, by_keyword
 
 
 def update_0(param, grad, state, lr=0.0001, betas=(0.9, 0.99), weight_decay=0.001, *, seed, tensor):
@@ -38,10 +38,10 @@ def update_0(param, grad, state, lr=0.0001, betas=(0.9, 0.99), weight_decay=0.00
     bits = mu_code & 127
     bits_2 = u32(mu_scale & 0x800) >> 11
     bits_3 = mu_scale - (bits_2 << 11)
-    bits_2 = bits_3 + (bits_2 & bits + 0x7FFFFF82 >> 31) * (0x7F9 - bits_3)
+    bits_2 = bits_3 + (bits_2 & ((bits + 0x7FFFFF82) >> 31)) * (0x7F9 - bits_3)
     bits_3 = np.maximum(127, bits_2) - bits_2
     bits = np.maximum(bits, bits_3)
-    bits = np.minimum((bits << 20) + (bits_2 - 127 << 20), bits_3 - bits) | mu_code & 0x80000000
+    bits = np.minimum((bits << 20) + ((bits_2 - 127) << 20), bits_3 - bits) | (mu_code & 0x80000000)
     mu = u32(bits).view(f32)
     # param *= 1 - lr * weight_decay
     param = param * np.float32(1.0 - lr * weight_decay)
@@ -52,29 +52,29 @@ def update_0(param, grad, state, lr=0.0001, betas=(0.9, 0.99), weight_decay=0.00
     # Values that the spec does not name:
     bits = f32(np.abs(mu)).view(u32)
     bits_2 = 0x50AE02FF + u32(seed)
-    bits_2 = (bits_2 ^ bits_2 >> 16) * 0x7FEB352D
-    bits_2 = (bits_2 ^ bits_2 >> 15) * 0x846CA68B
-    bits_2 = (bits_2 ^ bits_2 >> 16) + u32(index)
-    bits_2 = (bits_2 ^ bits_2 >> 16) * 0x7FEB352D
-    bits_2 = (bits_2 ^ bits_2 >> 15) * 0x846CA68B
-    bits_2 = (bits_2 ^ bits_2 >> 16) + u32(step - np.floor(step * 2.3283064365386963e-10) * 4294967296.0)
-    bits_2 = (bits_2 ^ bits_2 >> 16) * 0x7FEB352D
-    bits_2 = (bits_2 ^ bits_2 >> 15) * 0x846CA68B
-    bits_2 = bits_2 ^ bits_2 >> 16
+    bits_2 = (bits_2 ^ (bits_2 >> 16)) * 0x7FEB352D
+    bits_2 = (bits_2 ^ (bits_2 >> 15)) * 0x846CA68B
+    bits_2 = (bits_2 ^ (bits_2 >> 16)) + u32(index)
+    bits_2 = (bits_2 ^ (bits_2 >> 16)) * 0x7FEB352D
+    bits_2 = (bits_2 ^ (bits_2 >> 15)) * 0x846CA68B
+    bits_2 = (bits_2 ^ (bits_2 >> 16)) + u32(step - np.floor(step * 2.3283064365386963e-10) * 4294967296.0)
+    bits_2 = (bits_2 ^ (bits_2 >> 16)) * 0x7FEB352D
+    bits_2 = (bits_2 ^ (bits_2 >> 15)) * 0x846CA68B
+    bits_2 = bits_2 ^ (bits_2 >> 16)
     bits_3 = position * 0x9E3779B9 + bits_2
-    bits_3 = (bits_3 ^ bits_3 >> 16) * 0x7FEB352D
+    bits_3 = (bits_3 ^ (bits_3 >> 16)) * 0x7FEB352D
     bits_2 = bits_2 ^ 0x9E3779B9
-    bits_2 = (bits_2 ^ bits_2 >> 16) * 0x7FEB352D
-    bits_2 = (bits_2 ^ bits_2 >> 15) * 0x846CA68B
-    bits_2 = (bits_3 ^ bits_3 >> 15 ^ (bits_2 ^ bits_2 >> 16) + position_2) * 0x846CA68B
-    bits_2 = (bits >> 4) + ((bits_2 ^ bits_2 >> 16) >> 16)
-    bits_3 = u32(block_max(bits_2, 32) + 0x78080000 & 0x80000000) >> 31
-    bits_4 = bits_3 & bits_2 + 0x78080000 >> 31
+    bits_2 = (bits_2 ^ (bits_2 >> 16)) * 0x7FEB352D
+    bits_2 = (bits_2 ^ (bits_2 >> 15)) * 0x846CA68B
+    bits_2 = (bits_3 ^ (bits_3 >> 15) ^ ((bits_2 ^ (bits_2 >> 16)) + position_2)) * 0x846CA68B
+    bits_2 = (bits >> 4) + ((bits_2 ^ (bits_2 >> 16)) >> 16)
+    bits_3 = u32((block_max(bits_2, 32) + 0x78080000) & 0x80000000) >> 31
+    bits_4 = bits_3 & ((bits_2 + 0x78080000) >> 31)
     bits_5 = (block_max(bits_2 + bits_4 * (0 - bits_2), 32) >> 16) + (bits_3 << 1)
-    bits_2 = (np.maximum(bits_2, np.maximum(bits_5, 127) - 127 << 16) >> 16) + (127 - bits_5)
-    bits = bits_2 + bits_4 * ((bits + 0x7FFFFF >> 31) + 126 - bits_2) | f32(mu).view(u32) >> 24 & 128
+    bits_2 = (np.maximum(bits_2, (np.maximum(bits_5, 127) - 127) << 16) >> 16) + (127 - bits_5)
+    bits = (bits_2 + bits_4 * (((bits + 0x7FFFFF) >> 31) + 126 - bits_2)) | ((f32(mu).view(u32) >> 24) & 128)
     return param, {
-        "mu": bits, "mu.scale": (bits_5 | bits_3 << 11).reshape(tensor.param.size // 32, 32)[:, 0], "step": step_2,
+        "mu": bits, "mu.scale": (bits_5 | (bits_3 << 11)).reshape(tensor.param.size // 32, 32)[:, 0], "step": step_2,
     }
 
 
@@ -94,22 +94,22 @@ def update_1(param, grad, state, lr=0.0001, betas=(0.9, 0.99), weight_decay=0.00
     mu = np.float32(beta2) * mu + np.float32(1.0 - beta2) * grad
     # Values that the spec does not name:
     bits = 0x50AE02FF + u32(seed)
-    bits = (bits ^ bits >> 16) * 0x7FEB352D
-    bits = (bits ^ bits >> 15) * 0x846CA68B
-    bits = (bits ^ bits >> 16) + u32(index)
-    bits = (bits ^ bits >> 16) * 0x7FEB352D
-    bits = (bits ^ bits >> 15) * 0x846CA68B
-    bits = (bits ^ bits >> 16) + u32(step - np.floor(step * 2.3283064365386963e-10) * 4294967296.0)
-    bits = (bits ^ bits >> 16) * 0x7FEB352D
-    bits = (bits ^ bits >> 15) * 0x846CA68B
-    bits = bits ^ bits >> 16
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15)) * 0x846CA68B
+    bits = (bits ^ (bits >> 16)) + u32(index)
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15)) * 0x846CA68B
+    bits = (bits ^ (bits >> 16)) + u32(step - np.floor(step * 2.3283064365386963e-10) * 4294967296.0)
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15)) * 0x846CA68B
+    bits = bits ^ (bits >> 16)
     bits_2 = position * 0x9E3779B9 + bits
-    bits_2 = (bits_2 ^ bits_2 >> 16) * 0x7FEB352D
+    bits_2 = (bits_2 ^ (bits_2 >> 16)) * 0x7FEB352D
     bits = bits ^ 0x9E3779B9
-    bits = (bits ^ bits >> 16) * 0x7FEB352D
-    bits = (bits ^ bits >> 15) * 0x846CA68B
-    bits = (bits_2 ^ bits_2 >> 15 ^ (bits ^ bits >> 16) + position_2) * 0x846CA68B
-    bits = f32(np.where(mu == mu, mu, np.nan)).view(u32) + ((bits ^ bits >> 16) >> 16)
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15)) * 0x846CA68B
+    bits = (bits_2 ^ (bits_2 >> 15) ^ ((bits ^ (bits >> 16)) + position_2)) * 0x846CA68B
+    bits = f32(np.where(mu == mu, mu, np.nan)).view(u32) + ((bits ^ (bits >> 16)) >> 16)
     return param, {"mu": u32(bits & 0xFFFF0000).view(f32), "step": step_2}
 
 
@@ -160,4 +160,4 @@ STANDALONE = Standalone(
     seed=0.0,
 )
 
-# optgen replaces this file only while it is unedited: 1b5cc2a4c0c8f352
+# optgen replaces this file only while it is unedited: 614d33bc765bda51

@@ -56,10 +56,10 @@ def orthogonalize(G, coefficients=(3.4445, -4.775, 2.0315), steps=5, eps=1e-7, g
     require steps >= 0 and steps < 100, "the number of Newton-Schulz steps must be in [0, 100)"
     X = rounded(G * (1 / max(norm(G, per=matrix), eps)))
     if gram and max(rows, columns) > 1.5 * min(rows, columns):
-        # Rounding gives the Gram matrix negative eigenvalues that grow with every step, so it is rebuilt after three.
-        for _ in range(floor(steps / 3)):
-            X = gram_steps(X, coefficients, 3)
-        return gram_steps(X, coefficients, steps % 3) if steps % 3 else X
+        # Rounding gives the Gram matrix negative eigenvalues that grow with every step, so it is rebuilt after two.
+        for _ in range(floor(steps / 2)):
+            X = gram_steps(X, coefficients, 2)
+        return iterate(X, coefficients) if steps % 2 else X
     for i in range(steps):
         X = iterate(X, polar_express_step(i) if polar_express else coefficients)
     return X
@@ -155,4 +155,4 @@ def __getattr__(name):
     spec = spec_from_text(SOURCE, 'muon.opt', LIBRARIES, language=2)
     return globals().setdefault(name, optimizer_class(spec, **PRESETS))
 
-# optgen replaces this file only while it is unedited: cb0ed7f651bd01a3
+# optgen replaces this file only while it is unedited: 548bcc50ace0da77

@@ -6,12 +6,12 @@
 #define OPTGEN_SPARSE 1
 namespace optgen_tpu_ftrl_cuda {
 constexpr int OPERANDS = 6, LAYOUTS = 2, VALUES = 10, FACTS = 1, BUFFERS = 1, REPORTS = 1, MODEL_STATES = 1;
-constexpr int ARRAYS = 3;
+constexpr int ARRAYS = 8;
 constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_beta, HYPER_initial_accum, HYPER_initial_linear, HYPER_l1, HYPER_l2, HYPER_lr, HYPER_lr_power, HYPER_rows_valid, HYPERS };
-[[maybe_unused]] constexpr int PASSES = 5, ROWS_VALID = HYPER_rows_valid;
+[[maybe_unused]] constexpr int ROWS_VALID = HYPER_rows_valid;
 }
-#include "../_optgen_7cff8887/cuda_support.h"
+#include "../_optgen_f8a25aa5/cuda_support.h"
 
 namespace optgen_tpu_ftrl_cuda {
 
@@ -294,7 +294,7 @@ struct Pass4Variant2 : Sweep {
         read<FAST>(in.linears_lanes, linears_array, at.index, at);
         read<FAST>(in.accumulators_lanes, accumulators_array, at.index, at);
         read<FAST>(in.param_lanes, param_array, at.index, at);
-        read_row<FAST, Gradient>(in.grad_lanes, at);
+        read_row<FAST, Gradient>(in.grad_lanes, {tensor, arrays, FAST}, at);
     }
     INLINE bool is_fast() const { return are_fast<WIDTH>(linears_array, accumulators_array, param_array, grad_array); }
 };
@@ -313,4 +313,4 @@ KERNEL(4) optgen_pass_4(const Step step, const Launch launch) { run_pass<ELEMENT
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: 3acd11f75f0b7aec
+// optgen replaces this file only while it is unedited: f5b5be41375d1638

@@ -66,22 +66,24 @@ def lay_out(
     parts: dict[Node, list[Node]] = {}  # the variables and constants in a node's expression
     statements: list[Node] = []
     last_use: dict[Node, int] = {}
+    first_reader: dict[Node, Node] = {}
     for node in nodes:
         read = [part for argument in arguments[node] for part in parts[argument]]
         is_inlined = read and uses[node] == 1 and node not in labels and len(read) <= _WIDEST and node not in kept
         parts[node] = read if is_inlined else [node]
         if not is_inlined and node.op != "const":
             last_use.update(dict.fromkeys([*read, *tests.get(node, ())], len(statements)))
+            first_reader |= {part: node for part in read if part not in first_reader}
             statements.append(node)
     last_use |= {part: len(statements) for root in roots for part in parts[root]}
-    return Layout(statements, last_use, _quotes([node for node in statements if arguments[node]], labels))
+    return Layout(statements, last_use, _quotes([node for node in statements if arguments[node]], first_reader, labels))
 
 
-def _quotes(statements: Sequence[Node], labels: Labels) -> dict[Node, str]:
-    """A value without a name belongs to the next one that has one."""
-    text, texts = "", {}
+def _quotes(statements: Sequence[Node], first_reader: Mapping[Node, Node], labels: Labels) -> dict[Node, str]:
+    """A value without a name belongs to the statement that first reads it."""
+    texts: dict[Node, str] = {}
     for node in reversed(statements):
-        text = texts[node] = labels[node].text if node in labels else text
+        texts[node] = labels[node].text if node in labels else texts[first_reader[node]] if node in first_reader else ""
     runs = itertools.groupby(statements, texts.__getitem__)
     return {next(nodes): comment_text(text or _UNNAMED) for index, (text, nodes) in enumerate(runs) if text or index}
 

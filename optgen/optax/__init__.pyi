@@ -147,12 +147,27 @@ def adamod(
 def adamp(
     learning_rate: _Hyper = 0.001, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
     eps: _Hyper = 1e-08, delta: _Hyper = 0.1, wd_ratio: _Hyper = 0.1, weight_decay: _Hyper = 0, mask: Any = None,
-    nesterov: bool = ..., weight_decouple: bool = ..., fixed_decay: bool = ..., output_axis: Literal[0, -1] = ...,
+    nesterov: bool = ..., weight_decouple: bool = ..., fixed_decay: bool = ...,
+    stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
     **shared: Unpack[_Shared],
 ) -> Transformation:
     """Adam that does not lengthen scale-invariant weights (Heo et al., 2021). Follows pytorch_optimizer.AdamP.
 
     It departs in one thing: an L2 penalty acts here, and there it is added after the gradient has been used.
+    """
+
+def adamuon(
+    learning_rate: _Hyper = 0.02, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.95), eps: _Hyper = 1e-10,
+    ns_coefficients: Sequence[_Hyper] | Callable[[Any], Any] = (3.4445, -4.775, 2.0315), weight_decay: _Hyper = 0,
+    mask: Any = None, use_adjusted_lr: bool = ..., polar_express: bool = ..., ns_steps: int = ..., gram: bool = ...,
+    weight_decouple: bool = ..., adamw_names: Sequence[str] = ..., use_muon: Literal[None, True, False] = ...,
+    stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
+    **shared: Unpack[_Shared],
+) -> Transformation:
+    """Muon with Adam's second moment of the orthogonal update (Si et al., 2025). Follows pytorch_optimizer.AdaMuon.
+
+    It departs in two things. The iteration has the precision of `matmul_dtype`. AdamW shares the rate, the betas and the
+    decay, as in the paper: give it a group with `use_muon` false for others.
     """
 
 def adamw(
@@ -196,6 +211,22 @@ def amsgrad(
     mu_dtype: Any = None, bias_correction_mu: bool = True, bias_correction_nu: bool = True, **shared: Unpack[_Shared],
 ) -> Transformation:
     """optax's amsgrad, compiled. It also takes optgen's step options and runtime settings, by keyword."""
+
+def apollo(
+    learning_rate: _Hyper = 0.01, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), eps: _Hyper = 1e-06,
+    scale: _Hyper = 1, weight_decay: _Hyper = 0, mask: Any = None, correct_bias: bool = ..., rank: int = ...,
+    update_proj_gap: int = ..., scale_type: Literal['tensor', 'channel'] = ...,
+    projection_type: Literal['std', 'reverse_std', 'left', 'right'] = ..., weight_decouple: bool = ...,
+    fixed_decay: bool = ..., adamw_names: Sequence[str] = ..., use_adamw: Literal[None, True, False] = ...,
+    stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
+    **shared: Unpack[_Shared],
+) -> Transformation:
+    """The gradient, scaled as Adam would scale a small random projection of it, to save memory (Zhu et al., 2025).
+
+    Follows pytorch_optimizer.APOLLO, and departs in three things. It scales the whole gradient, as the paper does, and
+    there the projection is scaled and sent back. Every matrix, stack and kernel is projected, and there only the matrices
+    of a group with a `rank`. An update of zero does not limit the next, which there takes thousands of steps to grow back.
+    """
 
 def asgd(
     learning_rate: _Hyper = 0.01, *, lambd: _Hyper = 0.0001, alpha: _Hyper = 0.75, t0: _Hyper = 1000000.0,
@@ -300,6 +331,19 @@ def diffgrad(
 ) -> Transformation:
     """Adam that slows down where the gradient hardly changes (Dubey et al., 2019). Follows pytorch_optimizer.DiffGrad."""
 
+def dion(
+    learning_rate: _Hyper = 0.01, *, mu: _Hyper = 0.95, weight_decay: _Hyper = 0.01, epsilon: _Hyper = 1e-08,
+    betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.95), mask: Any = None, rank: int = ...,
+    adamw_names: Sequence[str] = ..., use_adamw: Literal[None, True, False] = ...,
+    stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
+    **shared: Unpack[_Shared],
+) -> Transformation:
+    """An orthonormal update of low rank, from one round of power iteration on the momentum (Ahn et al., 2025).
+
+    Follows the paper's first algorithm, with the settings of the authors' simple version. What an update leaves out stays
+    in the momentum.
+    """
+
 def dog(
     learning_rate: _Hyper = 1.0, init_step: Any = ('heuristic', 1e-06), eps: _Hyper = 1e-08,
     weight_decay: _Hyper | Sequence[Any] = None, mask: Any = None, **shared: Unpack[_Shared],
@@ -316,6 +360,13 @@ def fromage(
     learning_rate: _Hyper, min_norm: _Hyper = 1e-06, **shared: Unpack[_Shared],
 ) -> Transformation:
     """optax's fromage, compiled. It also takes optgen's step options and runtime settings, by keyword."""
+
+def galore(
+    learning_rate: _Hyper, rank: int = 128, update_proj_gap: int = 200, scale: _Hyper = 1.0, base_optimizer: Any = None,
+    weight_decay: _Hyper = 0.0, mask: Any = None, weight_dimension_numbers: Any = None, *,
+    stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., **shared: Unpack[_Shared],
+) -> Transformation:
+    """optax's galore, compiled. It also takes optgen's step options and runtime settings, by keyword."""
 
 def grams(
     learning_rate: _Hyper = 0.001, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
@@ -337,6 +388,21 @@ def hf_adam_weight_decay(
 
     Follows transformers' AdamWeightDecay. Names are matched by regular expressions, as they were up to version 4.52.
     A sparse gradient is clipped after its repeated rows are summed, not before.
+    """
+
+def kl_soap(
+    learning_rate: _Hyper = 0.0001, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.98),
+    shampoo_beta: _Hyper | Sequence[Any] = None, eps: _Hyper = 1e-09, weight_decay: _Hyper = 0.01,
+    init_factor: _Hyper = 0.001, max_preconditioner_value: _Hyper = 4000, mask: Any = None,
+    precondition_frequency: int = ..., max_precondition_dim: int = ..., adamw_names: Sequence[str] = ...,
+    use_adamw: Literal[None, True, False] = ..., stacked: Literal[None, True, False] = ...,
+    stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ..., **shared: Unpack[_Shared],
+) -> Transformation:
+    """SOAP with each side's factor estimated from gradients that the other side has whitened (Lin et al., 2025).
+
+    Follows pytorch_optimizer.KLSOAP, which has no bias corrections. A matrix's first step only finds the bases. It departs
+    in how it takes other shapes: a kernel is one matrix, and beside a side that is too long the other keeps its basis.
+    Each factor is kept in its own basis, which saves a product a step.
     """
 
 def lamb(
@@ -452,7 +518,8 @@ def nadamw(
 
 def nero(
     learning_rate: _Hyper = 0.01, *, beta: _Hyper = 0.999, eps: _Hyper = 1e-08, constraints: bool = ...,
-    output_axis: Literal[0, -1] = ..., **shared: Unpack[_Shared],
+    stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
+    **shared: Unpack[_Shared],
 ) -> Transformation:
     """Turns each neuron by a set angle, and keeps it balanced (Liu et al., 2021). Follows pytorch_optimizer.Nero."""
 
@@ -530,6 +597,22 @@ def prodigy(
 ) -> Transformation:
     """optax's prodigy, compiled. It also takes optgen's step options and runtime settings, by keyword."""
 
+def psgd_kron(
+    learning_rate: _Hyper = 0.001, *, momentum: _Hyper = 0.9, weight_decay: _Hyper = 0,
+    pre_conditioner_update_probability: _Hyper | Sequence[Any] = None, precondition_lr: _Hyper = 0.1,
+    adamw_betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), mask: Any = None, weight_decouple: bool = ...,
+    momentum_into_precondition_update: bool = ..., max_size_triangular: int = ...,
+    memory_save_mode: Literal[None, 'one_diag', 'smart_one_diag', 'all_diag'] = ..., adamw_names: Sequence[str] = ...,
+    use_adamw: Literal[None, True, False] = ..., stacked: Literal[None, True, False] = ...,
+    stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ..., **shared: Unpack[_Shared],
+) -> Transformation:
+    """Momentum, whitened by a Kronecker product of triangles that are fitted by gradient steps (Li, 2018).
+
+    Follows pytorch_optimizer.Kron. It departs in these things. A kernel is one matrix. The two factors' sizes are balanced
+    at every fit, and not at random, which changes only the rounding. Vectors go to AdamW; with `use_adamw` false they have
+    a diagonal factor, as there.
+    """
+
 def qhadam(
     learning_rate: _Hyper = 0.001, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
     nus: Sequence[_Hyper] | Callable[[Any], Any] = (1, 1), eps: _Hyper = 1e-08, weight_decay: _Hyper = 0,
@@ -553,7 +636,8 @@ def ranger(
     learning_rate: _Hyper = 0.001, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.95, 0.999),
     eps: _Hyper = 1e-05, alpha: _Hyper = 0.5, k: _Hyper = 6, n_sma_threshold: _Hyper = 5, weight_decay: _Hyper = 0,
     mask: Any = None, degenerated_to_sgd: bool = ..., use_gc: bool = ..., gc_conv_only: bool = ...,
-    weight_decouple: bool = ..., fixed_decay: bool = ..., output_axis: Literal[0, -1] = ..., **shared: Unpack[_Shared],
+    weight_decouple: bool = ..., fixed_decay: bool = ..., stacked: Literal[None, True, False] = ...,
+    stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ..., **shared: Unpack[_Shared],
 ) -> Transformation:
     """RAdam with Lookahead, on centralized gradients (Wright, 2019). Follows pytorch_optimizer.Ranger.
 
@@ -615,6 +699,23 @@ def schedule_free_sgd(
 ) -> Transformation:
     """optax's schedule_free_sgd, compiled. It also takes optgen's step options and runtime settings, by keyword."""
 
+def scion(
+    learning_rate: _Hyper = 0.001, *, momentum: _Hyper = 0.1, scale: _Hyper = 1,
+    ns_coefficients: Sequence[_Hyper] | Callable[[Any], Any] = (3.4445, -4.775, 2.0315), weight_decay: _Hyper = 0,
+    adamw_betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), mask: Any = None, constraint: bool = ...,
+    norm_type: Literal['spectral', 'sign', 'col', 'row'] = ..., normalize: Literal[None, True, False] = ...,
+    max_scale: bool = ..., polar_express: bool = ..., ns_steps: int = ..., gram: bool = ...,
+    weight_decouple: bool = ..., adamw_names: Sequence[str] = ..., use_adamw: Literal[None, True, False] = ...,
+    stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
+    **shared: Unpack[_Shared],
+) -> Transformation:
+    """Steps to the point of a norm's ball that best matches the momentum (Pethick et al., 2025).
+
+    Follows pytorch_optimizer.SCION, and leaves the weights' first values to you. It departs in these things. Norms are given
+    by name, and their arguments are options; a transposed one is the other `output_axis`. The iteration has the precision
+    of `matmul_dtype`. Vectors go to AdamW; with `use_adamw` false they are divided by their root mean square, as there.
+    """
+
 def sgd(
     learning_rate: _Hyper, momentum: _Hyper | Sequence[Any] = None, nesterov: bool = False,
     accumulator_dtype: Any = None, **shared: Unpack[_Shared],
@@ -624,7 +725,8 @@ def sgd(
 def sgdp(
     learning_rate: _Hyper = 0.001, *, momentum: _Hyper = 0, dampening: _Hyper = 0, eps: _Hyper = 1e-08,
     delta: _Hyper = 0.1, wd_ratio: _Hyper = 0.1, weight_decay: _Hyper = 0, mask: Any = None, nesterov: bool = ...,
-    weight_decouple: bool = ..., fixed_decay: bool = ..., output_axis: Literal[0, -1] = ..., **shared: Unpack[_Shared],
+    weight_decouple: bool = ..., fixed_decay: bool = ..., stacked: Literal[None, True, False] = ...,
+    stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ..., **shared: Unpack[_Shared],
 ) -> Transformation:
     """Momentum that does not lengthen scale-invariant weights (Heo et al., 2021). Follows pytorch_optimizer.SGDP.
 
@@ -638,6 +740,26 @@ def sgld(
     """Stochastic gradient Langevin dynamics, which samples weights instead of converging (Welling and Teh, 2011).
 
     Follows the paper, whose step size is 2 * lr. As lr falls, the weights are drawn from exp(-loss / temperature).
+    """
+
+def shampoo(
+    learning_rate: _Hyper = 0.001, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
+    diagonal_eps: _Hyper = 1e-10, matrix_eps: _Hyper = 1e-06, weight_decay: _Hyper = 0,
+    adamw_betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), mask: Any = None,
+    graft_type: Literal['none', 'sgd', 'adagrad', 'rmsprop', 'sign'] = ..., preconditioning_compute_steps: int = ...,
+    statistics_compute_steps: int = ..., start_preconditioning_step: int = ...,
+    no_preconditioning_for_layers_with_dim_gt: int = ..., pre_conditioner_type: Literal['all', 'left', 'right'] = ...,
+    inverse_exponent_override: int = ..., nesterov: bool = ..., moving_average_for_momentum: bool = ...,
+    decoupled_learning_rate: bool = ..., decoupled_weight_decay: bool = ..., adamw_names: Sequence[str] = ...,
+    use_adamw: Literal[None, True, False] = ..., stacked: Literal[None, True, False] = ...,
+    stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ..., **shared: Unpack[_Shared],
+) -> Transformation:
+    """Whitens the gradient from both sides, at the step size of a simpler method (Gupta et al., 2018; Anil et al., 2020).
+
+    Follows pytorch_optimizer.ScalableShampoo, whose defaults leave the first 1,000 steps to the graft: lower
+    `preconditioning_compute_steps` for a short run. It departs in these things. Matrices are not cut into blocks or merged.
+    Beside a side that is too long, the other keeps its preconditioner. Roots are exact, and not iterated. Grafts and sides
+    are given by name. Vectors go to AdamW; with `use_adamw` false they take the graft's step, as there.
     """
 
 def sign_sgd(
@@ -661,6 +783,20 @@ def sm3(
 ) -> Transformation:
     """optax's sm3, compiled. It also takes optgen's step options and runtime settings, by keyword."""
 
+def soap(
+    learning_rate: _Hyper = 0.003, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.95, 0.95),
+    shampoo_beta: _Hyper | Sequence[Any] = None, eps: _Hyper = 1e-08, weight_decay: _Hyper = 0.01, mask: Any = None,
+    precondition_frequency: int = ..., max_precondition_dim: int = ..., correct_bias: bool = ...,
+    normalize_gradient: bool = ..., adamw_names: Sequence[str] = ..., use_adamw: Literal[None, True, False] = ...,
+    stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
+    **shared: Unpack[_Shared],
+) -> Transformation:
+    """AdamW in the eigenbases of Shampoo's preconditioners (Vyas et al., 2024). Follows pytorch_optimizer.SOAP.
+
+    The first step only finds the bases. It departs in how it takes other shapes: a kernel is one matrix, where there each
+    axis has a basis, and a vector has none. The momentum is kept in the bases, which saves two products a step.
+    """
+
 def sophia(
     learning_rate: _Hyper, b1: _Hyper = 0.965, b2: _Hyper = 0.99, eps: _Hyper = 1e-08, weight_decay: _Hyper = 0.0001,
     weight_decay_mask: Any = None, gamma: _Hyper = 0.01, clip_threshold: _Hyper = 1.0, update_interval: _Hyper = 10,
@@ -674,6 +810,20 @@ def sparse_adam(
     eps: _Hyper = 1e-08, **shared: Unpack[_Shared],
 ) -> Transformation:
     """Adam on the rows that have a gradient (Kingma and Ba, 2015). Follows torch.optim.SparseAdam."""
+
+def splus(
+    learning_rate: _Hyper = 0.1, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
+    ema_rate: _Hyper = 0.999, nonstandard_constant: _Hyper = 0.001, weight_decay: _Hyper = 0.01, mask: Any = None,
+    inverse_steps: int = ..., max_dim: int = ..., weight_decouple: bool = ..., fixed_decay: bool = ...,
+    adamw_names: Sequence[str] = ..., use_adamw: Literal[None, True, False] = ...,
+    stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
+    **shared: Unpack[_Shared],
+) -> Transformation:
+    """The sign of the momentum in Shampoo's eigenbases, with an average of the weights to evaluate (Frans et al., 2025).
+
+    Follows pytorch_optimizer.SPlus. `opt.eval()` swaps in the average. It departs in how it takes other shapes: stacks and
+    kernels count as matrices, and vectors go to AdamW; with `use_adamw` false they step by their momentum's sign, as there.
+    """
 
 def stable_adamw(
     learning_rate: _Hyper = 0.001, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.99),

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from optgen.torch.embedding_bag import EmbeddingBag as EmbeddingBag
 from optgen.torch.optimizer import Optimizer as Optimizer
 from optgen.torch.trainer import configure_trainer as configure_trainer
 
@@ -196,7 +197,24 @@ class Adamp(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, delta: _Hyper = 0.1, wd_ratio: _Hyper = 0.1, nesterov: bool = False,
         weight_decay: _Hyper = 0, weight_decouple: bool = True, fixed_decay: bool = False,
-        output_axis: Literal[0, -1] = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
+        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
+    ) -> None: ...
+
+class Adamuon(Optimizer):
+    """Muon with Adam's second moment of the orthogonal update (Si et al., 2025). Follows pytorch_optimizer.AdaMuon.
+
+    It departs in two things. The iteration has the precision of `matmul_dtype`. AdamW shares the rate, the betas and the
+    decay, as in the paper: give it a group with `use_muon` false for others.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 0.02, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.95),
+        eps: _Hyper = 1e-10, use_adjusted_lr: bool = True,
+        ns_coefficients: Sequence[_Hyper] | Callable[[Any], Any] = (3.4445, -4.775, 2.0315),
+        polar_express: bool = False, ns_steps: int = 5, gram: bool = False, weight_decay: _Hyper = 0,
+        weight_decouple: bool = True, adamw_names: Sequence[str] = (), use_muon: Literal[None, True, False] = None,
+        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class AdamW(Optimizer):
@@ -257,6 +275,24 @@ class Amsgrad(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         eps: _Hyper = 1e-08, eps_root: _Hyper = 0, bias_correction_mu: bool = True, bias_correction_nu: bool = True, *,
         in_backward: Any = False, **shared: Unpack[_Shared],
+    ) -> None: ...
+
+class Apollo(Optimizer):
+    """The gradient, scaled as Adam would scale a small random projection of it, to save memory (Zhu et al., 2025).
+
+    Follows pytorch_optimizer.APOLLO, and departs in three things. It scales the whole gradient, as the paper does, and
+    there the projection is scaled and sent back. Every matrix, stack and kernel is projected, and there only the matrices
+    of a group with a `rank`. An update of zero does not limit the next, which there takes thousands of steps to grow back.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 0.01, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
+        eps: _Hyper = 1e-06, correct_bias: bool = True, rank: int = 128, update_proj_gap: int = 50, scale: _Hyper = 1,
+        scale_type: Literal['tensor', 'channel'] = 'tensor',
+        projection_type: Literal['std', 'reverse_std', 'left', 'right'] = 'std', weight_decay: _Hyper = 0,
+        weight_decouple: bool = True, fixed_decay: bool = False, adamw_names: Sequence[str] = (),
+        use_adamw: Literal[None, True, False] = None, stacked: Literal[None, True, False] = None,
+        stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class ASGD(Optimizer):
@@ -391,6 +427,20 @@ class Diffgrad(Optimizer):
         in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
+class Dion(Optimizer):
+    """An orthonormal update of low rank, from one round of power iteration on the momentum (Ahn et al., 2025).
+
+    Follows the paper's first algorithm, with the settings of the authors' simple version. What an update leaves out stays
+    in the momentum.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 0.01, mu: _Hyper = 0.95, weight_decay: _Hyper = 0.01, rank: int = 768,
+        epsilon: _Hyper = 1e-08, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.95),
+        adamw_names: Sequence[str] = (), use_adamw: Literal[None, True, False] = None,
+        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
+    ) -> None: ...
+
 class Dog(Optimizer):
     """Gradient descent at the rate of the distance travelled over the gradients' norm (Ivgi et al., 2023).
 
@@ -419,6 +469,21 @@ class Fromage(Optimizer):
         **shared: Unpack[_Shared],
     ) -> None: ...
 
+class Galore(Optimizer):
+    """AdamW within the gradient's leading singular directions, to save memory (Zhao et al., 2024).
+
+    Follows pytorch_optimizer.GaLore. It departs in two things: every matrix, stack and kernel is projected, where there
+    only the matrices of a group with a `rank` are; and singular vectors have a set sign, on which the moments depend.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
+        eps: _Hyper = 1e-06, weight_decay: _Hyper = 0, rank: int = 128, update_proj_gap: int = 50, scale: _Hyper = 1,
+        projection_type: Literal['std', 'reverse_std', 'left', 'right', 'full'] = 'std',
+        adamw_names: Sequence[str] = (), use_adamw: Literal[None, True, False] = None,
+        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
+    ) -> None: ...
+
 class Grams(Optimizer):
     """Adam's step size, in the direction of the gradient's sign (Cao et al., 2024). Follows pytorch_optimizer.Grams.
 
@@ -442,6 +507,23 @@ class HfAdamWeightDecay(Optimizer):
         include_in_weight_decay: Sequence[str] = (), exclude_from_weight_decay: Sequence[str] = (),
         clipnorm: _Hyper | Sequence[Any] = None, global_clipnorm: _Hyper | Sequence[Any] = None, *,
         in_backward: Any = False, **shared: Unpack[_Shared],
+    ) -> None: ...
+
+class KlSoap(Optimizer):
+    """SOAP with each side's factor estimated from gradients that the other side has whitened (Lin et al., 2025).
+
+    Follows pytorch_optimizer.KLSOAP, which has no bias corrections. A matrix's first step only finds the bases. It departs
+    in how it takes other shapes: a kernel is one matrix, and beside a side that is too long the other keeps its basis.
+    Each factor is kept in its own basis, which saves a product a step.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 0.0001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.98),
+        shampoo_beta: _Hyper | Sequence[Any] = None, eps: _Hyper = 1e-09, weight_decay: _Hyper = 0.01,
+        init_factor: _Hyper = 0.001, max_preconditioner_value: _Hyper = 4000, precondition_frequency: int = 10,
+        max_precondition_dim: int = 10000, adamw_names: Sequence[str] = (),
+        use_adamw: Literal[None, True, False] = None, stacked: Literal[None, True, False] = None,
+        stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Lamb(Optimizer):
@@ -574,7 +656,8 @@ class Nero(Optimizer):
     """Turns each neuron by a set angle, and keeps it balanced (Liu et al., 2021). Follows pytorch_optimizer.Nero."""
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, beta: _Hyper = 0.999, eps: _Hyper = 1e-08, constraints: bool = True,
-        output_axis: Literal[0, -1] = 0, *, in_backward: Any = False, **shared: Unpack[_Shared],
+        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class NoisySGD(Optimizer):
@@ -670,6 +753,24 @@ class Prodigy(Optimizer):
         growth_rate: _Hyper = ..., *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
+class PsgdKron(Optimizer):
+    """Momentum, whitened by a Kronecker product of triangles that are fitted by gradient steps (Li, 2018).
+
+    Follows pytorch_optimizer.Kron. It departs in these things. A kernel is one matrix. The two factors' sizes are balanced
+    at every fit, and not at random, which changes only the rounding. Vectors go to AdamW; with `use_adamw` false they have
+    a diagonal factor, as there.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0.9, weight_decay: _Hyper = 0,
+        weight_decouple: bool = True, pre_conditioner_update_probability: _Hyper | Sequence[Any] = None,
+        precondition_lr: _Hyper = 0.1, momentum_into_precondition_update: bool = True, max_size_triangular: int = 8192,
+        memory_save_mode: Literal[None, 'one_diag', 'smart_one_diag', 'all_diag'] = None,
+        adamw_betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), adamw_names: Sequence[str] = (),
+        use_adamw: Literal[None, True, False] = None, stacked: Literal[None, True, False] = None,
+        stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
+    ) -> None: ...
+
 class Qhadam(Optimizer):
     """Adam with each moment blended with the newest gradient (Ma and Yarats, 2019). Follows pytorch_optimizer.QHAdam."""
     def __init__(
@@ -704,8 +805,9 @@ class Ranger(Optimizer):
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.95, 0.999),
         eps: _Hyper = 1e-05, alpha: _Hyper = 0.5, k: _Hyper = 6, n_sma_threshold: _Hyper = 5,
         degenerated_to_sgd: bool = False, use_gc: bool = True, gc_conv_only: bool = False, weight_decay: _Hyper = 0,
-        weight_decouple: bool = True, fixed_decay: bool = False, output_axis: Literal[0, -1] = 0, *,
-        in_backward: Any = False, **shared: Unpack[_Shared],
+        weight_decouple: bool = True, fixed_decay: bool = False, stacked: Literal[None, True, False] = None,
+        stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class RMSprop(Optimizer):
@@ -774,6 +876,24 @@ class ScheduleFreeSGD(Optimizer):
         *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
+class Scion(Optimizer):
+    """Steps to the point of a norm's ball that best matches the momentum (Pethick et al., 2025).
+
+    Follows pytorch_optimizer.SCION, and leaves the weights' first values to you. It departs in these things. Norms are given
+    by name, and their arguments are options; a transposed one is the other `output_axis`. The iteration has the precision
+    of `matmul_dtype`. Vectors go to AdamW; with `use_adamw` false they are divided by their root mean square, as there.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0.1, scale: _Hyper = 1, constraint: bool = False,
+        norm_type: Literal['spectral', 'sign', 'col', 'row'] = 'spectral', normalize: Literal[None, True, False] = None,
+        max_scale: bool = False, ns_coefficients: Sequence[_Hyper] | Callable[[Any], Any] = (3.4445, -4.775, 2.0315),
+        polar_express: bool = False, ns_steps: int = 5, gram: bool = False, weight_decay: _Hyper = 0,
+        weight_decouple: bool = True, adamw_betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
+        adamw_names: Sequence[str] = (), use_adamw: Literal[None, True, False] = None,
+        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
+    ) -> None: ...
+
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum (Polyak, 1964). Follows torch.optim.SGD."""
     def __init__(
@@ -789,8 +909,9 @@ class Sgdp(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0, dampening: _Hyper = 0, eps: _Hyper = 1e-08,
         delta: _Hyper = 0.1, wd_ratio: _Hyper = 0.1, nesterov: bool = False, weight_decay: _Hyper = 0,
-        weight_decouple: bool = True, fixed_decay: bool = False, output_axis: Literal[0, -1] = 0, *,
-        in_backward: Any = False, **shared: Unpack[_Shared],
+        weight_decouple: bool = True, fixed_decay: bool = False, stacked: Literal[None, True, False] = None,
+        stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class Sgld(Optimizer):
@@ -801,6 +922,28 @@ class Sgld(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, weight_decay: _Hyper = 0, temperature: _Hyper = 1, *,
         in_backward: Any = False, **shared: Unpack[_Shared],
+    ) -> None: ...
+
+class Shampoo(Optimizer):
+    """Whitens the gradient from both sides, at the step size of a simpler method (Gupta et al., 2018; Anil et al., 2020).
+
+    Follows pytorch_optimizer.ScalableShampoo, whose defaults leave the first 1,000 steps to the graft: lower
+    `preconditioning_compute_steps` for a short run. It departs in these things. Matrices are not cut into blocks or merged.
+    Beside a side that is too long, the other keeps its preconditioner. Roots are exact, and not iterated. Grafts and sides
+    are given by name. Vectors go to AdamW; with `use_adamw` false they take the graft's step, as there.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
+        graft_type: Literal['none', 'sgd', 'adagrad', 'rmsprop', 'sign'] = 'sgd', diagonal_eps: _Hyper = 1e-10,
+        matrix_eps: _Hyper = 1e-06, preconditioning_compute_steps: int = 1000, statistics_compute_steps: int = 1,
+        start_preconditioning_step: int = 25, no_preconditioning_for_layers_with_dim_gt: int = 8192,
+        pre_conditioner_type: Literal['all', 'left', 'right'] = 'all', inverse_exponent_override: int = 0,
+        nesterov: bool = True, moving_average_for_momentum: bool = False, decoupled_learning_rate: bool = True,
+        weight_decay: _Hyper = 0, decoupled_weight_decay: bool = False,
+        adamw_betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), adamw_names: Sequence[str] = (),
+        use_adamw: Literal[None, True, False] = None, stacked: Literal[None, True, False] = None,
+        stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class SignSGD(Optimizer):
@@ -837,6 +980,21 @@ class Sm3(Optimizer):
         in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
+class Soap(Optimizer):
+    """AdamW in the eigenbases of Shampoo's preconditioners (Vyas et al., 2024). Follows pytorch_optimizer.SOAP.
+
+    The first step only finds the bases. It departs in how it takes other shapes: a kernel is one matrix, where there each
+    axis has a basis, and a vector has none. The momentum is kept in the bases, which saves two products a step.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 0.003, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.95, 0.95),
+        shampoo_beta: _Hyper | Sequence[Any] = None, eps: _Hyper = 1e-08, weight_decay: _Hyper = 0.01,
+        precondition_frequency: int = 10, max_precondition_dim: int = 10000, correct_bias: bool = True,
+        normalize_gradient: bool = False, adamw_names: Sequence[str] = (), use_adamw: Literal[None, True, False] = None,
+        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
+    ) -> None: ...
+
 class Sophia(Optimizer):
     """Momentum divided by an estimate of the Hessian's diagonal, and clipped (Liu et al., 2024).
 
@@ -861,6 +1019,21 @@ class SparseAdam(Optimizer):
         ema_decay: _Hyper | Sequence[Any] = None, seed: int = 0, state_dtype: Any = None, master_weights: bool = False,
         matmul_dtype: Any = None, lazy: bool | str | None = None, use_gradient_accumulation: bool = True,
         backend: str | None = None,
+    ) -> None: ...
+
+class Splus(Optimizer):
+    """The sign of the momentum in Shampoo's eigenbases, with an average of the weights to evaluate (Frans et al., 2025).
+
+    Follows pytorch_optimizer.SPlus. `opt.eval()` swaps in the average. It departs in how it takes other shapes: stacks and
+    kernels count as matrices, and vectors go to AdamW; with `use_adamw` false they step by their momentum's sign, as there.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Hyper = 0.1, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
+        ema_rate: _Hyper = 0.999, nonstandard_constant: _Hyper = 0.001, inverse_steps: int = 100, max_dim: int = 10000,
+        weight_decay: _Hyper = 0.01, weight_decouple: bool = True, fixed_decay: bool = False,
+        adamw_names: Sequence[str] = (), use_adamw: Literal[None, True, False] = None,
+        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
+        *, in_backward: Any = False, **shared: Unpack[_Shared],
     ) -> None: ...
 
 class StableAdamW(Optimizer):

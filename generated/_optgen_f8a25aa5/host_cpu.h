@@ -10,7 +10,7 @@ struct Device {
     int wait() { return 0; }
     static void* allocate(void*, size_t bytes) { return malloc(bytes); }
     static void release(void*, void* address) { free(address); }
-    static Kernel sort_kernel(const char* name) { return i64(STAGES.size()) + (strcmp(name, "sort") != 0); }
+    static Kernel sort_kernel(const char*) { return i64(STAGES.size()); }
 
     int write(void* target, const void* source, i64 bytes, void*) { return memcpy(target, source, bytes), 0; }
     int read(void* target, const void* source, i64 bytes, void*) { return memcpy(target, source, bytes), 0; }
@@ -30,4 +30,4 @@ struct Device {
     }
 };
 
-// optgen replaces this file only while it is unedited: b508df088b124229
+// optgen replaces this file only while it is unedited: 05f72555bb57e25d

@@ -67,7 +67,10 @@ template <class Pass> INLINE void sweep(const Step& step, const Tensor& tensor, 
     Totals<Pass> totals;
     totals.template reset<TENSOR>();
     const bool is_whole = tensor.columns % Pass::WIDTH == 0 || (!Pass::IS_TILED && (chunk + 1) * Pass::CHUNK <= tensor.columns);
-    const bool is_fast = is_whole && pass.is_fast();
+    bool is_fast = is_whole && pass.is_fast();
+#if OPTGEN_SPARSE
+    is_fast &= !arrays[WEIGHTS];
+#endif
     if constexpr (Pass::IS_TILED) {
         if (is_fast) sweep_tiles<true>(pass, tensor, arrays, chunk, totals);
         else sweep_tiles<false>(pass, tensor, arrays, chunk, totals);
@@ -112,4 +115,4 @@ template <Level LEVEL> INLINE i64 find_owner(const Step& step, i64 chunk) {
     return LEVEL == ELEMENT ? step.owners[chunk] : owner_of(step, LEVEL, chunk);
 }
 
-// optgen replaces this file only while it is unedited: e4da6c48c85db33f
+// optgen replaces this file only while it is unedited: e66924ce692459d7

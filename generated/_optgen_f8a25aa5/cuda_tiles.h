@@ -25,7 +25,7 @@ INLINE void sweep_tiles(const Pass& pass, const Tensor& tensor, void* const* arr
             }
             const i64 row = tile.first_row + done;
             const auto locate = [&](int round) {
-                return place_at<Pass>(tensor, arrays, tile, row + round, column, done + round < rows ? count : 0, step);
+                return place_at<Pass, FAST>(tensor, arrays, tile, row + round, column, done + round < rows ? count : 0, step);
             };
             visit<FAST>(pass, tensor, arrays, totals, locate, columns, [&](int round) {
                 FOR_REDUCTIONS(k, ROW) {
@@ -46,4 +46,4 @@ template <class Pass> INLINE void fold_chunk(const Step& step, Tensor& tensor, v
 
 INLINE void end_link() { __syncthreads(); }
 
-// optgen replaces this file only while it is unedited: 7d1090611856a995
+// optgen replaces this file only while it is unedited: fe1d749745fa2940

@@ -12,6 +12,7 @@ enum class float16 : unsigned short {};
 [[maybe_unused]] constexpr int WARP = 32;
 [[maybe_unused]] constexpr int CPU_FOLD_ITEMS = 2048;
 [[maybe_unused]] constexpr int LOCAL_VALUES = 768;
+[[maybe_unused]] constexpr int LONGEST_WHOLE_ROW = 65536;
 [[maybe_unused]] constexpr int FAN = 16;
 [[maybe_unused]] constexpr int DIRECTORY_ROWS = 32;
 [[maybe_unused]] constexpr int SORT_TILE = 2048;
@@ -41,8 +42,9 @@ struct Tensor {
     i64 id_bytes;  // 0 for a dense gradient
     i64 table_rows;
     u32* keys[2];  // the ids, sorted in [0]
-    u32* order[2];  // where each came from
-    u32* counts;  // CUDA: scratch for the sort
+    u32* order[2];  // where each one's gradient is
+    u32* sources;  // if the ids have weights: the bag of each
+    u32* counts;  // CUDA: scratch for the sort. CPU: the number of runs, and where each starts
     u32* directory;  // if every row is updated: the first slot at or after each 32nd row
     void* sums;  // if repeated ids are summed: a row for each slot
 #endif
@@ -83,4 +85,4 @@ struct Reduction {
     int local;  // which of a chunk's own buffers takes the place of that one; -1 for none
 };
 
-// optgen replaces this file only while it is unedited: 65fea10fcfb71773
+// optgen replaces this file only while it is unedited: 5fa78c81e90c7178

@@ -28,14 +28,14 @@ INLINE i64 first_item(const Tensor& tensor, Level level, i64 chunk) {
     return tile.matrix * items_per_matrix(tensor, level) + tile.first_row;
 }
 
-template <class Pass>
+template <class Pass, bool FAST = false>
 INLINE Place place_at(const Tensor& tensor, void* const* arrays, const Tile& tile, i64 row, i64 column, int count, int step = 1) {
     const i64 line = tile.matrix * tensor.rows + row;
     Place at = {line * tensor.columns + column, count, step, tile.matrix, line, tile.matrix * tensor.columns + column};
 #if OPTGEN_SPARSE
-    if (Pass::ACCESS != DENSE && count) find_gradient<Pass>(Batch(tensor, arrays), at);
+    if (Pass::ACCESS != DENSE && count) find_gradient<Pass>(Batch(tensor, arrays, FAST), at);
 #endif
     return at;
 }
 
-// optgen replaces this file only while it is unedited: 5b545298ddda7425
+// optgen replaces this file only while it is unedited: 3bde8fed157b4d1a

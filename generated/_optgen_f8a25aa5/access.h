@@ -15,8 +15,8 @@ template <class Pass> INLINE bool next_occurrence(const Tensor& tensor, void* co
 #if OPTGEN_SPARSE
     if (Pass::ACCESS != REPEATED) return false;
     const Batch batch(tensor, arrays);
-    if (!batch.continues(at.row + ++at.occurrence)) return false;
-    at.gradient = batch.given<typename Pass::Gradient>(at.row + at.occurrence) + at.column;
+    if (!batch.continues(at.slot + ++at.occurrence)) return false;
+    at.gradient = batch.given<Pass>(at.slot + at.occurrence) + at.column;
     return true;
 #else
     return false;
@@ -53,4 +53,4 @@ template <class Pass> INLINE void fold_items(const Step& step, Tensor& tensor, v
     }
 }
 
-// optgen replaces this file only while it is unedited: 3a662c099761baaf
+// optgen replaces this file only while it is unedited: 287798511b2c9914

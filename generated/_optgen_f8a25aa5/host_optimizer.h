@@ -50,6 +50,20 @@ struct Optimizer {
         return member.set_grad(given.grad, nullptr, 0, 0);
     }
 
+    // Tied weights that are listed twice would be stepped twice, by threads that race.
+    int check_params_apart() {
+        i64 count = 0;
+        for (const Member* member = members; member < members + member_count; ++member) if (member->numel) plan.rows[count++].member = member;
+        qsort(plan.rows, count, sizeof(Row), [](const void* a, const void* b) {
+            const u64 first = u64(((const Row*)a)->member->param), second = u64(((const Row*)b)->member->param);
+            return (first > second) - (first < second);
+        });
+        for (const Row* row = plan.rows; row + 1 < plan.rows + count; ++row)
+            if (row->member->overlaps(row[1].member->param, 1))
+                return fail(BAD_ARGUMENT, "tensors %lld and %lld share memory: give tied weights once", row->member->index, row[1].member->index);
+        return 0;
+    }
+
     int match_names(const OPTGEN_NAME(tensor)* tensors) {
         for (const char* const& pattern : PATTERNS) {
             regex_t compiled;
@@ -100,6 +114,7 @@ struct Optimizer {
 
     int start(const OPTGEN_NAME(tensor)* tensors) {
         for (i64 index = 0; index < member_count; ++index) TRY(admit(members[index], index, tensors[index]));
+        TRY(check_params_apart());
         TRY(match_names(tensors));
         for (const int index : STATES_OF_MODEL) add_state(-1, STATES.begin()[index], 1);
         for (i64 index = 0; index < member_count; ++index) TRY(list_states(members[index]));
@@ -219,4 +234,4 @@ struct Optimizer {
     }
 };
 
-// optgen replaces this file only while it is unedited: 2fbf9681a8141345
+// optgen replaces this file only while it is unedited: 76848691696383e3

@@ -13,11 +13,15 @@ template <class T, int WIDTH> struct Lanes {
 
 template <class T, int WIDTH> using Loaded = Lanes<T, WIDTH>;
 
+template <class T> INLINE void prefetch(const T* first, int count) {
+    for (int lane = 0; lane < count; lane += 64 / sizeof(T)) __builtin_prefetch(first + lane);
+}
+
 // The CPU has no separate fast path. Its flag marks a read for later, which only asks the cache for the elements.
 template <bool LATER, class T, int WIDTH> INLINE void read(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, const Place& at) {
     auto* const elements = lanes.destination(array, index);
-    if (array.layout) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { elements[lane] = array.data[offset]; });
-    else if (LATER) for (int lane = 0; lane < at.count; lane += 64 / sizeof(T)) __builtin_prefetch(array.data + index + lane);
+    if (LATER) prefetch(array.data + index, array.layout ? 0 : at.count);
+    else if (array.layout) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { elements[lane] = array.data[offset]; });
     else if (sizeof(T) == 1) FOR_LANES(lane, WIDTH, at.count) elements[lane] = array.data[index + lane];
 }
 
@@ -42,4 +46,4 @@ template <class real, int WIDTH, class Function> OUTLINE void map_lanes(real (&x
     }
 }
 
-// optgen replaces this file only while it is unedited: f723cbf8b4918841
+// optgen replaces this file only while it is unedited: c40970b64b97173d

@@ -2,9 +2,28 @@
 
 [[maybe_unused]] constexpr int MERGE_WIDTH = MERGE_COLUMNS / WARP;
 
-// A warp adds up its lanes' terms in their order, for one strip of columns. `row` is where a term lies in `rows`.
+// Calls the function with a null pointer to the type of the tensor's gradient, and one to that of its sums. The rule's
+// file defines it.
+template <class Function> INLINE void with_types(const Tensor& tensor, Function function);
+
+// What a round adds at one multiple of its stride: a given gradient in the first round, and a partial sum in the rest.
+struct Term {
+    bool exists;
+    int target;  // the slot whose sum it starts to add to; -1 if it goes where the term before it did
+};
+
+INLINE Term term_at(const Batch& batch, i64 multiple, i64 stride) {
+    const i64 slot = multiple * stride;
+    const bool is_first = multiple % FAN == 0, continues = batch.continues(slot);
+    if (stride == 1) return {continues || batch.continues(slot + 1), is_first || !continues ? int(slot) : -1};
+    if (is_first || !continues) return {false, -1};
+    const bool starts = multiple % FAN == 1 || batch.key(slot - stride - 1) != batch.key(slot);
+    return {true, starts ? int(batch.lower_bound(slot - stride, slot, batch.key(slot))) : -1};
+}
+
+// A warp adds up its lanes' terms in their order, for one strip of columns. A term is `weight` times a row of `rows`.
 template <class real, class Source>
-INLINE void merge_terms(const Batch& batch, bool is_first_round, Term term, const Source* rows, u32 row, i64 first_column) {
+INLINE void merge_terms(const Batch& batch, bool is_first_round, Term term, const Source* rows, u32 row, real weight, i64 first_column) {
     constexpr int IN_FLIGHT = sizeof(real) + sizeof(Source) > 8 ? 4 : 8;
     const i64 columns = batch.tensor.columns, column = first_column + threadIdx.x % WARP;
     const int count = int(minimum<i64>((columns - column + WARP - 1) / WARP, MERGE_WIDTH));
@@ -17,9 +36,9 @@ INLINE void merge_terms(const Batch& batch, bool is_first_round, Term term, cons
         const int taken = __popc(left);
         Source terms[IN_FLIGHT][MERGE_WIDTH] = {};
         real starts[IN_FLIGHT][MERGE_WIDTH] = {};
-        int targets[IN_FLIGHT];
+        int lanes[IN_FLIGHT], targets[IN_FLIGHT];
         FOR_SOME(j, IN_FLIGHT, taken) {
-            const int lane = __ffs(left) - 1;
+            const int lane = lanes[j] = __ffs(left) - 1;
             const Source* const source = rows + __shfl_sync(0xFFFFFFFFu, row, lane) * columns + column;
             targets[j] = __shfl_sync(0xFFFFFFFFu, term.target, lane);
             FOR_SOME(k, MERGE_WIDTH, count) terms[j][k] = source[k * WARP];
@@ -28,7 +47,8 @@ INLINE void merge_terms(const Batch& batch, bool is_first_round, Term term, cons
         }
         FOR_SOME(j, IN_FLIGHT, taken) {
             if (targets[j] >= 0) store(), target = targets[j];
-            FOR_LANES(k, MERGE_WIDTH, 0) total[k] = (targets[j] >= 0 ? starts[j][k] : total[k]) + decode<real>(terms[j][k]);
+            const real factor = batch.weights ? __shfl_sync(0xFFFFFFFFu, weight, lanes[j]) : 1;
+            FOR_LANES(k, MERGE_WIDTH, 0) total[k] = (targets[j] >= 0 ? starts[j][k] : total[k]) + factor * decode<real>(terms[j][k]);
         }
     }
     store();
@@ -43,9 +63,10 @@ INLINE void merge(const Batch& batch, i64 span, i64 stride, i64 first_strip, i64
             const i64 multiple = span * threads + threadIdx.x, round_stride = stride * (THREADS / threads);
             const Term term = threadIdx.x < threads ? term_at(batch, multiple, round_stride) : Term{false, -1};
             const bool is_first = round_stride == 1;
-            const u32 row = is_first && term.exists ? batch.tensor.order[0][multiple] : u32(multiple * round_stride);
-            if (is_first && sizeof(Gradient) != sizeof(real)) merge_terms<real>(batch, true, term, (const Gradient*)batch.values, row, column);
-            else merge_terms<real>(batch, is_first, term, (const real*)(is_first ? batch.values : batch.tensor.sums), row, column);
+            const u32 row = is_first && term.exists ? batch.source(multiple) : u32(multiple * round_stride);
+            const real weight = is_first && term.exists ? batch.weight<real, Gradient>(multiple) : 1;
+            if (is_first && sizeof(Gradient) != sizeof(real)) merge_terms<real>(batch, true, term, (const Gradient*)batch.values, row, weight, column);
+            else merge_terms<real>(batch, is_first, term, (const real*)(is_first ? batch.values : batch.tensor.sums), row, weight, column);
             __syncthreads();
         }
     }
@@ -57,9 +78,10 @@ KERNEL(2) optgen_merge(const Step step, const Launch launch) {
     const i64 index = launch.first + blockIdx.x / launch.arguments[0], block = blockIdx.x % launch.arguments[0];
     const i64 stride = launch.arguments[1], strips = launch.arguments[2];
     const Batch batch(step.tensors[index], step.arrays + index * ARRAYS);
-    if (stride == 1) fill_directory(batch, block * THREADS + threadIdx.x);
+    const i64 entry = block * THREADS + threadIdx.x;
+    if (stride == 1 && has_entry(batch.tensor, entry)) batch.tensor.directory[entry] = u32(batch.lower_bound(0, batch.count, entry * DIRECTORY_ROWS));
     if (block / strips * THREADS * stride >= batch.count) return;
     with_types(batch.tensor, [&](auto... types) { merge(batch, block / strips, stride, block % strips, strips, types...); });
 }
 
-// optgen replaces this file only while it is unedited: a4c531eeaa04d8e1
+// optgen replaces this file only while it is unedited: 71c77308b8347f4e

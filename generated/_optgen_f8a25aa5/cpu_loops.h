@@ -24,6 +24,13 @@ INLINE void visit(const Pass& pass, const Tensor& tensor, void* const* arrays, P
     double* kept[SLOTS<Pass>];
     _Pragma("GCC unroll 64") for (int k = 0; k < Pass::REDUCTIONS; ++k) kept[k] = Pass::reduction(k).level == COLUMN ? columns(k) : totals.of[k];
     const auto add = [&](int k, int lane, double term) { kept[k][lane] = accumulate(Pass::reduction(k), kept[k][lane], term); };
+    if constexpr (Pass::ACCESS == DENSE) {
+        // The arithmetic would keep the core from running far enough ahead by itself. A whole page on, the lines evict one another.
+        typename Pass::Inputs unused;
+        Place ahead = at;
+        ahead.index += 2048 / sizeof(typename Pass::real);
+        if (ahead.index + ahead.count <= tensor.batch * tensor.rows * tensor.columns) pass.template load<true>(ahead, unused);
+    }
     do {
         typename Pass::Inputs in;
         pass.template load<false>(at, in);
@@ -68,4 +75,4 @@ template <class Pass> void fold_model(const Step& step) {
 
 template <Level LEVEL> INLINE i64 find_owner(const Step& step, i64 chunk) { return owner_of(step, LEVEL, chunk); }
 
-// optgen replaces this file only while it is unedited: 68078509f3b802c4
+// optgen replaces this file only while it is unedited: 756710062c81dc03

@@ -11,8 +11,11 @@ struct Member : Subject {
     Choice choice;
     i64 capacity, planned_id_bytes;
 
+    bool overlaps(const void* other, i64 bytes) const { return other && u64(other) < u64(param) + numel * PARAM_BYTES && u64(param) < u64(other) + bytes; }
+
     int set_grad(const void* values, const void* new_ids, i64 size, i64 count) {
         if (u64(values) % GRAD_BYTES) return fail(BAD_ARGUMENT, "the gradient of tensor %lld is misaligned", index);
+        if (!size && overlaps(values, numel * GRAD_BYTES)) return fail(BAD_ARGUMENT, "the gradient of tensor %lld lies in its param", index);
         return grad = values, ids = new_ids, id_bytes = size, id_count = count, 0;
     }
 
@@ -179,4 +182,4 @@ struct Plan {
     }
 };
 
-// optgen replaces this file only while it is unedited: ed293d166894d337
+// optgen replaces this file only while it is unedited: 2a8989a0e642efd1

@@ -31,7 +31,7 @@ def rounded(x: Array, dtype: str) -> Array:
 
 
 def product(a: Array, b: Array, dtype: str) -> Array:
-    wide: Any = f64 if dtype == "float64" else f32
+    wide: Any = f64 if np.dtype(dtype) == np.float64 else f32
     return wide(rounded(a, dtype)) @ wide(rounded(b, dtype))
 
 
@@ -63,4 +63,4 @@ class NumPyRule(Rule):
             commit(state, new_state)
         return bool(applied), reports | self.take_reports([tensor.state for tensor in tensors])
 
-# optgen replaces this file only while it is unedited: e770566e96173cbe
+# optgen replaces this file only while it is unedited: 2e92c7e5591be50c

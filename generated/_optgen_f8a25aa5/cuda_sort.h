@@ -17,12 +17,29 @@ struct Sorter {
     INLINE u32 key(i64 index) const { return shift ? batch.tensor.keys[1 - target][index] : checked_id(step, batch, index); }
     INLINE u32 digit(u32 key) const { return key >> shift & (DIGITS - 1); }
     INLINE u32& count(u32 digit, i64 tile) const { return batch.tensor.counts[DIGITS + digit * tiles + tile]; }
+
+    // Finds the id's bag by a binary search, which ends at some bag whatever the offsets are.
+    INLINE u32 carried(i64 index) const {
+        if (!batch.bag_count()) return u32(index);
+        if (!batch.arrays[OFFSETS]) return batch.carried(index, u32(index) / (u32(batch.count) / u32(batch.bag_count())));
+        i64 low = 0, high = batch.bag_count();
+        while (high - low > 1) {
+            const i64 middle = (low + high) / 2;
+            if (batch.offset(middle) <= index) low = middle; else high = middle;
+        }
+        return batch.carried(index, low);
+    }
+
+    INLINE void check_bags(const Launch& launch) const {
+        if (!shift) check_offsets(step, batch, block * THREADS + threadIdx.x, launch.arguments[0] * THREADS);
+    }
 };
 
 // A small batch takes two launches. First each block sorts a tile by a bitonic network, with each id's index in the
 // low half of its word, which keeps equal ids in their order.
 KERNEL(4) optgen_sort_tiles(const Step step, const Launch launch) {
     const Sorter sorter(step, launch);
+    sorter.check_bags(launch);
     if (sorter.block >= sorter.tiles) return;
     __shared__ u64 words[SORT_TILE];
     const i64 first = sorter.block * SORT_TILE;
@@ -46,8 +63,10 @@ KERNEL(4) optgen_sort_tiles(const Step step, const Launch launch) {
         }
     }
     const Tensor& tensor = sorter.batch.tensor;
-    for (int place = threadIdx.x; place < count; place += THREADS)
-        tensor.keys[sorter.target][first + place] = u32(words[place] >> 32), tensor.order[sorter.target][first + place] = u32(words[place]);
+    for (int place = threadIdx.x; place < count; place += THREADS) {
+        tensor.keys[sorter.target][first + place] = u32(words[place] >> 32);
+        tensor.order[sorter.target][first + place] = sorter.carried(u32(words[place]));
+    }
 }
 
 // Then each thread finds the slot of one id: it counts those that come before it in every tile, by binary searches.
@@ -88,6 +107,7 @@ INLINE u32 inclusive_scan(u32 value) {
 
 KERNEL(4) optgen_count(const Step step, const Launch launch) {
     const Sorter sorter(step, launch);
+    sorter.check_bags(launch);
     if (sorter.block >= sorter.tiles) return;
     __shared__ u32 counts[DIGITS];
     counts[threadIdx.x] = 0;
@@ -156,8 +176,8 @@ KERNEL(4) optgen_scatter(const Step step, const Launch launch) {
         const i64 index = first + round * WARP;
         const u32 slot = starts[warp][sorter.digit(keys[round])] + ranks[round];
         tensor.keys[sorter.target][slot] = keys[round];
-        tensor.order[sorter.target][slot] = sorter.shift ? tensor.order[1 - sorter.target][index] : u32(index);
+        tensor.order[sorter.target][slot] = sorter.shift ? tensor.order[1 - sorter.target][index] : sorter.carried(index);
     }
 }
 
-// optgen replaces this file only while it is unedited: e397fd07bce40db1
+// optgen replaces this file only while it is unedited: da2c5a83aef3f769

@@ -7,8 +7,8 @@ inline i64 bit_length(i64 x) { return x ? 64 - __builtin_clzll(x) : 0; }
 [[maybe_unused]] constexpr i64 MAX_IDS = 2147483647, MAX_TABLE_ROWS = 4294967295, ELEMENTS_PER_THREAD = 131072, BLOCK = 32;
 [[maybe_unused]] constexpr i64 LARGEST_WHOLE_MATRIX = 32, LONGEST_WHOLE_ROW = 65536, THREADS = 256, CPU_FOLD_ITEMS = 2048;
 [[maybe_unused]] constexpr i64 WARP = 32, CPU_TILE_COLUMNS = 16384, MOST_ROW_TILES = 256, LOCAL_VALUES = 768;
-[[maybe_unused]] constexpr i64 SORT_TILE = 2048, DIRECTORY_ROWS = 32, MOST_JOINED_TILES = 32, MOST_MERGE_BLOCKS = 65536;
-[[maybe_unused]] constexpr i64 MERGE_COLUMNS = 128;
+[[maybe_unused]] constexpr i64 SORT_TILE = 2048, DIRECTORY_ROWS = 32, MOST_JOINED_TILES = 32, MERGE_COLUMNS = 128;
+[[maybe_unused]] constexpr i64 MOST_MERGE_BLOCKS = 65536;
 
 inline i64 ceil_div(i64 a, i64 b) { return ((a + b) - 1) / b; }
 
@@ -80,7 +80,7 @@ inline Geometry geometry_of(Walk walk, i64 batch, i64 rows, i64 columns) {
 }
 
 struct SortBytes {
-    i64 keys, order, counts, directory, sums;
+    i64 keys, order, sources, counts, directory, sums;
 };
 
 struct SortLaunch {
@@ -93,14 +93,14 @@ inline i64 capacity_for(i64 id_count) { return max(power_of_two(id_count), 256);
 inline bool has_room(i64 planned, i64 needed) { return needed <= planned && planned <= (4 * needed); }
 
 inline SortBytes sort_bytes(bool is_cuda, Access access, i64 capacity, i64 table_rows, i64 row_bytes) {
-    i64 counts = is_cuda ? 4 * THREADS * (1 + ceil_div(capacity, SORT_TILE)) : 0;
+    i64 counts = is_cuda ? 4 * THREADS * (1 + ceil_div(capacity, SORT_TILE)) : 4 * (capacity + 2);
     i64 directory = access == SCATTERED ? 4 * (ceil_div(table_rows, DIRECTORY_ROWS) + 1) : 0;
     i64 sums = access == REPEATED ? 0 : capacity * row_bytes;
-    return SortBytes{4 * capacity, 4 * capacity, counts, directory, sums};
+    return SortBytes{4 * capacity, 4 * capacity, 4 * capacity, counts, directory, sums};
 }
 
 template <class Visit> void sort_launches(bool is_cuda, i64 capacity, i64 table_rows, Visit visit) {
-    i64 tiles = ceil_div(capacity, SORT_TILE);
+    i64 tiles = max(ceil_div(capacity, SORT_TILE), 1);
     if (!is_cuda) {
         visit(SortLaunch{"sort", 1, 0, 0});
     } else {
@@ -121,13 +121,13 @@ template <class Visit> void sort_launches(bool is_cuda, i64 capacity, i64 table_
 
 template <class Visit> void merge_launches(bool is_cuda, i64 capacity, i64 columns, i64 directory_bytes, Visit visit) {
     i64 stride = 1;
-    while (stride == 1 || stride < capacity) {
+    while (is_cuda && (stride == 1 || stride < capacity)) {
         i64 spans = ceil_div(capacity, stride * THREADS);
-        i64 strips = max(min(is_cuda ? ceil_div(columns, MERGE_COLUMNS) : 1, MOST_MERGE_BLOCKS / max(spans, 1)), 1);
+        i64 strips = max(min(ceil_div(columns, MERGE_COLUMNS), MOST_MERGE_BLOCKS / max(spans, 1)), 1);
         i64 blocks = max(spans * strips, stride == 1 ? ceil_div(directory_bytes / 4, THREADS) : 0);
         visit(SortLaunch{"merge", blocks, stride, strips});
         stride *= THREADS;
     }
 }
 
-// optgen replaces this file only while it is unedited: ffd07cac65bda9c0
+// optgen replaces this file only while it is unedited: 92022166330ec635

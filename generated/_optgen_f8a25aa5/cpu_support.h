@@ -55,6 +55,7 @@ template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bi
 #if OPTGEN_SPARSE
 #include "rows.h"
 #include "cpu_sort.h"
+#include "cpu_merge.h"
 #endif
 #include "access.h"
 #include "cpu_loops.h"
@@ -89,4 +90,4 @@ LINKAGE void optgen_run(const Step* step, const Launch* launches, i64 count, int
 
 }  // namespace OPTGEN_NAMESPACE
 
-// optgen replaces this file only while it is unedited: 8f53a1c7dd5b744d
+// optgen replaces this file only while it is unedited: b0aa7527a8bafb22

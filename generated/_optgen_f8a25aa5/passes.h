@@ -14,6 +14,9 @@ struct Sweep : Work {
     static constexpr Level LEVEL = ELEMENT;
     static constexpr Access ACCESS = DENSE;
     static constexpr bool IS_TILED = false, GUESSES = false, HAS_QUIET_FORM = false;
+    static constexpr int COLUMNS = 0;       // of every tensor that it is for, if the compiler is told
+    static constexpr bool MERGES = false;   // CPU: whether it sums the gradients of repeated ids
+    static constexpr Level SUMS = ELEMENT;  // CPU: they last for a visit to some lanes, a chunk (ROW) or the step (TENSOR)
     static INLINE bool is_skipped(const Step&) { return false; }
 
     const Step& tables;
@@ -24,7 +27,7 @@ struct Sweep : Work {
 // Work on the values of a coarser level, in float64.
 struct Fold : Work {
     using real = double;
-    static constexpr bool IS_LAZY = false;
+    static constexpr bool IS_LAZY = false, SKIPS_ABSENT = false;  // the latter if a row that has no id leaves nothing
 };
 
 // Returns whether the pass goes on.
@@ -68,4 +71,4 @@ template <int BLOCKS, Level LEVEL, class... Works> INLINE void run_pass_if_due(c
     }
 }
 
-// optgen replaces this file only while it is unedited: 85496f264d1836c4
+// optgen replaces this file only while it is unedited: dec801cc077746d9

@@ -23,8 +23,9 @@ struct Place {
     i64 matrix, row, column;  // indices of the values at those levels
     u32 occurrence;  // how often the row has been updated in this step already
 #if OPTGEN_SPARSE
+    i64 slot;              // of the row's first id
     const void* gradient;  // of the first element; null for zeros
-    bool is_sum;           // whether that is in Tensor::sums, and so of the working dtype
+    bool is_sum;           // whether it is a sum of repeats, and so of the working dtype
 #endif
 };
 
@@ -87,6 +88,8 @@ INLINE i64 item_count(const Tensor& tensor, Level level) {
     return level == TENSOR ? 1 : tensor.batch * items_per_matrix(tensor, level);
 }
 
+template <class Pass> INLINE i64 columns_of(const Tensor& tensor) { return Pass::COLUMNS ? Pass::COLUMNS : tensor.columns; }
+
 // The length of an array with an entry for each of a pass's reductions. C++ has no empty arrays.
 template <class Pass> constexpr int SLOTS = Pass::REDUCTIONS ? Pass::REDUCTIONS : 1;
 
@@ -121,4 +124,4 @@ INLINE i64 owner_of(const Step& step, Level level, i64 chunk) {
     return low;
 }
 
-// optgen replaces this file only while it is unedited: a27e57288de304c3
+// optgen replaces this file only while it is unedited: e451f4e27e2ac967

@@ -73,7 +73,8 @@ class Interpreter:
         if node.op == "const":
             return scalar(node) if node.type is Type.BITS else point(node.attribute)
         if node.op == "eye":
-            return point(np.eye(*self._shape(node.level)[1:])).broadcast(self._shape(node.level))
+            batch, m, n = self._shape(node.level)
+            return point(np.eye(m, n)).broadcast((batch, m, n))
         if node.op == "place":
             return np.arange(math.prod(self._shape(node.level))).astype(np.uint32).reshape(self._shape(node.level))
         if (given := self._given(node)) is not None:

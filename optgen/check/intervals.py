@@ -283,6 +283,7 @@ def product(a: Interval, b: Interval, grid: Grid) -> Interval:
 def taken(a: Interval, order: Interval, axis: int) -> Interval:
     """Reordered along an axis. Where the index is in doubt, it may be any of that axis's values."""
     low, high = (np.clip(np.nan_to_num(x), 0, max(a.low.shape[axis] - 1, 0)).astype(int) for x in order[:2])
-    chosen = a.map(lambda part: np.take_along_axis(*np.broadcast_arrays(part, low), axis))
+    shape = np.broadcast_shapes(a.low.shape, low.shape)
+    chosen = a.map(lambda part: np.take_along_axis(np.broadcast_to(part, shape), np.broadcast_to(low, shape), axis))
     least, most = (f.reduce(x, axis, keepdims=True, initial=np.nan) for f, x in ((np.fmin, a.low), (np.fmax, a.high)))
     return where((low == high) & (~order.nan | (high == 0)), chosen, Interval(least, most, _any(a.nan, (axis,))))

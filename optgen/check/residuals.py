@@ -18,7 +18,7 @@ def of_matrices(op: str, stacks: list[Array], grid: Grid) -> Iterator[str]:
         if all(matrix.size for matrix in matrices):
             judge = _Judge(grid, max(max(matrix.shape) for matrix in matrices))
             if op.startswith("solve"):
-                yield from judge.solution(*matrices, op == "solve_transposed")
+                yield from judge.solution(*matrices, is_transposed=op == "solve_transposed")
             elif np.isfinite(matrices[0]).all():
                 yield from _DECOMPOSITIONS[op](judge, *matrices)
             elif not all(np.isnan(result).all() for result in matrices[1:]):
@@ -66,7 +66,7 @@ class _Judge:
         yield from self._vanishes("transpose(A) @ U - V * S", a.T @ u - v * s, a)
         yield from self._vanishes("S, less the largest singular values,", s - np.linalg.svdvals(a)[: s.size], a)
 
-    def solution(self, u: Array, b: Array, x: Array, is_transposed: bool) -> Iterator[str]:
+    def solution(self, u: Array, b: Array, x: Array, *, is_transposed: bool) -> Iterator[str]:
         grid, t = self._grid, np.triu(u).T if is_transposed else np.triu(u)
         smallest = np.abs(np.diagonal(t)).min()
         if not np.isfinite(t).all() or smallest == 0:

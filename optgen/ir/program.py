@@ -115,7 +115,8 @@ class Program:
     def has_products(self) -> bool:
         """Whether it has matrix operations, or matrices of another shape than the tensor."""
         nodes = in_order(self.roots)
-        levels = [*(x.level for x in (*nodes, *self.stores)), *(x.attribute for x in nodes if x.op in REDUCTIONS)]
+        levels = [node.attribute if node.op in REDUCTIONS else node.level for node in nodes]
+        levels += [operand.level for operand in self.stores]
         return any(node.op in MATRIX_OPS for node in nodes) or any(level.has_own_shape for level in levels)
 
     @property

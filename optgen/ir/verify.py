@@ -14,7 +14,8 @@ class InvalidProgram(Exception):
 def verify(program: Program) -> None:
     for node in in_order(program.roots):
         _expect(_is_well_formed(node), f"{node} has the wrong types or level for its arguments {node.arguments}")
-        _expect(node.op != "gather" or node in program.contributions, f"{node} has no contribution")
+        is_fed = node in program.contributions or program.frame != Level.ELEMENT  # Only the tensor's frame contributes.
+        _expect(node.op != "gather" or is_fed, f"{node} has no contribution")
     for operand, value in program.stores.items():
         _expect(operand.role in ("param", "state", "scratch", "report"), f"{operand.name} is read-only")
         _expect(value.type is operand.type and value.level.within(operand.level), f"{value} does not fit {operand}")

@@ -150,9 +150,9 @@ class Step:
             for binding, own in self._variants_of.items()
         }
         rows = (
-            TableRow(member if binding is member.binding else member._replace(binding=binding), *rest, wave)
+            TableRow(member if program.is_main else member._replace(binding=binding), program, variant, geometry, wave)
             for member, wave in zip(self.members, self.waves.of_members, strict=True)
-            for binding, *rest in places[member.binding]
+            for binding, program, variant, geometry in places[member.binding]
         )
         return sorted(rows, key=lambda row: (row.wave, row.program.frame != Level.ELEMENT, row.variant))
 

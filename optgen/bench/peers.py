@@ -87,7 +87,7 @@ def torch_peers(case: BenchCase) -> Iterator[tuple[str, Callable[..., Any], Mapp
             yield module.partition(".")[0], _in_one_group(found, peer.group) if peer.group else found, peer.arguments
     if rule == "lookahead_agc_adamw" and not case.workload.ids:
         if timm := optional_module("timm.optim.lookahead"):
-            clip = optional_module("timm.utils").adaptive_clip_grad
+            clip = optional_module("timm.utils.agc").adaptive_clip_grad
             yield "timm", functools.partial(_clipped_lookahead, timm.Lookahead, clip), {}
         if package := optional_module("pytorch_optimizer"):
 

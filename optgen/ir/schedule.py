@@ -215,10 +215,15 @@ class _Scheduler:
         return self._stages
 
     def _early_scalars(self, index: int) -> list[_Task]:
-        """A sweep's tensor- and model-level needs, if none waits for a sweep. Done early, they break no chain."""
+        """A sweep's tensor- and model-level needs that wait for no sweep. Done early, they break no chain."""
         needs = self._closure(self._needs.get(_Task("sweep", subject=index), ()))
         scalars = [task for task in needs if self._place(task) in (Level.TENSOR, Level.MODEL)]
-        return [] if any(task.kind == "sweep" for task in self._closure(scalars)) else scalars
+        waiting = {task.variant for task in scalars if any(each.kind == "sweep" for each in self._closure([task]))}
+        if not waiting:
+            return scalars
+        # One kind of tensor may need a norm between two passes, while the others go through both a row at a time.
+        chained = {v for v, program in enumerate(self._unit.variants) if program.is_tiled and v not in waiting}
+        return [] if MODEL in waiting else [task for task in scalars if task.variant in chained]
 
     def _products_fed_by(self, index: int) -> list[_Task]:
         stored = (operand for sweeps in self._sweeps for operand in sweeps[index].stores)

@@ -153,3 +153,11 @@ def test_a_peer_that_lacks_a_setting_is_skipped():
 )
 def test_faults(arguments, message):
     assert message in bench(*arguments, status=1)
+
+
+@pytest.mark.parametrize("spec", ["cautious(lion)", "lookahead(agc(adamw))"])
+def test_combinations_have_a_peer(spec, tmp_path):
+    lineup = ["--interface", "step", "--backend", "numpy", "--peer", "pytorch_optimizer"]
+    bench(spec, "-w", "8x4", *lineup, "--json", tmp_path / "out.json")
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [timing["name"] for timing in result["timings"] if timing["ms"]] == ["opt.step (numpy)", "pytorch_optimizer"]

@@ -5,6 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 import optgen
+from optgen.bench.case import make_case
+from optgen.bench.workloads import Workload
 from optgen.cli import main
 
 SHAPES = [(70, 33), (5,), (4, 2, 3, 3)]
@@ -34,3 +36,8 @@ def test_explain_gives_both_costs():
     output = CliRunner().invoke(main, ["explain", "lookahead(agc(adamw))", "--shape", "64,64"]).output
     assert "36 bytes per element" in output
     assert "The steps that do not take its periodic branch move 28." in output
+
+
+def test_the_norms_of_vectors_do_not_split_the_matrices_pass():
+    shapes = Workload([(64, 64), (64,)])
+    assert make_case("lookahead(agc(adamw))", shapes, "float32", {}).moved_bytes == 28 * 64 * 64 + 36 * 64

@@ -14,6 +14,7 @@ from optgen.check.case import CaseTensor
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
 from optgen.check.harness import check_cases
 from optgen.check.strategies import Setup, sample
+from optgen.cli.listing import families
 from optgen.ir.node import BATCH_AXIS, COLUMN_AXIS, ROW_AXIS, Level, in_order
 from optgen.ir.program import Access
 from optgen.ir.verify import verify
@@ -68,7 +69,9 @@ def constructs(name):
 
 def covering_rules():
     """A few rules that have, between them, every construct of the catalogue. A rule with a new one joins them."""
-    untested, chosen = {name: constructs(name) for name in optgen.catalogue()}, []
+    # The other matrix rules take a dozen compiles each, and tests/lowering has their operations on every backend.
+    costly = {spec.name for spec in families()["Matrices"]} - {"muon", "normuon"}
+    untested, chosen = {name: constructs(name) for name in optgen.catalogue() if name not in costly}, []
     while any(untested.values()):
         chosen.append(max(untested, key=lambda name: len(untested[name])))
         untested = {name: own - untested[chosen[-1]] for name, own in untested.items()}

@@ -1,10 +1,10 @@
 """Trains a small byte-level transformer on Python's reference manual, to compare optimizers and precisions.
 
 Every run has the same first weights and the same batches. A run is OPTIMIZER:PRECISION, where the optimizer is a name
-from optgen's catalogue, torch_adamw or torch_muon.
+from optgen's catalogue, torch_adamw, torch_muon, or pytorch_optimizer's upstream_soap or upstream_shampoo.
 
     python examples/language_model.py adamw:float32 adamw:bfloat16 adamw:int8 torch_adamw:bfloat16 --plot losses.png
-    python examples/language_model.py muon_adamw:float32 torch_muon:float32
+    python examples/language_model.py muon_adamw:float32 torch_muon:float32 soap:float32 upstream_soap:float32
 """
 
 import argparse
@@ -27,6 +27,32 @@ PRECISIONS = {
     "int8": (torch.bfloat16, {"state_dtype": "int8"}),
     "master": (torch.bfloat16, {"state_dtype": "float32", "master_weights": True}),
 }
+
+# Every other rule has its defaults. Those that follow Muon leave the embeddings and the head to AdamW.
+HIDDEN_ONLY = {"adamw_names": ["embed", "head"]}
+SETTINGS = {
+    "adamw": {"betas": BETAS},
+    "muon_adamw": {"betas": BETAS, **HIDDEN_ONLY},
+    "adamuon": HIDDEN_ONLY,
+    "dion": {"rank": WIDTH // 2, **HIDDEN_ONLY},
+    "scion": HIDDEN_ONLY,
+    "soap": {},
+    "kl_soap": {},
+    "shampoo": {
+        "betas": (0.9, 0.95),
+        "graft_type": "rmsprop",
+        "preconditioning_compute_steps": 10,
+        "moving_average_for_momentum": True,
+        "decoupled_weight_decay": True,
+        "use_adamw": False,
+    },
+    "splus": {"nonstandard_constant": 0.01, "inverse_steps": 20},
+    "psgd_kron": {},
+    "galore": {"rank": WIDTH // 4, **HIDDEN_ONLY},
+    "apollo": {"rank": WIDTH // 4, "scale_type": "channel", **HIDDEN_ONLY},
+}
+# The other packages' optimizers, and the rule whose settings each has.
+UPSTREAMS = {"torch_adamw": "adamw", "torch_muon": "muon_adamw", "upstream_soap": "soap", "upstream_shampoo": "shampoo"}
 
 
 class Block(nn.Module):
@@ -69,22 +95,27 @@ def read_text() -> tuple[torch.Tensor, torch.Tensor]:
     return training, validation
 
 
-def make_optimizers(name: str, model: nn.Module, lr: float, settings: dict) -> list[torch.optim.Optimizer]:
+def make_optimizers(name: str, model: nn.Module, overrides: dict) -> list[torch.optim.Optimizer]:
     params = dict(model.named_parameters())
-    shared = {"lr": lr, "weight_decay": WEIGHT_DECAY}
+    rule = UPSTREAMS.get(name, name)
+    settings = ({"weight_decay": WEIGHT_DECAY} | SETTINGS[rule] if rule in SETTINGS else {}) | overrides
     if name == "torch_adamw":
-        return [torch.optim.AdamW(params.items(), betas=BETAS, **shared, **settings)]
+        return [torch.optim.AdamW(params.items(), **settings)]
     if name == "torch_muon":
         hidden = {key: params.pop(key) for key in list(params) if "blocks" in key and params[key].ndim == 2}
+        shared = {"lr": settings["lr"], "weight_decay": WEIGHT_DECAY}
         return [
-            torch.optim.Muon(hidden.items(), adjust_lr_fn="match_rms_adamw", **shared, **settings),
-            torch.optim.AdamW(params.items(), betas=BETAS, **shared, **settings),
+            torch.optim.Muon(hidden.items(), adjust_lr_fn="match_rms_adamw", **shared),
+            torch.optim.AdamW(params.items(), betas=BETAS, **shared),
         ]
-    own = {
-        "adamw": {"betas": BETAS, **shared},
-        "muon_adamw": {"betas": BETAS, "adamw_names": ["embed", "head"], **shared},
-    }
-    return [optgen.torch.load(name)(params.items(), **own.get(name, {"lr": lr}), **settings)]
+    if name in UPSTREAMS:
+        from pytorch_optimizer import SOAP, ScalableShampoo
+
+        if rule == "soap":
+            return [SOAP(params.values(), **settings)]
+        settings |= {"graft_type": 3, "shape_interpretation": False}  # RMSprop, and no merging of small matrices
+        return [ScalableShampoo(params.values(), **settings)]
+    return [optgen.torch.load(name)(params.items(), **settings)]
 
 
 def train(name: str, precision: str, steps: int, lr: float, seed: int = 0) -> dict[int, float]:
@@ -92,7 +123,7 @@ def train(name: str, precision: str, steps: int, lr: float, seed: int = 0) -> di
     dtype, settings = PRECISIONS[precision]
     torch.manual_seed(seed)
     model = Transformer().to(dtype)
-    optimizers = make_optimizers(name, model, lr, settings)
+    optimizers = make_optimizers(name, model, {"lr": lr, **settings})
     warmup = steps // 20 + 1
     schedulers = [
         torch.optim.lr_scheduler.LambdaLR(opt, lambda done: min((done + 1) / warmup, 1 - done / steps))
@@ -141,8 +172,8 @@ def main(arguments: list[str] | None = None) -> dict[str, dict[int, float]]:
     for run, (name, precision) in runs.items():
         if not name or precision not in PRECISIONS:
             parser.error(f"{run} is not OPTIMIZER:PRECISION with one of {', '.join(PRECISIONS)}")
-        if name.startswith("torch_") and PRECISIONS[precision][1]:
-            parser.error(f"{run}: torch's optimizers have float32 and bfloat16 only")
+        if name in UPSTREAMS and PRECISIONS[precision][1]:
+            parser.error(f"{run}: other packages' optimizers have float32 and bfloat16 only")
 
     curves = {}
     for run, (name, precision) in runs.items():

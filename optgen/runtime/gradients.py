@@ -136,24 +136,31 @@ def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], w
 
 def _inspect_sparse(library: Library, tensor: Tensor, grad: Sparse) -> tuple[Any, ...]:
     """The gradient as kernels can read it, its signature, the address of its values, and a `SparseGradient`."""
-
-    def checked(array: Any) -> Any:
-        if (array := library.as_gradient(array)) is None or isinstance(array, Sparse):
+    parts = [array for array in grad if array is not None]
+    if not library.are_dense(parts):
+        parts = list(map(library.as_gradient, parts))
+        if any(part is None or isinstance(part, Sparse) for part in parts):
             raise UsageError(f"the parts of the sparse gradient of {tensor.label} must all be {library.name} arrays")
-        return array
-
-    grad = map_arrays(checked, grad)
-    refuse_freed(library, [array for array in grad if array is not None], lambda _: f"the gradient of {tensor.label}")
-    layouts = map_arrays(library.layout, grad)
-    count = count_of_ids(tensor.label, tuple(tensor.param.shape), layouts)
-    is_laid_out = (layout is None or layout.strides == dense_strides(layout.shape) for layout in layouts)
-    grad = grad._make([each if is_so else library.copy(each) for each, is_so in zip(grad, is_laid_out, strict=True)])
-    addresses, values = map_arrays(lambda array: library.addresses([array])[0], grad), layouts.values
+    refuse_freed(library, parts, lambda _: f"the gradient of {tensor.label}")
+    found = list(map(library.layout_from, library.signatures(parts)))
+    count = count_of_ids(tensor.label, tuple(tensor.param.shape), layouts := _in_form(grad, found))
+    parts = [part if _is_row_major(layout) else library.copy(part) for part, layout in zip(parts, found, strict=True)]
+    addresses, values = _in_form(grad, library.addresses(parts)), layouts.values
     arrays = sparse_arrays(addresses, layouts)
     flat = Layout((math.prod(values.shape),), (1,), values.dtype, values.device)
     weights = Region(arrays.weights, flat._replace(shape=(count,))) if arrays.weights else None
     signature = RowsSignature(capacity_for(count), layouts.indices.dtype, values.dtype, values.device)
-    return grad, signature, addresses.values, SparseGradient(arrays, flat, weights)
+    return _in_form(grad, parts), signature, addresses.values, SparseGradient(arrays, flat, weights)
+
+
+def _in_form(grad: Sparse, items: Sequence[Any]) -> Any:
+    """The gradient with these in place of its arrays."""
+    rest = iter(items)
+    return map_arrays(lambda _: next(rest), grad)
+
+
+def _is_row_major(layout: Layout) -> bool:
+    return layout.strides == (1,) or layout.strides == dense_strides(layout.shape)
 
 
 def sparse_arrays(addresses: Sparse, layouts: Sparse) -> SparseArrays:

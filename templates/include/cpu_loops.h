@@ -8,9 +8,11 @@ template <class Pass> struct Totals {
 
     INLINE double result(int k, int lanes) {
         const Combine how = Pass::reduction(k).combine;
-        for (int half; lanes > 8; lanes -= half) {
-            half = lanes / 2;
+#pragma GCC unroll 8  // so that nothing is left of the loops where `lanes` is known
+        for (int most = Pass::WIDTH; most > 8; most /= 2) {
+            const int half = lanes > 8 ? lanes / 2 : 0;
             FOR_LANES(lane, 0, half) of[k][lane] = combine(how, of[k][lane], of[k][lanes - half + lane]);
+            lanes -= half;
         }
         double total = identity(how);
         FOR_SOME(lane, 8, lanes) total = combine(how, total, of[k][lane]);

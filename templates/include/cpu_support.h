@@ -62,6 +62,9 @@ template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bi
 #include "tiles.h"
 #include "cpu_tiles.h"
 #include "passes.h"
+#if OPTGEN_SPARSE
+#include "cpu_stream.h"
+#endif
 
 // ---- Entry points
 

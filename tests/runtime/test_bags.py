@@ -119,3 +119,12 @@ def test_optax_takes_bags_under_jit_and_skips_bad_offsets():
     assert np.array_equal(kept["table"], params["table"]) and state.skipped == 1
     with pytest.raises(optgen.ArrayError, match="do not rise"):
         step(bad, wrap=lambda function: function)
+
+
+@pytest.mark.parametrize("name", ["rowwise_adagrad", "tpu_adagrad"])
+def test_rows_that_are_wider_than_a_tile(name):
+    bags, results = draw(20, 7, 40_000)[0], []
+    for backend in ("cpu", "numpy"):
+        (opt := optgen.load(name)(normal((7, 40_000)), backend=backend)).step([bags])
+        results += opt.params
+    np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6)

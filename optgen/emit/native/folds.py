@@ -9,7 +9,7 @@ from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, Statements, Wor
 from optgen.emit.native.tables import Slots, Tables
 from optgen.emit.render import Names
 from optgen.emit.statements import described
-from optgen.ir.node import TRUE, Level, Node, Operand, const
+from optgen.ir.node import TRUE, Level, Node, Operand, const, load
 from optgen.ir.ops import IDENTITIES, REDUCTIONS, Type
 from optgen.ir.schedule import MODEL, Fold
 
@@ -19,6 +19,7 @@ class FoldCode(WorkCode):
     is_lazy: bool
     shares: list[str]  # at the model level: what a tensor of each variant adds to each reduction
     absent: list[str]  # what to do for a slot of a sparse batch that stands for no row
+    row_states: list[str]  # the arrays that it reads for a row of a lazy table
     body: list[str]
 
 
@@ -76,11 +77,7 @@ class _Writer:
             name=name,
             level=fold.level.name,
             reductions=[self._entry(node) for node in self._folded],
-            constants=[
-                ("Level", f"LEVEL = {fold.level.name}"),
-                *[("bool", "IS_LAZY = true")] * is_lazy,
-                *[("bool", "SKIPS_ABSENT = true")] * (is_lazy and not identities),
-            ],
+            constants=[("Level", f"LEVEL = {fold.level.name}"), *[("bool", "IS_LAZY = true")] * is_lazy],
             is_lazy=is_lazy,
             shares=[
                 f"if (k == {k} && tensor.variant == {v}) return {exported(tables, v, program.contributions[node])};"
@@ -89,6 +86,11 @@ class _Writer:
                 if node in program.contributions
             ],
             absent=list(itertools.starmap(self._partial, identities.items())),
+            row_states=[
+                f"operand<{C_TYPES[operand.dtype]}>(tensor, {slot})"
+                for operand, slot in (tables.variants[variant].operands.items() if is_lazy else ())
+                if operand.level == Level.ROW and load(operand) in fold.nodes()
+            ],
             body=body,
         )
 

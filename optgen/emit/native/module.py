@@ -18,7 +18,7 @@ from optgen.ir.cut import Sweep
 from optgen.ir.node import TRUE, Level
 from optgen.ir.printer import format_case
 from optgen.ir.program import Access, Program
-from optgen.ir.schedule import Pass, Schedule
+from optgen.ir.schedule import Pass, Schedule, Work
 from optgen.plan import geometry
 from optgen.plan.step import ROWS_VALID
 
@@ -119,8 +119,17 @@ def _case(program: Program, scope: Level) -> str:
     return comment_text(" and ".join(filter(None, [format_case(program), shape])))
 
 
+def _is_stream(program: Program, work: Work, codes: Sequence[SweepCode | FoldCode]) -> bool:
+    """See `cpu_stream.h`."""
+    if not program.access.is_lazy or not isinstance(codes[0], SweepCode):
+        return False
+    has_quiet_form = any(isinstance(code, SweepCode) and code.quiet for code in codes)
+    return not has_quiet_form and all(node.level == Level.ROW for link in work.links for node in link.reductions)
+
+
 def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -> _PassCode:
     programs, works = tables.schedule.unit.variants, list[SweepCode | FoldCode]()
+    names = []
     for variant, work in stage.work.items():
         is_shared = len(programs) == 1 or stage.level == Level.MODEL
         case = "" if is_shared else _case(programs[variant], tables.schedule.scopes[variant])
@@ -137,8 +146,11 @@ def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -
             code.title = "For the model" if stage.level == Level.MODEL else f"For each {code.level.lower()}"
             code.title += f", where {case}" * bool(case)
             works.append(code)
+        codes = works[-len(work.links) :]
+        links = ", ".join(code.name for code in codes)
+        names.append(f"Stream<{links}>" if not is_cuda and _is_stream(programs[variant], work, codes) else links)
     blocks = min((code.resident_blocks for code in works if isinstance(code, SweepCode)), default=MOST_RESIDENT_BLOCKS)
-    arguments = ", ".join([stage.level.name, *(code.name for code in works)])
+    arguments = ", ".join([stage.level.name, *names])
     is_seldom = tables.schedule.when(stage) is not TRUE and stage.level != Level.TENSOR
     function = f"run_pass_if_due<{geometry.SELDOM_BLOCKS}, {arguments}>" if is_seldom else f"run_pass<{arguments}>"
     return _PassCode(function, works, max(blocks - spills, 1))

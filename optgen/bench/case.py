@@ -20,7 +20,7 @@ from optgen.plan.driver import plan
 from optgen.plan.forecast import forecast, period
 from optgen.plan.settings import settings_of
 from optgen.plan.tensors import TensorType, typical_tensor
-from optgen.rows import Rows
+from optgen.rows import Bags, Rows
 
 _SCALE = 0.02
 _LONGEST_PERIOD = 200  # A rule that refreshes more seldom is timed between its refreshes.
@@ -67,7 +67,7 @@ class BenchCase:
         workload = self.workload
         if workload.ids:
             widths = sum(width for _, width in workload.shapes)
-            return self.param_bytes + workload.ids * widths * itemsize(self.dtype)
+            return self.param_bytes + (workload.bags or workload.ids) * widths * itemsize(self.dtype)
         return self.param_bytes * (3 if workload.gradients == "moving" else 2)
 
 
@@ -116,11 +116,11 @@ def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str
 
 
 def _sparse_bytes(workload: Workload, rates: Mapping[Shape, float], size: int, is_lazy: bool) -> float:
-    """The gradient is read for each id, and the rest for each row that the rule runs on."""
+    """The gradient is read for each id or bag, and the rest for each row that the rule runs on."""
     total = 0.0
     for shape, ids in zip(workload.shapes, workload.draw_ids(), strict=True):
         rows = len(np.unique(ids)) if is_lazy else shape[0]
-        total += shape[1] * (rows * (rates[shape] - size) + len(ids) * size)
+        total += shape[1] * (rows * (rates[shape] - size) + (workload.bags or len(ids)) * size)
     return total
 
 
@@ -183,7 +183,10 @@ def _arrays(case: BenchCase, random: Callable[[Shape], Any], place_ids: Callable
         if not workload.ids:
             return list(map(random, workload.shapes))
         tables = zip(workload.shapes, workload.draw_ids(), strict=True)
-        return [Rows(place_ids(ids), random((len(ids), *shape[1:]))) for shape, ids in tables]
+        if not (bags := workload.bags):
+            return [Rows(place_ids(ids), random((len(ids), *shape[1:]))) for shape, ids in tables]
+        offsets = np.arange(0, workload.ids, workload.ids // bags)
+        return [Bags(place_ids(ids), place_ids(offsets), random((bags, *shape[1:]))) for shape, ids in tables]
 
     cycle = _presence(workload)
     sets = [gradients() for _ in cycle] if workload.gradients == "moving" else [gradients()] * len(cycle)

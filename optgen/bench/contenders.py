@@ -63,7 +63,7 @@ def contenders_of(case: BenchCase, device: Device, lineup: Lineup, shared: Param
     """Everything to time for a case. Those that step the `shared` arrays come before those with their own."""
     interfaces = lineup.interfaces or tuple(_NEEDS)
     is_steady = case.workload.gradients == "steady"
-    replay = lineup.replay and is_steady
+    replay = lineup.replay and is_steady and not case.workload.bags
     has_torch = optional_module("torch") is not None
     if has_torch:
         from optgen.bench import with_torch

@@ -24,7 +24,9 @@ def adapter_step(case: BenchCase, shared: ParamsAndGrads, backend: str, **extra:
         optimizer = optgen.torch.load(case.source)(list(params.items()), **case.settings, backend=backend, **extra)
         return functools.partial(optimizer.step, **case.inputs)
 
-    return _with_gradients(shared, make)
+    return (
+        _with_backward(shared, make, optgen.torch.EmbeddingBag) if case.workload.bags else _with_gradients(shared, make)
+    )
 
 
 def replayed(build: Callable[[], Stepper]) -> Stepper:
@@ -90,7 +92,7 @@ def _peer_step(
             torch.compiler.reset()  # or earlier cases would use up its allowance of recompilations
         return torch.compile(step) if compiled else step
 
-    return _with_gradients(shared, make)
+    return _with_backward(shared, make, torch.nn.EmbeddingBag) if case.workload.bags else _with_gradients(shared, make)
 
 
 def _with_gradients(arrays: ParamsAndGrads, make: Callable[[dict[str, torch.nn.Parameter]], Stepper]) -> Stepper:
@@ -108,6 +110,28 @@ def _with_gradients(arrays: ParamsAndGrads, make: Callable[[dict[str, torch.nn.P
     return step if len(sets) == 1 else lambda: (step(), set_gradients())  # type: ignore[func-returns-value]
 
 
+def _with_backward(
+    arrays: ParamsAndGrads, make: Callable[[dict[str, torch.nn.Parameter]], Stepper], module: Any
+) -> Stepper:
+    """The tables are modules of this class. Each step goes back through one forward pass, and updates them."""
+    tables = {
+        name: module.from_pretrained(array, freeze=False, mode="sum", sparse=True)
+        for name, array in arrays.params.items()
+    }
+    grads = arrays.grads[0]
+    outputs = [table(grads[name].indices, grads[name].offsets) for name, table in tables.items()]
+    params = {name: table.weight for name, table in tables.items()}
+    values, update = [bags.values for bags in grads.values()], make(params)
+
+    def step() -> None:
+        torch.autograd.backward(outputs, values, retain_graph=True)
+        update()
+        for param in params.values():
+            param.grad = None
+
+    return step
+
+
 def _gradient(grad: Any, param: torch.Tensor) -> Any:
     if isinstance(grad, Rows):
         return torch.sparse_coo_tensor(grad.indices[None], grad.values, param.shape, check_invariants=False)
@@ -120,7 +144,7 @@ def _sort_step(shared: ParamsAndGrads) -> Stepper:
 
 
 def _fbgemm_step(case: BenchCase, shared: ParamsAndGrads, fbgemm: Any, rule: str, device: str) -> Stepper:
-    """FBGEMM updates inside its backward pass, so this times that pass, over bags of one id."""
+    """FBGEMM updates inside its backward pass, so this times that pass. `Rows` are bags of one id."""
     accepted(None, {name: value for name, value in case.settings.items() if name != "lazy"})
     where = ("DEVICE", "CUDA") if device == "cuda" else ("HOST", "CPU")
     place = (fbgemm.EmbeddingLocation[where[0]], fbgemm.ComputeDevice[where[1]])
@@ -131,6 +155,7 @@ def _fbgemm_step(case: BenchCase, shared: ParamsAndGrads, fbgemm: Any, rule: str
     )
     grads = shared.grads[0].values()
     ids = torch.cat([rows.indices for rows in grads])
-    output = tables(ids, torch.arange(len(ids) + 1, device=device))
+    length = case.workload.ids // (case.workload.bags or case.workload.ids)
+    output = tables(ids, torch.arange(0, len(ids) + 1, length, device=device))
     gradient = torch.cat([rows.values for rows in grads], dim=1).to(output.dtype)
     return lambda: output.backward(gradient, retain_graph=True)

@@ -23,6 +23,7 @@ class Workload:
     gradients: Literal["steady", "moving", "missing"] = "steady"  # moving: at other addresses than the step before
     ids: int = 0  # in each table's sparse gradient; 0 for dense gradients
     zipf: float | None = None  # the exponent of the ids' distribution; None is uniform
+    bags: int = 0  # that the ids are pooled in, so that torch's optimizers are timed with the backward pass
 
     @property
     def elements(self) -> int:
@@ -102,6 +103,12 @@ GROUPS: dict[str, dict[str, Workload]] = {
         "sparse_small_x10": Workload([(40_000_000, 128)], ids=2**16),
         "sparse_narrow_x10": Workload([(40_000_000, 32)], ids=2**20),
         "sparse_26_tables": Workload([(round(10 * 1.6**index), 64) for index in range(26)], ids=2**14, zipf=1.05),
+    },
+    "pooled": {
+        "pooled_zipf": Workload([(200_000, 64)] * 8, ids=20 * 2048, zipf=1.05, bags=2048),
+        "pooled_uniform": Workload([(200_000, 64)] * 8, ids=20 * 2048, bags=2048),
+        "pooled_single": Workload([(100_000, 32)] * 26, ids=2048, zipf=1.05, bags=2048),
+        "pooled_long": Workload([(200_000, 128)] * 4, ids=100 * 1024, zipf=1.05, bags=1024),
     },
 }
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -43,7 +43,8 @@ _PACKAGES = (
     "--workload",
     "workloads",
     multiple=True,
-    help="gpt2, llama_1b, resnet50, ...; a group (models, hidden, untuned, sparse, all); or shapes, as 512x512*4+512.",
+    help="gpt2, llama_1b, resnet50, ...; a group (models, hidden, untuned, sparse, pooled, all); "
+    "or shapes, as 512x512*4+512.",
 )
 @click.option("--dtype", "dtypes", type=DTYPES, multiple=True, help="Of the parameters and gradients.")
 @click.option("--interface", "interfaces", type=click.Choice(["step", "torch", "optax"]), multiple=True)

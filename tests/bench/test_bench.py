@@ -71,6 +71,7 @@ def test_arrays_are_random_and_laid_out_as_asked(make):
         ("adamw", replace(SMALL, gradients="missing"), {}, 5),
         ("adamw", replace(SMALL, gradients="moving", channels_last=True), {}, 5),
         ("sparse_adam", TABLES, {}, 3),
+        ("sparse_adam", replace(TABLES, bags=4), {}, 3),
     ],
 )
 def test_contenders_do_the_same_work(spec, workload, settings, count):

@@ -30,7 +30,7 @@ INLINE void visit(const Pass& pass, const Tensor& tensor, void* const* arrays, P
         // The arithmetic would keep the core from running far enough ahead by itself. A whole page on, the lines evict one another.
         typename Pass::Inputs unused;
         Place ahead = at;
-        ahead.index += 2048 / sizeof(typename Pass::real);
+        ahead.index += 3072 / sizeof(typename Pass::real);
         if (ahead.index + ahead.count <= tensor.batch * tensor.rows * tensor.columns) pass.template load<true>(ahead, unused);
     }
     do {

@@ -11,12 +11,12 @@ import pytest
 import pytorch_optimizer
 import schedulefree
 import sophia_opt
-import torch
 from adam_mini import Adam_mini
 
 import optgen
 from optgen.language.resolve import load_spec
 from tests.support.peers import SHAPES, Pair
+from tests.support.upstream import iterate_in_float64
 
 OPTAX_RULES = {
     name: getattr(optax, name, None) or getattr(optax.contrib, name)
@@ -167,9 +167,7 @@ def test_mars(optimize_1d):
 
 @pytest.mark.parametrize("match_rms", [False, True])
 def test_normuon(monkeypatch, match_rms):
-    module = inspect.getmodule(pytorch_optimizer.NorMuon)
-    in_float64 = functools.partial(module.zero_power_via_newton_schulz_5, dtype=torch.float64)
-    monkeypatch.setattr(module, "zero_power_via_newton_schulz_5", in_float64)
+    iterate_in_float64(monkeypatch, pytorch_optimizer.NorMuon)
 
     def make_peer(tensors):
         group = {"params": list(tensors.values()), "use_muon": True}

@@ -154,3 +154,23 @@ def test_stays_finite_on_gradients_of_low_rank_and_any_scale(name, scale):
         left, right = normal((6, 1), (1, 10), seed=step // 4)
         opt.step([(scale if step < 6 else 1) * left * right])
     assert np.isfinite(opt.params[0]).all() and opt.params[0].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        *((name, {"precondition_frequency": 0}, "at least 1") for name in ("soap", "kl_soap")),
+        *((name, {"rank": 0}, "at least 1") for name in ("dion", "galore")),
+        ("galore", {"update_proj_gap": -1}, "at least 1"),
+        ("galore", {"use_adamw": False}, "two axes"),
+        ("scion", {"constraint": True, "weight_decay": 0.1}, "place of a weight decay"),
+    ],
+)
+def test_refusals(name, settings, message):
+    with pytest.raises(optgen.Error, match=message):
+        make(name, model(np.float32), **settings)
+
+
+@pytest.mark.parametrize("spec", ["graft(adam, shampoo)", "cautious(soap)", "lookahead(dion)"])
+def test_learns_inside_a_wrapper(spec):
+    assert train(optgen.load(spec)(model(np.float32), lr=0.1, backend="numpy"), 30) < 0.8

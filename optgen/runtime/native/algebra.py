@@ -1,4 +1,4 @@
-"""What each of the host library's calls does, in NumPy, CuPy and torch."""
+"""What each of the host library's calls does, in NumPy and CuPy."""
 
 from __future__ import annotations
 
@@ -20,13 +20,12 @@ from optgen.plan.tensors import HOST
 from optgen.runtime.libraries.base import Array, Library
 
 _BAND_ALIGNMENT = 64  # rows
-_LEAST_SINGLE_WORK = 128**3  # multiplications, from which a CPU is faster with one matrix at a time
 # The array API's names, where they are not those of the NumPy functions that define the operations.
 _RENAMED = {"abs": "abs", "pow": "pow", "atan2": "atan2", "select": "where"}
 
 
 class Algebra:
-    """NumPy and CuPy. They have no bfloat16 arithmetic, so such values are rounded and then held in float32."""
+    """These have no bfloat16 arithmetic, so such values are rounded and then held in float32."""
 
     def __init__(self, namespace: Any, like: Array) -> None:
         self.xp, self._like = namespace, like
@@ -127,87 +126,11 @@ class Algebra:
         return self.xp.matmul(left, right, out=target if target is not None and target.dtype == left.dtype else None)
 
 
-class TorchAlgebra(Algebra):
-    def __init__(self, namespace: Any, like: Array) -> None:
-        super().__init__(namespace, like)
-        self._failure, self._placement = namespace.linalg.LinAlgError, {"device": like.device}
-        # On AMD's processors torch's BLAS, which is MKL, leaves AVX-512 unused. oneDNN, which torch also has, does not.
-        cpu = namespace.cpu.get_capabilities()
-        is_amd = cpu.get("sse4a") and cpu.get("avx512_f")
-        self._has_slow_blas = bool(like.is_cpu and is_amd and namespace.backends.mkldnn.is_available())
-
-    @contextlib.contextmanager
-    def context(self) -> Iterator[None]:
-        with self.xp.no_grad(), self.xp.autocast(self._like.device.type, enabled=False):
-            yield
-
-    def cast(self, dtype: str, value: Array | float) -> Array:
-        kind = getattr(self.xp, dtype)
-        return self._like.new_full((), value, dtype=kind) if isinstance(value, float) else value.to(kind)
-
-    def product(self, dtype: str, target: Array, left: Array, right: Array, *terms: Any) -> Array:
-        if left.dtype is not getattr(self.xp, dtype) or not all(isinstance(scale, float) for scale in terms[1:]):
-            return super().product(dtype, target, left, right, *terms)
-        if left.ndim > 3:
-            flat = (x.flatten(end_dim=-3) if hasattr(x, "ndim") else x for x in (target, left, right, *terms))
-            result = self.product(dtype, *flat)
-            return result.view((*left.shape[:-1], right.shape[-1])) if target is None else target
-        if left.is_cpu and len(left) and left.shape[1] * left.shape[2] * right.shape[2] >= _LEAST_SINGLE_WORK:
-            return self._one_at_a_time(target, left, right, *terms)
-        if not terms:
-            return self.xp.bmm(left, right, out=target)
-        addend, alpha, beta = terms
-        return self.xp.baddbmm(addend, left, right, alpha=alpha, beta=beta, out=target)
-
-    def _band_count(self, left: Array, right: Array) -> int:
-        if not self._uses_onednn(left):
-            return super()._band_count(left, right)
-        # oneDNN takes only dense arrays, so bands of columns would be copied.
-        is_dense = left.is_contiguous() and right.mT.is_contiguous()
-        return min(left.shape[-2] // 128, 8) if is_dense and left.shape[-1] >= 512 else 0
-
-    def _uses_onednn(self, left: Array) -> bool:
-        return self._has_slow_blas and left.dtype is self.xp.float32 and self.xp.backends.mkldnn.enabled
-
-    def _one_at_a_time(self, target: Array, left: Array, right: Array, *terms: Any) -> Array:
-        if target is None and len(left) == 1:
-            return self._single(None, left[0], right[0], *(terms and (terms[0][0], *terms[1:])))[None]
-        target = left.new_empty((*left.shape[:-1], right.shape[-1])) if target is None else target
-        for index, each in enumerate(target):
-            self._single(each, left[index], right[index], *(terms and (terms[0][index], *terms[1:])))
-        return target
-
-    def _single(self, target: Array, left: Array, right: Array, *terms: Any) -> Array:
-        torch = self.xp
-        addend, alpha, beta = terms or (None, 1, 0)
-        if not self._uses_onednn(left):
-            if addend is None:
-                return torch.mm(left, right, out=target)
-            return torch.addmm(addend, left, right, alpha=alpha, beta=beta, out=target)
-        if not (right.is_contiguous() or right.mT.is_contiguous()):  # oneDNN has only a plain loop for other layouts.
-            right = right.mT.contiguous().mT if right.stride(0) == 1 else right.contiguous()
-        result = torch.ops.mkldnn._linear_pointwise(left, right.mT, None, "none", [], "")  # as torch.compile calls it
-        if addend is None:
-            return result if target is None else target.copy_(result)
-        result = result if alpha == 1 else result.mul_(alpha)
-        return torch.add(result, addend, alpha=beta, out=result if target is None else target)
-
-    def _substitute(self, is_transposed: bool, triangles: Array, right: Array) -> Array:
-        return self.xp.linalg.solve_triangular(
-            triangles.mT if is_transposed else triangles, right, upper=not is_transposed
-        )
-
-    def _wide_product(self, left: Array, right: Array, target: Array) -> Array:
-        if left.dtype is not self.xp.bfloat16 or not left.is_cuda:
-            return super()._wide_product(left, right, target)
-        # Only on a GPU can torch multiply bfloat16 matrices into a float32 one.
-        product = self.xp.bmm(left.flatten(end_dim=-3), right.flatten(end_dim=-3), out_dtype=self.xp.float32)
-        return product.view((*left.shape[:-1], right.shape[-1]))
-
-
 def algebra_for(library: Library, like: Array) -> Algebra:
     if library.name == "PyCUDA":
         raise BackendError("PyCUDA has no matrix products: give this rule CuPy or torch arrays")
     if library.name == "torch":
-        return TorchAlgebra(importlib.import_module("array_api_compat.torch"), like)
+        from optgen.runtime.native.torch_algebra import TorchAlgebra
+
+        return TorchAlgebra(like)
     return Algebra(np if library.name == "NumPy" else importlib.import_module("array_api_compat.cupy"), like)

@@ -1,3 +1,5 @@
+INLINE i64 rows_ahead(i64 lanes) { return 4 + 1024 / (lanes + 16); }
+
 // How many of a pass's rows there is work for. The plan has room for more in a lazy one.
 template <bool IS_LAZY> INLINE i64 busy_rows(const Tensor& tensor, void* const* arrays) {
 #if OPTGEN_SPARSE
@@ -6,7 +8,22 @@ template <bool IS_LAZY> INLINE i64 busy_rows(const Tensor& tensor, void* const* 
     return tensor.batch * tensor.rows;
 }
 
-// `first_row` is the chunk's.
+// Asks the cache for the rows some way past this tile's, since the hardware cannot guess which they are.
+template <class Pass> INLINE void fetch_ahead([[maybe_unused]] const Pass& pass, const Tensor& tensor, void* const* arrays, const Tile& tile) {
+#if OPTGEN_SPARSE
+    const Batch batch(tensor, arrays);
+    const int lanes = int(minimum<i64>(columns_of<Pass>(tensor) - tile.first_column, Pass::WIDTH));
+    const i64 distance = rows_ahead(lanes), end = minimum<i64>(tile.end_row + distance, batch.runs());
+    for (i64 row = tile.first_row + distance; row < end; ++row) {
+        typename Pass::Inputs unused;
+        Place at = place_at<Pass>(tensor, arrays, tile, row, tile.first_column, lanes);
+        if (Pass::MERGES || Pass::SUMS != TENSOR) at.is_sum = false, at.gradient = batch.given<Pass>(at.slot) + at.column;
+        pass.template load<true>(at, unused);
+    }
+#endif
+}
+
+// `first_row` is the first of those whose sums are kept together.
 template <class Pass>
 INLINE void sweep_tile(const Pass& pass, const Tensor& tensor, void* const* arrays, Tile tile, i64 first_row, Totals<Pass>& totals) {
     if (Pass::COLUMNS) tile.first_column = 0;
@@ -18,17 +35,11 @@ INLINE void sweep_tile(const Pass& pass, const Tensor& tensor, void* const* arra
     }
     const i64 end_row = minimum(tile.end_row, busy_rows<Pass::ACCESS >= LAZY>(tensor, arrays));
     for (i64 row = tile.first_row; row < end_row; ++row) {
-        if (Pass::ACCESS >= LAZY) {  // the hardware cannot guess which rows come next
-            typename Pass::Inputs unused;
-            Place ahead = place_at<Pass>(tensor, arrays, tile, row + 1 + 256 / (lanes + 32), tile.first_column, lanes);
-            if (ahead.count) pass.template load<true>(ahead, unused);
-        }
         FOR_REDUCTIONS(k, ROW) totals.reset(k, lanes);
         for (i64 done = 0; done < width; done += Pass::WIDTH) {
             const i64 column = tile.first_column + done;
             const int count = int(minimum<i64>(width - done, Pass::WIDTH));
             Place at = place_at<Pass>(tensor, arrays, tile, row, column, count);
-            at.count = count;
 #if OPTGEN_SPARSE
             alignas(64) typename Pass::real sum[Pass::WIDTH];
             if (at.is_sum) find_sum<Pass>(Batch(tensor, arrays), at, (row - first_row) * columns_of<Pass>(tensor) + column, sum);
@@ -44,16 +55,17 @@ INLINE void sweep_tiles(const Pass& pass, const Tensor& tensor, void* const* arr
     const i64 first_row = first_item(tensor, ROW, chunk), end = minimum((chunk + 1) * tensor.tiles_per_chunk, tile_count(tensor));
     bool has_work = first_row < busy_rows<Pass::ACCESS >= LAZY>(tensor, arrays);
     FOR_REDUCTIONS(k, COLUMN) has_work = true;
-    for (i64 tile = chunk * tensor.tiles_per_chunk; has_work && tile < end; ++tile)
-        sweep_tile(pass, tensor, arrays, tile_at(tensor, tile), first_row, totals);
+    for (i64 number = chunk * tensor.tiles_per_chunk; has_work && number < end; ++number) {
+        const Tile tile = tile_at(tensor, number);
+        if constexpr (Pass::ACCESS >= LAZY) fetch_ahead(pass, tensor, arrays, tile);
+        sweep_tile(pass, tensor, arrays, tile, first_row, totals);
+    }
 }
 
 template <class Pass> FLATTENED void fold_chunk(const Step& step, Tensor& tensor, void* const* arrays, i64 chunk) {
-    i64 end = first_item(tensor, Pass::LEVEL, chunk + 1);
-    if (Pass::SKIPS_ABSENT) end = minimum(end, busy_rows<true>(tensor, arrays));
-    fold_items<Pass>(step, tensor, arrays, first_item(tensor, Pass::LEVEL, chunk), end, 1);
+    fold_items<Pass>(step, tensor, arrays, first_item(tensor, Pass::LEVEL, chunk), first_item(tensor, Pass::LEVEL, chunk + 1), 1);
 }
 
 INLINE void end_link() {}
 
-// optgen replaces this file only while it is unedited: 48f9d9987a7bba21
+// optgen replaces this file only while it is unedited: c8a3ce5b65f84562

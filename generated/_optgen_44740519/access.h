@@ -24,7 +24,7 @@ template <class Pass> INLINE bool next_occurrence(const Tensor& tensor, void* co
 }
 
 template <class Pass> INLINE Item item_at(const Tensor& tensor, void* const* arrays, i64 index) {
-    const i64 per_matrix = items_per_matrix(tensor, Pass::LEVEL), matrix = index / per_matrix;
+    const i64 per_matrix = items_per_matrix(tensor, Pass::LEVEL), matrix = Pass::IS_LAZY ? 0 : index / per_matrix;
     Item item = {index, matrix, index - matrix * per_matrix, index};
 #if OPTGEN_SPARSE
     if (Pass::IS_LAZY) item.stored = Batch(tensor, arrays).row_of(index);
@@ -53,4 +53,4 @@ template <class Pass> INLINE void fold_items(const Step& step, Tensor& tensor, v
     }
 }
 
-// optgen replaces this file only while it is unedited: 287798511b2c9914
+// optgen replaces this file only while it is unedited: 4e032914236dc2f5

@@ -28,15 +28,19 @@ struct Batch {
     INLINE bool has_row(i64 slot) const { return slot < count && key(slot) != tensor.table_rows; }
     INLINE bool continues(i64 slot) const { return slot > 0 && has_row(slot) && key(slot) == key(slot - 1); }
 
-    // The slot that a row of a lazy pass stands for, or -1. CUDA has a row for each slot, and the CPU one for each run.
+    // A lazy pass has a row for each slot on CUDA, and on the CPU one for each run. `head` is the slot that it stands for.
 #if OPTGEN_CUDA
-    INLINE i64 head(i64 row) const { return has_row(row) && !continues(row) ? row : -1; }
+    INLINE bool is_run(i64 row) const { return has_row(row) && !continues(row); }
+    INLINE i64 head(i64 row) const { return row; }
+    INLINE bool has_repeats(i64 row) const { return continues(row + 1); }
 #else
     INLINE u32& runs() const { return tensor.counts[0]; }
     INLINE u32* heads() const { return tensor.counts + 1; }  // and after them the end of the last run
-    INLINE i64 head(i64 row) const { return row < runs() ? i64(heads()[row]) : -1; }
+    INLINE bool is_run(i64 row) const { return row < runs(); }
+    INLINE i64 head(i64 row) const { return heads()[row]; }
+    INLINE bool has_repeats(i64 row) const { return head(row + 1) > head(row) + 1; }
 #endif
-    INLINE i64 row_of(i64 row) const { return head(row) < 0 ? -1 : i64(key(head(row))); }
+    INLINE i64 row_of(i64 row) const { return is_run(row) ? i64(key(head(row))) : -1; }
 
     INLINE i64 lower_bound(i64 low, i64 high, i64 wanted) const {
         while (low < high) {
@@ -96,10 +100,11 @@ template <class Pass> INLINE void find_gradient(const Batch& batch, Place& at) {
         at.slot = batch.lower_bound(entry[0], entry[1], at.row);
         if (at.slot == entry[1] || batch.key(at.slot) != at.row) return;
     } else {
-        if ((at.slot = batch.head(at.row)) < 0) return void(at.count = 0);
+        if (OPTGEN_CUDA && !batch.is_run(at.row)) return void(at.count = 0);  // The CPU's loops stop at the last.
+        at.slot = batch.head(at.row);
         at.index = batch.key(at.slot) * columns_of<Pass>(batch.tensor) + at.column;
     }
-    at.is_sum = Pass::ACCESS != REPEATED && batch.continues(at.slot + 1);
+    at.is_sum = Pass::ACCESS == LAZY ? batch.has_repeats(at.row) : Pass::ACCESS == SCATTERED && batch.continues(at.slot + 1);
     if (at.is_sum) at.gradient = batch.sum<typename Pass::real>(at.slot) + at.column;
     else at.gradient = batch.given<Pass>(at.slot) + at.column;
 }
@@ -108,7 +113,7 @@ template <bool FAST, class Gradient, class real, int WIDTH>
 INLINE void read_row(Loaded<real, WIDTH>& loaded, const Batch& batch, const Place& at) {
     if (!at.gradient) {
         fill(loaded, at.count, [](int) { return real(0); });
-    } else if (at.is_sum || (sizeof(Gradient) == sizeof(real) && !batch.weights)) {
+    } else if ((sizeof(Gradient) == sizeof(real) && !batch.weights) || at.is_sum) {
         read<FAST>(loaded, array_of<real>((void*)at.gradient, nullptr), 0, at);
     } else {
         Loaded<Gradient, WIDTH> given;
@@ -120,4 +125,4 @@ INLINE void read_row(Loaded<real, WIDTH>& loaded, const Batch& batch, const Plac
     }
 }
 
-// optgen replaces this file only while it is unedited: 5976c0c22223eee0
+// optgen replaces this file only while it is unedited: aadf5582e9765257

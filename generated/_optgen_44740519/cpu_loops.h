@@ -8,9 +8,11 @@ template <class Pass> struct Totals {
 
     INLINE double result(int k, int lanes) {
         const Combine how = Pass::reduction(k).combine;
-        for (int half; lanes > 8; lanes -= half) {
-            half = lanes / 2;
+#pragma GCC unroll 8  // so that nothing is left of the loops where `lanes` is known
+        for (int most = Pass::WIDTH; most > 8; most /= 2) {
+            const int half = lanes > 8 ? lanes / 2 : 0;
             FOR_LANES(lane, 0, half) of[k][lane] = combine(how, of[k][lane], of[k][lanes - half + lane]);
+            lanes -= half;
         }
         double total = identity(how);
         FOR_SOME(lane, 8, lanes) total = combine(how, total, of[k][lane]);
@@ -28,7 +30,7 @@ INLINE void visit(const Pass& pass, const Tensor& tensor, void* const* arrays, P
         // The arithmetic would keep the core from running far enough ahead by itself. A whole page on, the lines evict one another.
         typename Pass::Inputs unused;
         Place ahead = at;
-        ahead.index += 2048 / sizeof(typename Pass::real);
+        ahead.index += 3072 / sizeof(typename Pass::real);
         if (ahead.index + ahead.count <= tensor.batch * tensor.rows * tensor.columns) pass.template load<true>(ahead, unused);
     }
     do {
@@ -75,4 +77,4 @@ template <class Pass> void fold_model(const Step& step) {
 
 template <Level LEVEL> INLINE i64 find_owner(const Step& step, i64 chunk) { return owner_of(step, LEVEL, chunk); }
 
-// optgen replaces this file only while it is unedited: 756710062c81dc03
+// optgen replaces this file only while it is unedited: 3b57b31b20083091

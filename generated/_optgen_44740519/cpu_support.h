@@ -62,6 +62,9 @@ template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bi
 #include "tiles.h"
 #include "cpu_tiles.h"
 #include "passes.h"
+#if OPTGEN_SPARSE
+#include "cpu_stream.h"
+#endif
 
 // ---- Entry points
 
@@ -90,4 +93,4 @@ LINKAGE void optgen_run(const Step* step, const Launch* launches, i64 count, int
 
 }  // namespace OPTGEN_NAMESPACE
 
-// optgen replaces this file only while it is unedited: b0aa7527a8bafb22
+// optgen replaces this file only while it is unedited: 2ef725f5b8ae893f

@@ -5,6 +5,7 @@
 struct Work {
     static constexpr int VARIANT = -1;      // of the tensors that it is for; -1 for all
     static constexpr bool FOLLOWS = false;  // whether it reads what the work before it has left for the same chunk
+    static constexpr bool IS_STREAM = false;
     static constexpr int REDUCTIONS = 0;
     static INLINE Reduction reduction(int) { return {}; }
 };
@@ -27,14 +28,16 @@ struct Sweep : Work {
 // Work on the values of a coarser level, in float64.
 struct Fold : Work {
     using real = double;
-    static constexpr bool IS_LAZY = false, SKIPS_ABSENT = false;  // the latter if a row that has no id leaves nothing
+    static constexpr bool IS_LAZY = false;
 };
 
 // Returns whether the pass goes on.
 template <Level LEVEL, class Pass> INLINE bool run_work(const Step& step, Tensor& tensor, void* const* arrays, i64 chunk) {
     if (Pass::VARIANT >= 0 && tensor.variant != Pass::VARIANT) return true;
     if constexpr (Pass::FOLLOWS) end_link();
-    if constexpr (Pass::LEVEL == ELEMENT) {
+    if constexpr (Pass::IS_STREAM) {
+        Pass::run(step, tensor, arrays, chunk);
+    } else if constexpr (Pass::LEVEL == ELEMENT) {
         if (Pass::is_skipped(step)) return false;
         if constexpr (Pass::HAS_QUIET_FORM) {
             if (Pass::is_quiet(step, tensor)) return sweep<typename Pass::Quiet>(step, tensor, arrays, chunk), true;
@@ -71,4 +74,4 @@ template <int BLOCKS, Level LEVEL, class... Works> INLINE void run_pass_if_due(c
     }
 }
 
-// optgen replaces this file only while it is unedited: dec801cc077746d9
+// optgen replaces this file only while it is unedited: 3b1dc56aa59a5356

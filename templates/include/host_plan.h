@@ -15,7 +15,7 @@ struct Member : Subject {
 
     int set_grad(const void* values, const void* new_ids, i64 size, i64 count) {
         if (u64(values) % GRAD_BYTES) return fail(BAD_ARGUMENT, "the gradient of tensor %lld is misaligned", index);
-        if (!size && overlaps(values, numel * GRAD_BYTES)) return fail(BAD_ARGUMENT, "the gradient of tensor %lld lies in its param", index);
+        if (overlaps(values, (size ? count * slice() : numel) * GRAD_BYTES)) return fail(BAD_ARGUMENT, "the gradient of tensor %lld lies in its param", index);
         return grad = values, ids = new_ids, id_bytes = size, id_count = count, 0;
     }
 

@@ -61,6 +61,8 @@ def test_arrays_that_share_memory_are_refused(compiled):
     assert refusal(Optimizer, package, tied) == (BAD_ARGUMENT, "tensors 2 and 0 share memory: give tied weights once")
     with Optimizer(package, tied | {"first": memory[:5]}) as opt:
         assert refusal(opt.step, {"last": memory[2:6]}) == (BAD_ARGUMENT, "the gradient of tensor 0 lies in its param")
+        rows = optgen.Rows(np.array([0, 1]), memory[4:6])
+        assert refusal(opt.step, {"last": rows}) == (BAD_ARGUMENT, "the gradient of tensor 0 lies in its param")
 
 
 def test_null_and_unknown_arguments(package):

@@ -28,8 +28,8 @@ def sealed(files: Mapping[str, str]) -> dict[str, str]:
 def write_packages(output: Path, packages: Collection[Package]) -> None:
     """Each file is replaced whole or not at all.
 
-    optgen's other files in these packages go, since they may be of an older rule, and so does support code that no
-    package needs any more.
+    optgen's other exports in these packages go, since they may be of an older rule, and so does support code that no
+    package needs any more. A copy of an export under another name is the user's, and stays.
     """
     shared = {name: text for package in packages for name, text in package.shared.items()}
     folders = {folder_name(): shared, **{package.name: package.files for package in packages}}
@@ -39,7 +39,7 @@ def write_packages(output: Path, packages: Collection[Package]) -> None:
             raise OutputError(
                 f"{path} was not written by optgen, or has been edited: move it, or choose another folder"
             )
-    for path in (path for package in packages for path in _sources(output / package.name)):
+    for path in (output / package.name / name for package in packages for name in package.possible_files):
         if path not in texts and _own_text(path) is not None:
             path.unlink(missing_ok=True)
     for path, text in texts.items():

@@ -15,7 +15,8 @@ import click
 from optgen.cli.options import DTYPES, dtype_option, settings_option
 from optgen.errors import UsageError
 
-_LENGTH = re.compile("[0-9]{1,12}|[A-Za-z][A-Za-z0-9_]*")
+# A name cannot end as `rowsx8` does, which was meant as two lengths.
+_LENGTH = re.compile("[0-9]{1,12}|(?!.+x[0-9]+$)[A-Za-z][A-Za-z0-9_]*")
 
 
 def _shapes(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> list[tuple[str | None, str]]:

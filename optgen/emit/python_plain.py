@@ -8,7 +8,7 @@ from typing import Any
 
 from optgen.emit.python_module import Emitter, Flavor, dict_text, filled
 from optgen.emit.python_printer import FOLLOWS_PARAM, RESERVED, Printer, literal, quoted
-from optgen.emit.render import Names
+from optgen.emit.render import public_names
 from optgen.ir.link import Unit
 from optgen.ir.node import TRUE, Level, Node, Operand, in_order
 from optgen.ir.ops import REDUCTIONS
@@ -117,8 +117,8 @@ class PlainEmitter(Emitter):
         inputs = [node for node in nodes if node.op == "load" and node.attribute.role == "input"]
         hypers = [node for node in nodes if node.op == "hyper" and node.level != Level.MODEL]
         read = dict.fromkeys(node.attribute.name for node in (*hypers, *inputs))
-        names = Names([*RESERVED, *_ARGUMENTS])
-        return {name: names.fresh(name) for name in {**self._defaults, **read} if name in read}
+        wanted = (name for name in {**self._defaults, **read} if name in read)
+        return public_names(wanted, {*RESERVED, *_ARGUMENTS}.__contains__)
 
     def _opening(self, program: Program, printer: PlainPrinter) -> list[str]:
         """The lines that name the working dtype and the lengths, where the function has used them."""

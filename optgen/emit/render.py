@@ -7,7 +7,7 @@ import marshal
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from optgen.bundled import bundled
@@ -41,7 +41,10 @@ def render(template: str, context: NamedTuple) -> str:
 
 
 def _spelled(character: str) -> str:
-    return character if character.isascii() else unicodedata.name(character, "_").split()[-1].lower()
+    """The last word of its Unicode name, before any accent: o for LATIN SMALL LETTER O WITH DIAERESIS."""
+    if character.isascii():
+        return character
+    return unicodedata.name(character, "_").partition(" WITH ")[0].split()[-1].lower()
 
 
 def ascii_identifier(text: str) -> str:
@@ -50,10 +53,33 @@ def ascii_identifier(text: str) -> str:
     return name if name[:1].isalpha() else f"x{name}"
 
 
+def prose_text(text: str) -> str:
+    """As written, but for what could end a comment's line or carry it on to the next, in Python or C++."""
+    shown = "".join(c if c.isprintable() else " " if c == "\t" else _code_point(c) for c in text)
+    return re.sub(r"\\\s*$|\?(?=\?)", lambda match: _code_point(match[0][0]), shown)
+
+
 def comment_text(text: str) -> str:
-    """Printable ASCII, with nothing that could end a comment's line or carry it on to the next, in Python or C++."""
-    spelled = "".join(_spelled(c) if c.isalpha() else " " if c == "\t" else c for c in text)
-    return re.sub(r"[^ -~]|\\\s*$|\?(?=\?)", lambda match: f"<U+{ord(match[0][0]):04X}>", spelled)
+    """The same in ASCII, for a line of a spec, whose names are then spelled as in the code beside it."""
+    return prose_text("".join(_spelled(c) if c.isascii() or c.isalpha() else _code_point(c) for c in text))
+
+
+def _code_point(character: str) -> str:
+    return f"<U+{ord(character):04X}>"
+
+
+def public_names(wanted: Iterable[str], is_reserved: Callable[[str], object]) -> dict[str, str]:
+    """A distinct identifier for each name that users will type. One that can stay as it is always does."""
+    names = {name: name for name in wanted}
+    taken = {name for name in names if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) and not is_reserved(name)}
+    for name in [name for name in names if name not in taken]:
+        spelled = ascii_identifier(name)
+        spelled += "_" * bool(is_reserved(spelled))
+        while spelled in taken:
+            spelled += "_"
+        taken.add(spelled)
+        names[name] = spelled
+    return names
 
 
 class Names:

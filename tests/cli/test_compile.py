@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -59,6 +60,13 @@ def test_stablehlo_is_added_and_old_exports_go(cli):
     Path("generated/sgd/xla.py").write_text("mine")
     cli("compile", "sgd", "--backend", "cpu")
     assert set(contents("generated/sgd")) == {"__init__.py", "cpu.cpp", "xla.py", *C_API, "sgd.h"}
+
+
+def test_a_copy_of_an_export_stays(cli):
+    cli("compile", "sgd", "--backend", "numpy")
+    kept = Path("generated/sgd/reference.py").rename("generated/sgd/without_momentum.py")
+    cli("compile", "sgd", "--backend", "numpy", "--set", "momentum=0.9")
+    assert kept.exists()
 
 
 def test_the_stablehlo_module_takes_a_models_shapes_and_carries_the_defaults(cli):
@@ -230,6 +238,7 @@ def test_required_hypers_and_inputs_stay_arguments(cli):
         (["muon_adamw", "--backend", "stablehlo", "--set", "adamw_names=head"], "as in --shape"),
         (["adamw", "--shape", "4x3"], "add --backend stablehlo"),
         (["adamw", "--backend", "stablehlo", "--shape", "w=-3,4"], "a shape is like"),
+        (["adamw", "--backend", "stablehlo", "--shape", "table=rowsx8"], "table=rows,128, not `table=rowsx8`"),
         (["adamw", "--name", "../up"], "a package's name"),
         (["adamw", "adamv"], "did you mean `adam"),
         (["adamw", "broken.opt"], "broken.opt:2:14"),
@@ -242,3 +251,36 @@ def test_faults_are_named_and_nothing_is_written(cli, arguments, message):
     write_spec(["param -= grad"], name="adamw", file="twin.opt")
     assert message in cli("compile", *arguments, status=1)
     assert not Path("generated").exists()
+
+
+def test_a_setting_keeps_its_name_wherever_it_can(cli):
+    hypers = ["β", "beta", "int", "int_", "lambda_", "I", "M_PI"]
+    body = [f"hyper {name} = {10**power}" for power, name in enumerate(hypers)]
+    write_spec([*body, f"param -= ({' + '.join(hypers)}) * grad"], name="adamé")
+    cli("compile", "rule.opt", "--backend", "numpy", "--backend", "cpu")
+    update = module("generated/adame/reference.py")["update"]
+    assert update(np.zeros(1), np.ones(1), {}, beta=0, int_=0, lambda_=0)[0] == -1100101
+    header = Path("generated/adame/adame.h").read_text(encoding="utf-8")
+    fields = re.findall(r"double (\w+); /\* \S+ \*/", header)
+    assert fields == ["beta_", "beta", "int__", "int_", "lambda_", "I_", "M_PI_"]
+    program = '#include <complex.h>\n#include <math.h>\n#include "generated/adame/adame.h"\n'
+    subprocess.run(["cc", "-fsyntax-only", "-xc", "-"], input=program.encode(), check=True)
+
+
+def test_prose_in_any_script_reaches_the_c_files_as_written(cli):
+    write_spec(
+        ['"""Nach Müller."""', "hyper lr = 1  # 学习率 \u202e \\", "state μ = 0", "μ += grad", "param -= lr * μ"]
+    )
+    cli("compile", "rule.opt", "--backend", "cpu")
+    files = {name: text.decode() for name, text in contents("generated/rule").items()}
+    assert "/* 1: 学习率 <U+202E> <U+005C> */" in files["rule.h"]
+    assert "One of: μ, step." in files["rule.h"]  # These are the names that `rule_cpu_state` takes.
+    assert "Nach Müller." in files["cpu.cpp"]
+    subprocess.run(["c++", "-std=c++17", "-fsyntax-only", "generated/rule/cpu.cpp"], check=True)
+
+
+def test_a_module_names_the_dtype_that_it_takes(cli):
+    write_spec(["param -= grad + machine_eps"])
+    cli("compile", "rule.opt", "--backend", "numpy")
+    with pytest.raises(ValueError, match="takes float32, not float64: see compile's --dtype"):
+        module("generated/rule/reference.py")["init"]([np.ones(2)])

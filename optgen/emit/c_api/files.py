@@ -109,11 +109,12 @@ def api_files(
     }
     places = {hyper: place for field in fields for hyper, place in field.places.items()}
     host = _Host(name, support, _declarations(constants, lists), choice_lines(planned.branches, places))
-    return {
-        f"{name}.h": render("c_api/header.h.j2", header),
-        HOST_FILE: render("c_api/host.hpp.j2", host),
-        "CMakeLists.txt": render("c_api/CMakeLists.txt.j2", host),
-    }
+    texts = [render("c_api/header.h.j2", header), render("c_api/host.hpp.j2", host)]
+    return dict(zip(api_file_names(name), [*texts, render("c_api/CMakeLists.txt.j2", host)], strict=True))
+
+
+def api_file_names(name: str) -> tuple[str, str, str]:
+    return f"{name}.h", HOST_FILE, "CMakeLists.txt"
 
 
 def _declarations(constants: Mapping[str, int], lists: Mapping[tuple[str, str], list[str]]) -> list[str]:

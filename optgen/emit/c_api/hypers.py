@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from optgen.emit.c_api import text
 from optgen.emit.native.tables import Tables
-from optgen.emit.render import Names
+from optgen.emit.render import public_names
 from optgen.ir.node import Hyper, Level, find
 from optgen.ir.noise import SEED
 from optgen.language.settings import all_settings, numbers_of
@@ -59,13 +59,9 @@ class Field(NamedTuple):
 
 def fields_of(spec: Spec, values: Mapping[str, Any], tables: Tables) -> list[Field]:
     """Each hyper that is not none, each input of the model, and the seed if the kernels draw noise."""
-    names = Names()
 
     def field(wanted: str, numbers: dict[Hyper, float], interval: Interval | None, remark: str) -> Field:
-        name = names.fresh(wanted)
-        # A name in capitals could be a macro, as NAN and EOF are.
-        is_taken = name in _RESERVED.split() or re.match("[A-Z]{2}", name)
-        return Field(f"{name}_" if is_taken else name, numbers, interval or _ANY, remark)
+        return Field(wanted, numbers, interval or _ANY, remark)
 
     fields = []
     for name, setting in all_settings(spec, "hyper").items():
@@ -75,7 +71,7 @@ def fields_of(spec: Spec, values: Mapping[str, Any], tables: Tables) -> list[Fie
             fields.append(field(name, numbers, setting.interval, setting.comment))
         else:  # One number; or a tuple that is nested or holds a none, whose numbers each get a name.
             for hyper, number in numbers.items():
-                wanted = "_".join([name, *map(str, hyper.path)])
+                wanted = ".".join([name, *map(str, hyper.path)])
                 fields.append(field(wanted, {hyper: number}, setting.interval, setting.comment))
     for name, setting in spec.settings.items():
         if setting.kind == "input" and setting.level == "model":
@@ -83,7 +79,13 @@ def fields_of(spec: Spec, values: Mapping[str, Any], tables: Tables) -> list[Fie
     if SEED in tables.hypers or not fields:  # C has no empty struct
         seed = {SEED: seed_word(check_runtime_settings(values).seed)}
         fields.append(field("seed", seed, Interval(0, 2**32, True, False), "a whole number, which keys the noise"))
-    return fields
+    names = public_names((each.name for each in fields), _is_reserved)
+    return [each._replace(name=names[each.name]) for each in fields]
+
+
+def _is_reserved(name: str) -> bool:
+    """A name in capitals could be a macro, as NAN, M_PI and I are."""
+    return name in _RESERVED.split() or bool(re.match("[A-Z]_?[A-Z]|I$", name))
 
 
 def hyper_entries(fields: list[Field], tables: Tables) -> Iterator[str]:

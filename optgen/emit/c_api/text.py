@@ -3,12 +3,12 @@
 import math
 import re
 
-from optgen.emit.render import comment_text
+from optgen.emit.render import prose_text
 
 
 def comment(text: str) -> str:
     """With nothing that could end a /* comment */ or start another."""
-    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)", " ", comment_text(text))
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)", " ", prose_text(text))
 
 
 def string(text: str) -> str:

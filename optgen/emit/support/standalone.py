@@ -136,11 +136,13 @@ class Standalone:
     def choose(
         self, name: Any, param: Array, known: Arrays, inputs: tuple[str, ...], is_sparse: bool = False
     ) -> tuple[Any, Shape, Layout]:
+        if param.dtype not in self.dtypes:
+            raise ValueError(f"this module takes {' or '.join(self.dtypes)}, not {param.dtype}: see compile's --dtype")
         for variant, (fit, *kind) in zip(self.rule.variants, self.choices, strict=True):
-            if param.dtype in self.dtypes and kind == [inputs, is_sparse] and (fitted := fit(param, name, known)):
+            if kind == [inputs, is_sparse] and (fitted := fit(param, name, known)):
                 return variant, *fitted
         raise ValueError(
-            f"this module was not compiled for a {param.dtype} tensor of shape {param.shape} with these hypers "
+            f"this module was not compiled for a tensor of shape {param.shape} with these hypers "
             "(a hyper that decides whether a state exists must stay a plain number, on its default's side)"
         )
 

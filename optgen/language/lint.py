@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from optgen.language import builtins, syntax
 from optgen.language.check import bound_names
 from optgen.language.declarations import SettingDeclaration
 from optgen.language.diagnostics import Diagnostic, suggest
+from optgen.language.limits import MAX_ERRORS
 from optgen.language.spec import Rule, Spec
 from optgen.language.syntax import Name
 
@@ -15,11 +18,12 @@ _KEEP_GRAM = ("rounded", "transpose", "lerp")
 
 
 def lint(spec: Spec) -> list[Diagnostic]:
-    found = [*_ignored_gradient(spec), *_gram_powers(spec)]
+    checks = [_ignored_gradient(spec), _gram_powers(spec)]
     for body, parameters in _bodies(spec):
-        found += [*_unused_values(body, parameters), *_unused_settings(spec, body), *_idle_states(body)]
+        checks += [_unused_values(body, parameters), _unused_settings(spec, body), _idle_states(body)]
     # A wrapper that is applied twice has two bodies with the same text.
-    return sorted(set(found), key=lambda each: (each.span.source.path, each.span.start, each.code))
+    found = set(itertools.islice(itertools.chain(*checks), MAX_ERRORS))
+    return sorted(found, key=lambda each: (each.span.source.path, each.span.start, each.code))
 
 
 def _warning(code: str, message: str, span: syntax.Span, help: str = "") -> Diagnostic:
@@ -115,16 +119,18 @@ def _idle_states(body: syntax.Block) -> Iterator[Diagnostic]:
 
 def _reached(body: syntax.Block, names: set[str], carries: Callable[[syntax.Expression, set[str]], bool]) -> set[str]:
     """The names, and all that are ever given a value which `carries` one of them."""
-    sources = [
-        (node.initial if isinstance(node, syntax.State) else node.value, {name.text for name in bound_names(node)})
-        for node in syntax.walk(body)
-        if isinstance(node, syntax.Assign | syntax.State | syntax.Report)
-    ]
-    count = -1
-    while count < (count := len(names)):
-        for value, targets in sources:
-            if not targets <= names and carries(value, names):
-                names = names | targets
+    pending = [node for node in syntax.walk(body) if isinstance(node, syntax.Assign | syntax.State | syntax.Report)]
+    readers = defaultdict(list)
+    for statement in pending:
+        for name in _reads(statement):
+            readers[name].append(statement)
+    names = set(names)
+    while pending:
+        statement = pending.pop()
+        targets = {name.text for name in bound_names(statement)} - names
+        if targets and carries(statement.initial if isinstance(statement, syntax.State) else statement.value, names):
+            names |= targets
+            pending += (reader for name in targets for reader in readers[name])
     return names
 
 

@@ -123,8 +123,10 @@ def _report(members: Sequence[Member], new: Any, old: Any) -> Any:
     leaves, structure = jax.tree.flatten(old)
     if isinstance(new, list):
         numbers = {member.position: number for member, number in zip(members, new, strict=True)}
-        return structure.unflatten(jnp.asarray(numbers.get(i, jnp.nan), leaf.dtype) for i, leaf in enumerate(leaves))
-    return old if new is None else structure.unflatten(new.astype(leaf.dtype) for leaf in leaves)
+        return jax.tree.unflatten(
+            structure, [jnp.asarray(numbers.get(i, jnp.nan), x.dtype) for i, x in enumerate(leaves)]
+        )
+    return old if new is None else jax.tree.map(lambda leaf: new.astype(leaf.dtype), old)
 
 
 def _home(held: Held, index: int, operand: Operand) -> Arrays:

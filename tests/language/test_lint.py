@@ -55,6 +55,12 @@ def test_defs_are_checked_too():
     assert found("grad *= 2\nparam -= f(1, 2)", before) == [("unused-value", "unread"), ("unused-value", "y")]
 
 
+def test_the_gradient_is_followed_through_a_long_chain_and_warnings_are_capped():
+    states = "".join(f"state s{i} = 0\n" for i in range(1001))
+    delays = "".join(f"s{i} = s{i + 1}\nunused = 1\n" for i in range(1000))
+    assert found(f"{states}param -= s0\n{delays}s1000 = grad") == [("unused-value", "unused")] * 20
+
+
 def test_nothing_bundled_has_a_warning():
     combinations = [f"{name}({', '.join(['sgd'] * len(each.parameters))})" for name, each in wrappers().items()]
     adapters = [str(path) for path in (bundled("specs") / "optax").iterdir()]

@@ -100,9 +100,8 @@ class Engine:
             for start in self._reached(prepared, arrays):
                 unstarted.settle(self.library, start, self._groups)
             prepared.unstarted = [start for start in prepared.unstarted if start.name in start.owner.unstarted]
-        call = Call(
-            arrays, per_tensor, self._groups, shared, prepared.memory, stream, is_captured, not prepared.unstarted
-        )
+        has_started = not prepared.unstarted and self.tensors[0].HIDES_FLAGS  # a user may clear a flag that is shown
+        call = Call(arrays, per_tensor, self._groups, shared, prepared.memory, stream, is_captured, has_started)
         if is_captured:
             self._keep_for_replay(prepared, call, [*grads, *(x for name in per_tensor for x in inputs[name])])
         return prepared, call

@@ -91,6 +91,17 @@ def test_a_state_that_a_checkpoint_has_put_back_starts_again_in_every_row():
     assert opt.state[0]["accumulators"].ravel().tolist() == [3, 2]
 
 
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+def test_a_state_that_is_zeroed_with_its_flag_starts_again_in_every_row(backend):
+    opt = optgen.load("tpu_adagrad")([np.zeros((2, 1), "f4")], initial_accumulator=2, backend=backend)
+    for _ in range(3):
+        opt.step([optgen.Rows(np.array([0]), np.ones((1, 1), "f4"))])
+    for array in opt.state[0].values():
+        array[...] = 0
+    opt.step([optgen.Rows(np.array([0]), np.ones((1, 1), "f4"))])
+    assert opt.state[0]["accumulators"].ravel().tolist() == [3, 2]
+
+
 def test_a_tensors_state_can_be_replaced_or_removed_whole():
     opt = AdamW({name: np.ones(2) for name in "abc"}, backend="cpu")
     grads = dict.fromkeys("abc", ONES[0])

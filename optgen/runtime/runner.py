@@ -67,6 +67,7 @@ class Backend(ABC):
 
     def __init__(self, library: Library, like: Array) -> None:
         self.library, self.like, self.device = library, like, library.layout(like).device
+        self.pools: dict[str, Array] = {}  # matrix scratch by dtype; backends that take turns may share it
 
     @abstractmethod
     def prepare(self, step: Step) -> Runner:

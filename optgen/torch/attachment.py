@@ -56,6 +56,8 @@ class Attachment:
         # Frozen weights may be quantized, tied or not there at all, so the engine does not get them.
         owners = {param: index for index, group in enumerate(groups) for param in group["params"]}
         self._frozen = [p for p in owners if not (is_trainable(p) or p.grad is not None or state.get(p))]
+        # A step in backward cannot wait to see whether one of them gets a gradient, so it watches for their thawing.
+        self._watched = [param for param in owners if not is_trainable(param)] if in_backward else []
         frozen, identities = set(self._frozen), _identities(groups if zero is None else zero.param_groups)
         self.tensors = {p: tensor_of(p, *identities[p], group) for p, group in owners.items() if p not in frozen}
         deal_matrices(self.tensors.values())
@@ -79,6 +81,8 @@ class Attachment:
         if not all(map(operator.is_, itertools.chain.from_iterable(lists), self._params)):
             return False
         if self._frozen and not set(map(type, map(_grad_of, self._frozen))) <= {type(None)}:
+            return False
+        if any(map(is_trainable, self._watched)):
             return False
         if groups[0].get(MODEL_STATE) is not self.model.state and (self.model.state or MODEL_STATE in groups[0]):
             return False

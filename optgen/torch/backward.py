@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.hooks import RemovableHandle
 
 from optgen.errors import UsageError
 from optgen.runtime.interrupts import Integrity, Uninterrupted
@@ -16,7 +16,8 @@ from optgen.runtime.runner import Outcome
 from optgen.torch import buckets
 from optgen.torch.attachment import Attachment
 from optgen.torch.buckets import Bucket
-from optgen.torch.passes import Passes, refuse_unfinished_gradients
+from optgen.torch.passes import Passes, refuse_unfinished_gradients, untraced
+from optgen.torch.settings import ParamGroups
 
 _SECOND_PASS = (
     "in_backward=True has already used a gradient of this step: call step() after each backward pass, and run the "
@@ -26,14 +27,26 @@ _TWICE = (
     "got a second gradient in one backward pass, after in_backward=True had taken its first. That happens to a weight "
     "that is shared between reentrant checkpoints: give `checkpoint` use_reentrant=False"
 )
-_handles: Any = WeakIdKeyDictionary()  # by parameter, since only one optimizer can have its gradient
+_TAKEN = (
+    "a later optimizer with in_backward=True has taken the gradients of some of these parameters: give each parameter "
+    "to one optimizer, or run this one's backward passes within the other's `accumulating()`"
+)
+_living: weakref.WeakSet[Hooks] = weakref.WeakSet()
 
 
-def release(params: Iterable[torch.Tensor]) -> None:
+def release(params: Sequence[torch.Tensor]) -> None:
     """Takes the parameters from any earlier optimizer, which may live on unnoticed until it is collected."""
-    for param in params if _handles else ():
-        if (handle := _handles.pop(param, None)) is not None:
-            handle.remove()
+    for hooks in _living:
+        for key in hooks.handles.keys() & map(id, params):
+            hooks.handles.pop(key).remove()
+
+
+def refuse_taken_gradients(groups: ParamGroups, own: Hooks | None) -> None:
+    """Raises where a step would pass over parameters because another optimizer's hooks have emptied their `.grad`."""
+    for hooks in _living or ():
+        params = (param for group in groups for param in group["params"])
+        if hooks is not own and hooks.has_taken and not hooks.handles.keys().isdisjoint(map(id, params)):
+            raise UsageError(_TAKEN)
 
 
 class BegunStep:
@@ -103,26 +116,34 @@ class Hooks:
         """`begin` is a method of the optimizer. The parameters must not keep that alive."""
         self.begun: BegunStep | None = None
         self.is_accumulating = False
+        self.has_taken = False  # whether the latest gradient went to a step instead of staying in `.grad`
+        self.handles: dict[int, RemovableHandle] = {}  # by the parameter's id
         self._begin = weakref.WeakMethod(begin)
         self._lock = threading.Lock()  # autograd has a thread for each device
-        self._hooked: set[int] = set()
+        self._hooked: dict[int, torch.Tensor] = {}  # by id, also those that a later optimizer has taken over
+        _living.add(self)
+
+    def __del__(self) -> None:
+        for handle in self.handles.values():
+            handle.remove()
 
     def hook(self, params: Iterable[torch.Tensor]) -> None:
-        """A parameter that is frozen now is stepped by `step()` when it first has a gradient, and hooked then."""
+        """A parameter that is frozen now is hooked when a step first finds it trainable."""
         hooks = weakref.ref(self)
 
+        @untraced
         def on_gradient(param: torch.Tensor) -> None:
             if (alive := hooks()) is not None:
                 alive._on_gradient(param)
 
-        for param in params:
-            if param.requires_grad and not (param in _handles and id(param) in self._hooked):
-                release([param])
-                _handles[param] = param.register_post_accumulate_grad_hook(on_gradient)
-                self._hooked.add(id(param))
+        new = {id(param): param for param in params if param.requires_grad and id(param) not in self._hooked}
+        release(list(new.values()))
+        self._hooked |= new
+        self.handles |= {key: param.register_post_accumulate_grad_hook(on_gradient) for key, param in new.items()}
 
     def _on_gradient(self, param: torch.Tensor) -> None:
         with self._lock:
+            self.has_taken = not self.is_accumulating
             if self.begun is None and not self.is_accumulating and (begin := self._begin()) is not None:
                 self.begun = begin()
             if self.begun is not None:

@@ -92,9 +92,13 @@ def buckets_of(
     for tensor in tensors:
         by_device.setdefault(tensor.param.device, []).append(tensor)
     if in_backward:
+        buckets = []
         for each in by_device.values():
-            Parameters(spec, each, model, backend)  # It refuses tensors that share memory, whatever their buckets.
-        return [Bucket(spec, part, backend, model, IN_BACKWARD) for each in by_device.values() for part in _parts(each)]
+            whole = Parameters(spec, each, model, backend)  # It refuses tensors that share memory, in any buckets.
+            for part in _parts(each):
+                buckets.append(Bucket(spec, part, backend, model, IN_BACKWARD))
+                buckets[-1].engine.parameters.backend.pools = whole.backend.pools
+        return buckets
     hidden, remedy = "", "use DDP or fully_shard on one device a process, or clip before the step"
     if len(by_device) > 1:
         hidden = f"its parameters are on {' and '.join(map(str, by_device))}: {remedy}"

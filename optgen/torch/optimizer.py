@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -27,15 +27,10 @@ from optgen.torch.buckets import IN_BACKWARD, Bucket, refuse_model_values
 from optgen.torch.distributed import enclosing_zero, is_probed
 from optgen.torch.errors import translated
 from optgen.torch.noise import draws_noise, with_own_seeds
+from optgen.torch.passes import untraced
 from optgen.torch.settings import LiveSettings, ParamGroups, logged_names
 
 _NO_UPDATE = Outcome(False, {})
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def _untraced(method: _Method) -> _Method:
-    """torch.compile breaks its graph here, as it does for torch's own optimizers."""
-    return torch.compiler.disable(method)  # type: ignore[no-any-return, no-untyped-call]
 
 
 @dataclass
@@ -112,6 +107,7 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             hooks.is_accumulating = was_accumulating
 
+    @untraced
     def zero_grad(self, set_to_none: bool = True) -> None:
         """With `in_backward=True`, this also ends a step whose backward pass has raised."""
         run = self._run
@@ -123,7 +119,7 @@ class Optimizer(torch.optim.Optimizer):
         self._need_whole_step("zero_grad")
         super().zero_grad(set_to_none)
 
-    @_untraced
+    @untraced
     def step(self, /, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
         """Applies one update, and returns the closure's value.
 
@@ -141,6 +137,7 @@ class Optimizer(torch.optim.Optimizer):
         if not any(self.state.values()) and is_probed():
             self._answer_probe()
             return loss
+        backward.refuse_taken_gradients(self.param_groups, run.hooks)
         settings = run.settings(self.param_groups)
         if (begun := run.begun) is not None:
             self._finish(begun, settings, inputs)
@@ -188,7 +185,7 @@ class Optimizer(torch.optim.Optimizer):
         """The rule's state for the whole model."""
         return self.param_groups[0].get(MODEL_STATE, {})  # type: ignore[no-any-return]
 
-    @_untraced
+    @untraced
     def eval(self) -> None:
         """Swaps in the weights to evaluate with: the rule's own, or the average that `ema_decay` keeps."""
         self._need_whole_step("eval")
@@ -199,14 +196,14 @@ class Optimizer(torch.optim.Optimizer):
                 bucket.engine.eval(settings, self._run.calls)
             attachment.publish(self.param_groups, self.state)
 
-    @_untraced
+    @untraced
     def train(self) -> None:
         """Restores the training weights exactly."""
         if self.state or self._run.attachment is not None:
             for bucket in self._attach(self._run.settings(self.param_groups)).buckets:
                 bucket.engine.train()
 
-    @_untraced
+    @untraced
     def state_dict(self) -> dict[str, Any]:
         """In torch's layout, with tensors and plain values only. As there, it shares the state's memory."""
         run, arguments = self._run, self._arguments
@@ -221,7 +218,7 @@ class Optimizer(torch.optim.Optimizer):
         ):
             return super().state_dict()
 
-    @_untraced
+    @untraced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes from a checkpoint of this class or of torch's. One that does not fit changes nothing."""
         self._need_whole_step("load_state_dict")
@@ -252,6 +249,8 @@ class Optimizer(torch.optim.Optimizer):
             run.integrity = Integrity()
             if attachment is not None:
                 attachment.publish(self.param_groups, self.state)
+                if run.hooks is not None:
+                    run.hooks.hook(attachment.tensors)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

@@ -7,7 +7,8 @@ import gc
 import itertools
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +16,13 @@ from optgen.torch.distributed import callers
 from optgen.torch.errors import UnsupportedError
 from optgen.torch.tensors import TorchTensor
 from optgen.torch.views import ShardView
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """torch.compile breaks its graph here, as it does for torch's own optimizers. It would trace hooks too."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class Passes:
@@ -36,13 +44,28 @@ class Passes:
         if number in self._seen or number < 0:
             return True
         outside = itertools.dropwhile(lambda frame: frame.f_code.co_name != "_engine_run_backward", callers())
-        is_inner = any(frame.f_globals.get("__name__") == "torch.autograd.function" for frame in outside)
+        caller = next((each for each in outside if each.f_globals.get("__name__") == "torch.autograd.function"), None)
+        is_inner = caller is not None
         if self._has_ended or (not is_inner and any(seen < number for seen in self._seen)):
             return False
+        if caller is not None and not self._running:
+            for node, _ in getattr(caller.f_locals.get("self"), "next_functions", ()):
+                if node is not None:
+                    self._ask_before(node)
         self._seen.add(number)
         self._running.add(number)
         torch.autograd.Variable._execution_engine.queue_callback(functools.partial(self._end, number, is_inner))
         return True
+
+    def _ask_before(self, node: torch.autograd.graph.Node) -> None:
+        """Meets the outer pass at a node after a checkpoint. It calls no hook if all weights are inside checkpoints."""
+
+        @untraced
+        def ask(_: object) -> None:
+            handle.remove()
+            self.is_same()
+
+        handle = node.register_prehook(ask)
 
     def _end(self, number: int, is_inner: bool) -> None:
         self._running.discard(number)

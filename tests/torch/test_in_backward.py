@@ -142,6 +142,84 @@ def test_parameters_that_are_added_or_unfrozen_later_join_in():
     assert model.layers[0].weight.grad is model.embedding.weight.grad is None
 
 
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_parameter_that_is_only_unfrozen_is_stepped_at_once(has_state):
+    runs = []
+    for in_backward in (False, True):
+        model = Model()
+        train(model, earlier := optgen.torch.AdamW(model.parameters()), range(has_state))
+        model.layers[0].requires_grad_(False).zero_grad()
+        optimizer = optgen.torch.AdamW(model.parameters(), in_backward=in_backward)
+        optimizer.load_state_dict(earlier.state_dict())
+        train(model, optimizer, range(2))
+        model.layers[0].requires_grad_(True)
+        train(model, optimizer, range(3, 5))
+        runs.append((model, optimizer))
+    assert_same(*runs)
+    assert model.layers[0].weight.grad is None
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_an_optimizer_whose_gradients_a_later_one_has_taken_raises(in_backward):
+    model = Model()
+    earlier = optgen.torch.AdamW(model.parameters(), in_backward=in_backward)
+    later = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    train(model, later, [0])
+    with pytest.raises(optgen.UsageError, match="a later optimizer"):
+        earlier.step()
+    with later.accumulating():
+        model(0).backward()
+    earlier.step()
+    assert earlier.state[model.layers[0].weight]["step"] == later.state[model.layers[0].weight]["step"] == 1
+
+
+def test_an_earlier_optimizer_does_not_take_the_parameters_back():
+    models = Model(), Model()
+    for model, in_backward in zip(models, (False, True), strict=True):
+        optimizers = [optgen.torch.AdamW(model.parameters(), in_backward=on) for on in (in_backward, False)]
+        for number in range(2):
+            model.zero_grad()
+            model(number).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
+def test_the_buckets_of_a_matrix_rule_share_their_scratch():
+    def tensor_bytes():
+        gc.collect()
+        storages = [each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor]
+        return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(16)))
+    before = tensor_bytes()
+    optimizer = optgen.torch.Muon(model.parameters(), in_backward=True)
+    model(torch.ones(32)).sum().backward()
+    optimizer.step()
+    momentum = sum(param.nbytes for param in model.parameters())
+    assert momentum <= tensor_bytes() - before < 1.5 * momentum
+
+
+def test_a_compiled_function_does_not_trace_the_hooks():
+    def run(model, optimizer):
+        optimizer.zero_grad()
+        with optimizer.accumulating():
+            model(torch.ones(4)).sum().backward()
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+
+    torch.compiler.reset()
+    model = nn.Linear(4, 4)
+    ordinary = copy.deepcopy(model)
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    traced = []
+    with torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: traced.append(code.co_name)):
+        torch.compile(run, backend="eager")(model, optimizer)
+    assert "run" in traced and not {"on_gradient", "_on_gradient", "take", "prepare"} & set(traced)
+    run(ordinary, optgen.torch.AdamW(ordinary.parameters()))
+    torch.testing.assert_close(model.state_dict(), ordinary.state_dict(), rtol=0, atol=0)
+
+
 def test_a_later_optimizer_takes_the_parameters_over_and_a_dropped_one_lets_go():
     model = Model()
     earlier = optgen.torch.AdamW(model.parameters(), in_backward=True)
@@ -201,6 +279,31 @@ def test_a_weight_in_two_reentrant_checkpoints_is_refused():
         checkpoint(layer, checkpoint(layer, x, use_reentrant=True), use_reentrant=True).sum().backward()
     with pytest.warns(RuntimeWarning, match="some of the parameters"):
         optimizer.zero_grad()
+
+
+def test_a_pass_is_followed_when_all_weights_are_in_reentrant_checkpoints():
+    layers = Model().layers
+    optimizer = optgen.torch.AdamW(layers.parameters(), in_backward=True)
+
+    def loss(failing=None):
+        def block(layer, x):
+            if layer is failing and torch.is_grad_enabled():
+                raise MemoryError
+            return layer(x)
+
+        x = torch.ones(32, requires_grad=True)
+        for layer in layers:
+            x = checkpoint(block, layer, x, use_reentrant=True)
+        return x.sum()
+
+    with pytest.raises(MemoryError):
+        loss(failing=layers[1]).backward()
+    with pytest.warns(RuntimeWarning, match="some of the parameters"):
+        optimizer.zero_grad()
+    loss().backward()
+    with pytest.raises(optgen.UsageError, match="call step"):
+        optimizer.zero_grad()
+    refused_backward(layers, optimizer, loss(), "call step")
 
 
 def test_after_an_exception_in_mid_backward_each_tensor_is_whole():

@@ -66,11 +66,9 @@ class NativeBackend(Backend):
         return words, words.ctypes.data
 
     def prepare(self, step: Step) -> Runner:
-        pools = Pools()
-
         def build(each: Step, outputs: Mapping[str, Array]) -> NativeRunner:
             with self.current():
-                return NativeRunner(self, each, pools, outputs)
+                return NativeRunner(self, each, self.pools, outputs)
 
         return BranchingRunner(self, step, build) if step.has_branches else build(step, {})
 

@@ -13,7 +13,7 @@ from optgen.emit.python_printer import Printer, literal, quoted
 from optgen.emit.render import ascii_identifier, render
 from optgen.emit.support_folder import homes
 from optgen.errors import SettingError
-from optgen.ir.node import Level, Node, Operand, const, find
+from optgen.ir.node import LEVELS, Level, Node, Operand, const, find
 from optgen.ir.ops import BLOCK
 from optgen.ir.printer import describe_leaf, settled
 from optgen.ir.program import Access
@@ -92,6 +92,7 @@ def export_module(
         "ranges": dict_text({name: _range(interval) for name, interval in intervals.items() if interval}),
         "seed": literal(seed_word(check_runtime_settings(values).seed)) * has_noise,
         "model_inputs": literal(tuple(sorted(_per_model(spec)))),
+        "input_shapes": _input_shapes(host, spec),
         "model_layout": _layout(host, step.unit.model_states, follows_param),
         "reports": literal(tuple(step.unit.reports)),
     }
@@ -125,6 +126,17 @@ def support_of(flavor: Flavor, is_sparse: bool) -> list[str]:
 
 def _per_model(spec: Spec) -> frozenset[str]:
     return frozenset(name for name in input_names(spec) if spec.settings[name].level == "model")
+
+
+def _input_shapes(host: Printer, spec: Spec) -> str:
+    levels = {name: LEVELS[spec.settings[name].level] for name in sorted(input_names(spec) - _per_model(spec))}
+    shapes = {name: _level_shape(host, level, "shape", "view") for name, level in levels.items()}
+    return f"lambda shape, view: {dict_text(shapes)}" if shapes else ""
+
+
+def _level_shape(host: Printer, level: Level, whole: str, view: str) -> str:
+    axes = {Level.ROW: "1", Level.COLUMN: "2", Level.MATRIX: "1, 2"}.get(level)
+    return f"{host.use('reduced')}({view}, {axes})" if axes else whole if level == Level.ELEMENT else "()"
 
 
 def _plan(
@@ -207,8 +219,7 @@ def _layout(host: Printer, states: Sequence[Operand], follows_param: bool, view:
             return f"(shape[0], math.prod(shape[1:]) // {state.block})"
         if state.level.has_own_shape:
             return host.level_shape(state.level)
-        axes = {Level.ROW: "1", Level.COLUMN: "2", Level.MATRIX: "1, 2"}.get(state.level)
-        return f"{host.use('reduced')}({view}, {axes})" if axes else "param" if state.level == Level.ELEMENT else "()"
+        return _level_shape(host, state.level, "param", view)
 
     def entry(state: Operand) -> str:
         dtype = quoted("int32" if state.name == "step" else state.dtype)

@@ -1,4 +1,5 @@
 import errno
+import functools
 import os
 import re
 import runpy
@@ -284,3 +285,15 @@ def test_a_module_names_the_dtype_that_it_takes(cli):
     cli("compile", "rule.opt", "--backend", "numpy")
     with pytest.raises(ValueError, match="takes float32, not float64: see compile's --dtype"):
         module("generated/rule/reference.py")["init"]([np.ones(2)])
+
+
+@pytest.mark.parametrize(("name", "shape"), [("h", (3,)), ("h", (3, 2, 2)), ("r", (2, 2)), ("s", (1,))])
+def test_an_input_of_another_shape_is_refused(cli, name, shape):
+    inputs = ["input h", "input r per row", "input s per tensor"]
+    write_spec([*inputs, "view (shape[0], -1)", "param -= h * r * s * grad"])
+    cli("compile", "rule.opt", "--backend", "numpy")
+    reference, ones = module("generated/rule/reference.py"), [np.ones((2, 2, 3))]
+    step = functools.partial(reference["step"], ones, ones, reference["init"](ones), h=ones, r=[[[1], [1]]], s=[1])
+    assert not step()[0][0].any()
+    with pytest.raises(ValueError, match=f"`{name}` for parameter 0 must be an array of shape"):
+        step(**{name: [np.ones(shape)]})

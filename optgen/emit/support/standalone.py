@@ -55,6 +55,7 @@ class Standalone:
     ranges: dict[str, str] = field(default_factory=dict)
     seed: float = 0
     model_inputs: tuple[str, ...] = ()
+    input_shapes: Function = lambda shape, view: {}  # those of a tensor's own inputs
     model_layout: Layout = field(default_factory=dict)
     reports: tuple[str, ...] = ()
 
@@ -90,6 +91,9 @@ class Standalone:
                 raise ValueError(f"the rule depends on all of parameter {name or index}: call step() outside shard_map")
             variant, view, layout = self.choose(name, param, known, tuple(extra), isinstance(grad, tuple))
             own, read = self.held(own, layout), {key: array(items[index]) for key, items in inputs.items()}
+            for key, shape in self.input_shapes(param.shape, view).items():
+                if key in read and read[key].shape != shape:
+                    raise ValueError(f"`{key}` for parameter {name or index} must be an array of shape {shape}")
             tensors.append(Tensor(variant, index, param.shape, view, owned(param), grad, own, hypers, read))
         model = self.held(state["model"], self.model_layout)
         arrays, model, applied, reports = self.library.run(self.rule, tensors, hypers, model)

@@ -45,7 +45,7 @@ class TensorReport(NamedTuple):
 
 class Outcome(NamedTuple):
     updated: Any  # a bool, or an array of one where finding out would mean a sync
-    reports: Mapping[str, Array | TensorReport]  # new arrays for each step
+    reports: Mapping[str, Any]  # new for each step: an array of one number, or a `TensorReport`
 
 
 Runner = Callable[[Call], Outcome]

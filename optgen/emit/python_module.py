@@ -186,7 +186,7 @@ class Emitter:
             by_row = [o.name for o in program.operands if o.level & ROW_AXIS and o.role in ("state", "input")]
             fields += [literal(("param", *by_row)), str(PADDING_ID), update_batch, str("repeated" in printer.used)]
         if (prelude := program.prelude) is not None:
-            printer = replace(printer, has_padding=False, has_ids=False, has_repeats=False)
+            printer = replace(printer, has_padding=False, has_ids=self.flavor == "jax", has_repeats=False)
             lines, (result,) = printer.body([prelude.when])
             when = define("prelude_is_due", "Whether the whole table needs its pass.", [*lines, f"return {result}"])
             stored = define("prelude", "Every row's state before the step.", _storing(printer, prelude.stores))

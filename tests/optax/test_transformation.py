@@ -179,6 +179,15 @@ def test_a_sparse_step_needs_no_scratch_of_the_table_s_size(plain_xla, name, set
     assert compiled.memory_analysis().temp_size_in_bytes < share * table.size * 4
 
 
+def test_a_lazy_step_draws_noise_for_the_whole_table_only_when_that_is_due(plain_xla):
+    tx, table = optgen.optax.adagrad(0.1, state_dtype="int8"), jax.ShapeDtypeStruct((1000, 32), jnp.float32)
+    step = jax.jit(lambda params, state, rows: tx.step(rows, state, params), donate_argnums=(0, 1))
+    compiled = step.lower(table, jax.eval_shape(tx.init, table), Rows(jnp.arange(8), jnp.ones((8, 32)))).compile()
+    called, _, in_every_step = compiled.as_text().partition("\nENTRY")
+    assert "u32[1000,32]" in called
+    assert "u32[1000,32]" not in in_every_step
+
+
 def test_faults_are_named():
     tx, params = optgen.optax.adamw(0.1), {"w": jnp.ones((2, 32))}
     state, rows = tx.init(params), {"w": Rows(jnp.array([0]), jnp.ones((1, 3)))}

@@ -59,14 +59,16 @@ def after_prelude(table: Tensor, part: Part, model: Model, applied: Array) -> tu
     when, stores = table.variant.prelude
     is_due = jnp.asarray(applied & when(table, model))
 
-    def run(state: Arrays) -> Arrays:
-        return commit(state, stores(replace(table, state=state), model), True)
+    def run(number: Array, state: Arrays) -> Arrays:
+        # Adding the round's number, which is 0, keeps XLA from moving a whole table of noise out of the loop.
+        whole = Part(**{**vars(table), "state": state, "ids": jnp.arange(table.shape[0]) + number})
+        return commit(state, stores(whole, model), True)
 
     if table.variant.may_loop:
         # A loop of one round or none: XLA updates a loop's arrays in place, but copies those of a conditional.
-        state = jax.lax.fori_loop(0, is_due.astype(int), lambda _, old: run(old), table.state)
+        state = jax.lax.fori_loop(0, is_due.astype(int), run, table.state)
     else:
-        state = jax.lax.cond(is_due, run, lambda same: same, table.state)
+        state = jax.lax.cond(is_due, lambda old: run(0, old), lambda same: same, table.state)
     table = replace(table, state=state)
     return table, restricted(table, part.ids, part.grad, part.repeats)
 

@@ -94,7 +94,9 @@ def test_a_bfloat16_product_whose_result_is_not_rounded(gpu):
 )
 def test_kernels_between_stages_of_products(gpu, body):
     if gpu.name == "pycuda":
-        pytest.skip("PyCUDA has no matrix products")
+        with pytest.raises(optgen.BackendError, match="no matrix products"):
+            rule(body)([gpu.put(np.ones((2, 3)))]).step([gpu.put(np.ones((2, 3)))])
+        return
     params, grads = (draw(seed, [(16, 24), (16, 24), (2, 40, 8)], "float64") for seed in (0, 1))
     opt, reference = rule(body)(list(map(gpu.put, params))), rule(body)([x.copy() for x in params], backend="numpy")
     for _ in range(2):

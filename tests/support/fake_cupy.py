@@ -70,8 +70,8 @@ def _on_host(value):
 
 def _computed(function, *arguments, **keywords):
     result = function(*_on_host(arguments), **{name: _on_host(value) for name, value in keywords.items()})
-    if keywords.get("out"):
-        return keywords["out"][0]
+    if (out := keywords.get("out")) is not None:
+        return out[0] if isinstance(out, tuple) else out
     return asarray(result) if isinstance(result, np.ndarray | np.generic) else result
 
 

@@ -113,7 +113,7 @@ class Algebra:
         if str(self._like.device) != HOST:
             return 0 if is_narrow or inner < 512 else min(length // 768, 4)
         if is_narrow:
-            return min(length // 128, 4) if inner >= 1024 else 0
+            return min(length // (128 if inner >= 1024 else 256), 4) if inner >= 512 else 0
         return min(length // 64, 8) if min(length, inner) >= 256 else 0
 
     def _substitute(self, is_transposed: bool, triangles: Array, right: Array) -> Array:

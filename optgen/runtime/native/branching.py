@@ -10,6 +10,7 @@ from optgen.ir.alternatives import next_tests, outcome_operand, probe, taking
 from optgen.ir.program import Program
 from optgen.plan.step import Step
 from optgen.runtime.libraries.base import Array
+from optgen.runtime.native.algebra import algebra_for
 from optgen.runtime.native.counts import Counts
 from optgen.runtime.runner import Backend, Call, Chooser, Outcome, Runner
 
@@ -22,6 +23,7 @@ class BranchingRunner(Chooser):
     def __init__(self, backend: Backend, step: Step, build: Callable[[Step, Mapping[str, Array]], Runner]) -> None:
         """`build` makes a runner of kernels, given the vectors where a probe leaves its outcomes."""
         self._backend, self._step, self._build = backend, step, build
+        algebra_for(backend.library, backend.like)  # It refuses a library that has no matrix work.
         self._counts = Counts(backend.library, backend.like, step.members)
         self._left = functools.lru_cache(_KEPT_RUNNERS)(functools.partial(_left, step))
         self._runners: dict[Programs, Runner] = {}  # the one that ran last comes last

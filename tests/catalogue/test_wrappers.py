@@ -1,6 +1,7 @@
 """The bundled wrappers, against other packages' implementations in float64, and through every interface."""
 
 import importlib
+import itertools
 import pickle
 import random
 
@@ -230,7 +231,7 @@ def sample():
         yield f"{name}({', '.join(inner)})"
 
 
-@pytest.mark.parametrize(("spec", "backend"), list(zip(sample(), ["cpu", "xla", "emulated"] * 3, strict=True)))
+@pytest.mark.parametrize(("spec", "backend"), list(zip(sample(), itertools.cycle(["cpu", "xla", "emulated"]))))
 def test_wrappers_pass_the_harness(spec, backend):
     (result,) = check_spec(load_spec(spec), [backend], examples=2).results
     assert result.status == "passed", result

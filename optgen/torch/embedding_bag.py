@@ -34,6 +34,9 @@ class EmbeddingBag(nn.EmbeddingBag):
         is_in_ddp = DistributedDataParallel._get_active_ddp_module() is not None  # type: ignore[no-untyped-call]
         if type(weight) is not nn.Parameter or weight._backward_hooks or is_in_ddp:
             return False
+        # A graph's replay would write to tensors that a pooled gradient may have since joined, expanded or dropped.
+        if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+            return False
         return weight.requires_grad and torch.is_grad_enabled()
 
 

@@ -15,7 +15,7 @@ template <class First, class... Rest> struct Stream : Work {
             for (i64 row = first; row < end; ++row) {
                 typename Link::Inputs unused;
                 Place at = {batch.key(batch.head(row)) * columns_of<Link>(tensor), 1};
-                at.gradient = batch.values;
+                at.gradient = batch.given<Link>(batch.head(row));
                 link.template load<true>(at, unused);
             }
         } else {

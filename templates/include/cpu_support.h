@@ -85,7 +85,11 @@ LINKAGE void optgen_run(const Step* step, const Launch* launches, i64 count, int
     }
 #pragma omp parallel num_threads(threads)
     for (const Launch* launch = launches; launch < launches + count; ++launch) {
+#if OPTGEN_SPARSE  // The chunks with common ids take much longer than the rest, and tend to lie together.
+        [[maybe_unused]] const i64 grain = 1 + launch->count / (256 * threads);
+#else
         [[maybe_unused]] const i64 grain = 1 + launch->count / (16 * threads);
+#endif
 #pragma omp for schedule(dynamic, grain)
         for (i64 block = 0; block < launch->count; ++block) run(*step, *launch, block);
     }

@@ -19,6 +19,8 @@ template <class Pass> INLINE void fetch_ahead([[maybe_unused]] const Pass& pass,
         Place at = place_at<Pass>(tensor, arrays, tile, row, tile.first_column, lanes);
         if (Pass::MERGES || Pass::SUMS != TENSOR) at.is_sum = false, at.gradient = batch.given<Pass>(at.slot) + at.column;
         pass.template load<true>(at, unused);
+        if (!Pass::MERGES || batch.bag_count()) continue;  // A pooled gradient is small enough to stay in the cache.
+        for (i64 slot = at.slot + 1; slot < minimum(batch.head(row + 1), at.slot + FAN); ++slot) prefetch(batch.given<Pass>(slot) + at.column, lanes);
     }
 #endif
 }

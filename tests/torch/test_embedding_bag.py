@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import optgen
+from optgen.runtime.libraries.torch_pooled import PooledGradient
 
 IDS, OFFSETS = torch.tensor([1, 2, 4, 5, 4, 3, 2, 9]), torch.tensor([0, 0, 4, 5, 8])
 
@@ -164,6 +165,20 @@ def test_hooks_see_the_gradient_and_may_replace_it():
         table.weight.register_hook(lambda grad: 2 * grad)
         loss_of(table).backward()
         assert torch.equal(kept[0].to_dense(), kept[1].to_dense())
+    torch.testing.assert_close(*(table.weight for table in tables))
+
+
+def test_a_step_in_backward_takes_the_bags(monkeypatch):
+    monkeypatch.setattr(PooledGradient, "expanded", None)
+    for table in (tables := twins()):
+        optimizer = optgen.torch.RowwiseAdagrad(table.parameters(), weight_decay=0.1, in_backward=table is tables[0])
+        for _ in range(2):
+            weights = torch.ones(8, requires_grad=True)
+            with optimizer.accumulating():
+                loss_of(table).backward()
+            loss_of(table, IDS, OFFSETS, weights).backward()
+            optimizer.step()
+            optimizer.zero_grad()
     torch.testing.assert_close(*(table.weight for table in tables))
 
 

@@ -103,9 +103,13 @@ def test_a_hyper_that_would_need_other_code_is_refused(compiled):
         assert re.search("`momentum`: compile it again", refusal(opt.step, GRADS, momentum=0.9)[1])
 
 
-def test_a_bad_id_skips_the_whole_step_and_is_reported_once(package):
+@pytest.mark.parametrize("offsets", [None, np.array([0, 3])])
+def test_a_bad_id_or_offset_skips_the_whole_step_and_is_reported_once(package, offsets):
+    values = np.ones((2, 2), "float32")
+    bad = optgen.Rows(np.array([1, 6]), values) if offsets is None else optgen.Bags(np.array([1, 2]), offsets, values)
+
     def step():
-        opt.step(GRADS | {"table": optgen.Rows(np.array([1, 6]), np.ones((2, 2), "float32"))})
+        opt.step(GRADS | {"table": bad})
         if package.device == "cuda":  # which does not wait for its step
             opt.step(GRADS)
 

@@ -126,6 +126,9 @@ def test_lazy_rows_in_batches_that_grow_with_a_report_for_each_tensor(compiled, 
         twins.step(grads if step == 2 else arrays(shapes, step) | grads)
         norms = twins.python.reports["update_norms"]
         np.testing.assert_array_equal(twins.c.report("update_norms", 3), np.array([*map(norms.get, shapes)], float))
+    ids, values = rows(30, shapes["table"], 0)
+    for weights in (values[:, 0].copy(), None):
+        twins.step({"table": optgen.Bags(ids, np.array([0, 4, 4, 20]), values[:4], weights)})
     assert np.array_equal(twins.c.params["table"][50:], untouched)
 
 

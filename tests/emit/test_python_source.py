@@ -225,7 +225,9 @@ def test_8_bit_state_goes_to_the_tensors_that_have_room_for_it(flavor):
 def test_a_table_may_have_a_sparse_gradient_beside_a_dense_one(flavor, name, settings):
     def grads_of(seed):
         values, dense = draw([(4, 3), (2, 3)], seed)
-        return [optgen.Rows(np.array([seed, 0, optgen.PADDING_ID, seed]), values), dense]
+        ids = np.array([seed, 0, optgen.PADDING_ID, seed])
+        bags = optgen.Bags(ids, np.array([0, 0, 3]), values[:3], values[:, 0])
+        return [bags if seed % 2 else optgen.Rows(ids, values), dense]
 
     assert_steps_as_the_runtime(name, flavor, [(5, 3), (2, 3)], grads_of, is_sparse=True, **settings)
 
@@ -240,6 +242,9 @@ def test_sparse_rows_are_checked(flavor):
         (sparse, ([3], row), "outside"),
         (sparse, ([0.0], row), "integer"),
         (sparse, ([0, 1], row), "a row of shape"),
+        (sparse, ([0, 1], None, row, None), "a row of shape"),
+        (sparse, ([0, 1], [1], row, None), "do not rise"),
+        (sparse, ([0, 1], [0], row, [1.0]), "a weight for each id"),
     ]:
         with pytest.raises(ValueError, match=message):
             module.step(params, [grad], module.init(params))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from optgen.rows import Rows
+from optgen.rows import Bags, Rows
 from optgen.runtime.native import emulated
 from optgen.runtime.toolchain import build_library
 
@@ -110,6 +110,10 @@ class Optimizer:
             if isinstance(grad, Rows):
                 sizes = ctypes.c_size_t(grad.indices.itemsize), COUNT(grad.indices.size)
                 self("set_rows", COUNT(index), address(grad.values), address(grad.indices), *sizes)
+            elif isinstance(grad, Bags):
+                ids = address(grad.indices), ctypes.c_size_t(grad.indices.itemsize), COUNT(grad.indices.size)
+                bags = address(grad.offsets), COUNT(len(grad.offsets)), address(grad.weights)
+                self("set_bags", COUNT(index), address(grad.values), *ids, *bags)
             else:
                 self("set_grad", COUNT(index), address(grad))
         if groups:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .core import Array, Function, Tensor, Variant
+from .core import Array, Function, Shape, Tensor, Variant
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,25 @@ class Sparse(Variant):
     update_batch: Any  # where ids are applied one by one: what advances once for them all
     has_noise: bool
     prelude: tuple[Function, Function] | None = None  # whether the whole table is due a pass first, and its stores
+
+    def check(self, what: str, grad: Any, shape: Shape, is_traced: Function) -> None:
+        """For an exported module. Under `jit` a bad id or offset cannot raise, and skips the step."""
+        ids, offsets, values, weights = grad if len(grad) == 4 else (grad[0], None, *grad[1:], None)
+        if len(grad) == 2:
+            lengths = [ids.shape]
+        elif offsets is None:
+            lengths = [ids.shape[:1]] * (ids.ndim == 2)
+        else:
+            is_flat = ids.ndim == offsets.ndim == 1 and offsets.dtype.kind == "i"
+            lengths = [(bags,) for bags in (offsets.size, offsets.size - 1) if is_flat and (bags or not ids.size)]
+        if not shape or ids.dtype.kind != "i" or values.shape not in [length + shape[1:] for length in lengths]:
+            raise ValueError(f"{what} must be signed integer ids, and for each id or bag a row of shape {shape[1:]}")
+        if weights is not None and weights.shape != ids.shape:
+            raise ValueError(f"{what} must have a weight for each id, or none")
+        if not is_traced(ids) and ((ids < 0) & (ids != self.padding_id) | (ids >= shape[0])).any():
+            raise ValueError(f"{what} has an id outside [0, {shape[0]})")
+        if not is_traced(offsets) and not has_good_offsets(grad):
+            raise ValueError(f"{what} has offsets that do not rise from 0 to the number of ids")
 
 
 def restricted(table: Tensor, ids: Array, grad: Array, repeats: Array = None) -> Part:

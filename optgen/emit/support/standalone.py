@@ -117,20 +117,16 @@ class Standalone:
         return param, whole["tensors"][0] | {f"model.{key}": x for key, x in whole["model"].items()}
 
     def gradient(self, what: str, grad: Any, shape: Shape) -> Any:
-        """As an array, or a pair of arrays. Under `jit` an id outside the table cannot raise, and skips the step."""
+        """As an array, or the tuple of a sparse gradient's."""
         if not isinstance(grad, tuple):
             if grad is None or np.shape(grad) != shape:
                 raise ValueError(f"{what} must be an array of shape {shape}")
             return self.library.array(grad)
         if not any(choice.is_sparse for choice in self.choices):
-            raise ValueError(f"{what} is a pair, but this module takes no sparse rows: compile it with --sparse")
-        ids, values = (x if self.library.is_traced(x) else np.asarray(x) for x in grad)
-        if not shape or ids.dtype.kind != "i" or values.shape != ids.shape + shape[1:]:
-            raise ValueError(f"{what} must be signed integer ids, and for each a row of shape {shape[1:]}")
-        padding_id = self.rule.variants[-1].padding_id
-        if not self.library.is_traced(ids) and ((ids < 0) & (ids != padding_id) | (ids >= shape[0])).any():
-            raise ValueError(f"{what} has an id outside [0, {shape[0]})")
-        return self.library.array(ids), self.library.array(values)
+            raise ValueError(f"{what} is a tuple, but this module takes no sparse rows: compile it with --sparse")
+        grad = [x if x is None or self.library.is_traced(x) else np.asarray(x) for x in grad]
+        self.rule.variants[-1].check(what, grad, shape, self.library.is_traced)
+        return tuple(None if x is None else self.library.array(x) for x in grad)
 
     def held(self, state: Arrays, layout: Layout) -> Arrays:
         """The state in the dtypes that `init` gives it. An integer put there would truncate what a step stores."""

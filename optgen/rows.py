@@ -37,4 +37,4 @@ Sparse = Rows | Bags
 
 
 def map_arrays(function: Callable[[Any], Any], grad: Sparse) -> Any:
-    return grad._make([None if array is None else function(array) for array in grad])
+    return type(grad)(*[None if array is None else function(array) for array in grad])

@@ -120,8 +120,12 @@ def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], w
                 raise ArrayError(
                     f"the gradient of {tensors[position].label} has shape {shape}, but should have {wanted}"
                 )
-            converted[position], *found = _inspect_sparse(library, tensors[position], array)
-            arrays.signatures[position], arrays.addresses[position], arrays.sparse[position] = found
+            converted[position], signature, address, sparse = _inspect_sparse(library, tensors[position], array)
+            arrays.signatures[position], arrays.addresses[position], arrays.sparse[position] = (
+                signature,
+                address,
+                sparse,
+            )
         else:
             dense.append(position)
             if array is not item and library.is_sparse(item):
@@ -134,8 +138,10 @@ def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], w
     return arrays
 
 
-def _inspect_sparse(library: Library, tensor: Tensor, grad: Sparse) -> tuple[Any, ...]:
-    """The gradient as kernels can read it, its signature, the address of its values, and a `SparseGradient`."""
+def _inspect_sparse(
+    library: Library, tensor: Tensor, grad: Sparse
+) -> tuple[Sparse, RowsSignature, int, SparseGradient]:
+    """The gradient as kernels can read it, its signature, the address of its values, and where the rest is."""
     parts = [array for array in grad if array is not None]
     if not library.are_dense(parts):
         parts = list(map(library.as_gradient, parts))
@@ -168,10 +174,10 @@ def sparse_arrays(addresses: Sparse, layouts: Sparse) -> SparseArrays:
     count = math.prod(layouts.indices.shape)
     if isinstance(addresses, Rows) or isinstance(layouts, Rows):
         return SparseArrays(ids=addresses.indices, id_count=count)
-    offsets = (
-        (itemsize(layouts.offsets.dtype), *layouts.offsets.shape, addresses.offsets) if layouts.offsets else (0,) * 3
-    )
-    return SparseArrays(*offsets, layouts.values.shape[0], addresses.weights or 0, addresses.indices, count)
+    offsets = layouts.offsets
+    size, length = (itemsize(offsets.dtype), offsets.shape[0]) if offsets else (0, 0)
+    bags = layouts.values.shape[0]
+    return SparseArrays(size, length, addresses.offsets or 0, bags, addresses.weights or 0, addresses.indices, count)
 
 
 def count_of_ids(label: str, shape: tuple[int, ...], layouts: Sparse) -> int:

@@ -31,7 +31,7 @@ struct Sorter {
     }
 
     INLINE void check_bags(const Launch& launch) const {
-        if (!shift) check_offsets(step, batch, block * THREADS + threadIdx.x, launch.arguments[0] * THREADS);
+        if (!shift && batch.tensor.id_bytes) check_offsets(step, batch, block * THREADS + threadIdx.x, launch.arguments[0] * THREADS);
     }
 };
 

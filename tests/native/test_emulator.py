@@ -70,7 +70,7 @@ def sparse(count):
         (r"parts\[threadIdx.x\] = value;", clipped),
         (r"void end_link\(\) \{", by_rows),
         (r"words\[high\] = a;\s+\}", lambda: sparse(1000)),
-        (r"batch.tensor.sums\), row, column\);", lambda: sparse(1000)),
+        (r"batch.tensor.sums\), row, weight, column\);", lambda: sparse(1000)),
         (r"- 1\)\);", lambda: sparse(70_000)),
     ],
     ids=["a block's sum", "a chain", "sorting a tile", "merging", "a warp's ranks"],

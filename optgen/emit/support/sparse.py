@@ -25,7 +25,8 @@ class Sparse(Variant):
 
     def check(self, what: str, grad: Any, shape: Shape, is_traced: Function) -> None:
         """For an exported module. Under `jit` a bad id or offset cannot raise, and skips the step."""
-        ids, offsets, values, weights = grad if len(grad) == 4 else (grad[0], None, *grad[1:], None)
+        parts: Any = grad if len(grad) == 4 else (grad[0], None, *grad[1:], None)
+        ids, offsets, values, weights = parts
         if len(grad) == 2:
             lengths = [ids.shape]
         elif offsets is None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -80,8 +80,7 @@ class PooledGradient(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_stale = isinstance(args[0], cls) and args[0]._contents.expanded is not None if args else False
-        if func not in _KEEPING or is_stale:
+        if func not in _KEEPING or not (args and _is_pooled(args[0])):
             args, kwargs = tree_map_only(cls, cls.expanded, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
@@ -116,12 +115,8 @@ def _joined(parts: Sequence[Bags]) -> Bags:
     return Bags(torch.cat(ids), torch.cat(offsets), torch.cat([part.values for part in parts]), weights)
 
 
-def _is_pooled(tensor: object) -> bool:
+def _is_pooled(tensor: object) -> TypeGuard[PooledGradient]:
     return isinstance(tensor, PooledGradient) and tensor._contents.expanded is None
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.expanded() if isinstance(tensor, PooledGradient) else tensor
 
 
 def _sum(first: Any, second: Any, alpha: float = 1) -> Any:
@@ -129,16 +124,13 @@ def _sum(first: Any, second: Any, alpha: float = 1) -> Any:
         return NotImplemented
     if _is_pooled(first) and _is_pooled(second):
         return PooledGradient(first, first._contents.parts + second._contents.parts)
-    first, second = _plain(first), _plain(second)
+    first, second = tree_map_only(PooledGradient, PooledGradient.expanded, (first, second))
     return second + first if first.is_sparse else first + second  # torch adds sparse to dense, but not the reverse
 
 
 def _add_to(total: Any, other: Any, alpha: float = 1) -> Any:
-    if (
-        not isinstance(total, PooledGradient)
-        or not total.is_sparse
-        or (new := _sum(total, other, alpha)) is NotImplemented
-    ):
+    new = _sum(total, other, alpha) if isinstance(total, PooledGradient) and total.is_sparse else NotImplemented
+    if new is NotImplemented:
         return NotImplemented
     total._contents.parts, total._contents.expanded = (new._contents.parts, None) if _is_pooled(new) else ([], new)
     return total

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optgen.emit.native.tables import SparseArrays
 from optgen.ir.node import Hyper, Level, Operand
 from optgen.plan.binding import Member
 from optgen.plan.geometry import ceil_div
@@ -109,13 +110,13 @@ class CallLayout:
 
     def _put_arguments(self, blueprint: Blueprint, filler: Filler, sparse: Mapping[int, Sparse]) -> None:
         arrays: dict[str, list[int]] = defaultdict(lambda: [PRESENT] * (1 + blueprint.step.members[-1].position))
-        others = {}
+        others: dict[int, SparseArrays] = {}
         for position, _, binding in blueprint.step.members:
             for operand in blueprint.tables.variants[blueprint.step.variant_of(binding)].arrays:
                 if operand.role == "grad" and (layouts := sparse.get(position)):
-                    parts = layouts._asdict().items()
-                    addresses = layouts._make(
-                        x and self._argument(Use(position, operand, k), x.shape) for k, x in parts
+                    parts = zip(layouts._fields, layouts, strict=True)
+                    addresses = type(layouts)(
+                        *(x and self._argument(Use(position, operand, k), x.shape) for k, x in parts)
                     )
                     address, others[position] = addresses.values, sparse_arrays(addresses, layouts)
                 else:

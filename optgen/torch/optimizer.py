@@ -27,7 +27,7 @@ from optgen.torch.buckets import IN_BACKWARD, Bucket, refuse_model_values
 from optgen.torch.distributed import enclosing_zero, is_probed
 from optgen.torch.errors import translated
 from optgen.torch.noise import draws_noise, with_own_seeds
-from optgen.torch.passes import untraced
+from optgen.torch.passes import refuse_lightnings_clipping, untraced
 from optgen.torch.settings import LiveSettings, ParamGroups, logged_names
 
 _NO_UPDATE = Outcome(False, {})
@@ -132,6 +132,8 @@ class Optimizer(torch.optim.Optimizer):
             inputs = self._read_inputs(inputs)
         loss = None
         if closure is not None:
+            if run.hooks is not None and not run.hooks.is_accumulating:
+                refuse_lightnings_clipping(closure)
             with torch.enable_grad():
                 loss = closure()
         if not any(self.state.values()) and is_probed():

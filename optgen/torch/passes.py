@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from optgen.torch.buckets import IN_BACKWARD
 from optgen.torch.distributed import callers
 from optgen.torch.errors import UnsupportedError
 from optgen.torch.tensors import TorchTensor
@@ -109,3 +110,10 @@ def refuse_unfinished_gradients(tensors: Mapping[torch.Tensor, TorchTensor]) -> 
             "a GradScaler is in use, and in_backward=True would step before it has unscaled and checked the "
             "gradients: train in bfloat16, which needs no scaler, or leave the option out"
         )
+
+
+def refuse_lightnings_clipping(closure: Callable[[], Any]) -> None:
+    """Lightning's closure is bound to its module, and clips after the backward pass."""
+    for argument in getattr(closure, "args", ()):
+        if getattr(getattr(argument, "_trainer", None), "gradient_clip_val", None):
+            raise UnsupportedError(f"Lightning's `gradient_clip_val` would find no gradients, since {IN_BACKWARD}")

@@ -371,6 +371,29 @@ def test_a_grad_scaler_is_refused_before_any_change_even_if_it_comes_later():
     train(model, optimizer)
 
 
+def test_lightning_steps_in_backward_unless_it_clips():
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Model()
+
+        def training_step(self, number):
+            return self.model(number)
+
+        def configure_optimizers(self):
+            return optgen.torch.AdamW(self.parameters(), in_backward=True)
+
+    module, ordinary = Module(), Model()
+    arguments = {"max_epochs": 1, "barebones": True, "accelerator": "cpu"}
+    with pytest.raises(optgen.Error, match="gradient_clip_val"):
+        lightning.Trainer(gradient_clip_val=1.0, **arguments).fit(module, range(2))
+    lightning.Trainer(**arguments).fit(module, range(2))
+    train(ordinary, optgen.torch.AdamW(ordinary.parameters()), range(2))
+    torch.testing.assert_close(module.model.state_dict(), ordinary.state_dict(), rtol=0, atol=0)
+
+
 def test_clip_tensors_is_torchs_clipping_of_each_tensor():
     ours, theirs = Model().double(), Model().double()
     train(ours, optgen.torch.load("clip_tensors(sgd)")(ours.parameters(), lr=0.1, max_tensor_norm=0.2), [0])

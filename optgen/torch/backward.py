@@ -106,7 +106,7 @@ class BegunStep:
         apply, places = self._prepare(bucket), self.attachment.bucket_places
         with Uninterrupted():
             self._held_bytes -= sum(places[id(bucket.params[place])][2] for place in self._held.pop(bucket))
-            self.outcomes.append((bucket, *self._integrity.apply([apply])))
+            self.outcomes.append((bucket, self._integrity.apply([apply])[0]))
 
 
 class Hooks:
@@ -139,7 +139,8 @@ class Hooks:
         new = {id(param): param for param in params if param.requires_grad and id(param) not in self._hooked}
         release(list(new.values()))
         self._hooked |= new
-        self.handles |= {key: param.register_post_accumulate_grad_hook(on_gradient) for key, param in new.items()}
+        for key, param in new.items():
+            self.handles[key] = param.register_post_accumulate_grad_hook(on_gradient)  # type: ignore[no-untyped-call]
 
     def _on_gradient(self, param: torch.Tensor) -> None:
         with self._lock:

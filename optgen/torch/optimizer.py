@@ -49,7 +49,7 @@ class _Run:
 
     @property
     def begun(self) -> backward.BegunStep | None:
-        return self.hooks and self.hooks.begun
+        return None if self.hooks is None else self.hooks.begun
 
 
 class Optimizer(torch.optim.Optimizer):

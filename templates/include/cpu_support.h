@@ -20,7 +20,11 @@
 #include "math.h"
 
 #define OPTGEN_CUDA 0
+#ifdef __clang__  // Unoptimized, GCC needs the C++ library unless it is told that nothing throws, and Clang if it is told.
 #define INLINE inline __attribute__((always_inline))
+#else
+#define INLINE inline __attribute__((always_inline, nothrow))
+#endif
 #define OUTLINE inline __attribute__((noinline))
 #define FLATTENED __attribute__((flatten, noinline))
 #ifndef OPTGEN_NAMESPACE  // optgen's runtime finds the entry points by their names

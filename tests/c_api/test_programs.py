@@ -123,6 +123,12 @@ def test_two_variants_of_a_rule_share_a_program_statically_and_as_shared_librari
         assert run(tmp_path / "main") == "-2 5"
 
 
+@pytest.mark.parametrize("compiler", ["g++", pytest.param("clang++", marks=needs("clang++"))])
+def test_an_unoptimized_sparse_package_needs_no_cxx_library(compiled, tmp_path, compiler):
+    run(compiler, "-std=c++17", "-fPIC", "-c", compiled("tpu_sgd", "--sparse") / "cpu.cpp", "-o", tmp_path / "cpu.o")
+    run("cc", "-shared", "-Wl,--no-undefined", tmp_path / "cpu.o", "-lm", "-o", tmp_path / "cpu.so")
+
+
 def test_every_name_in_the_header_starts_with_the_packages(compiled):
     header = (compiled("tpu_sgd", "--sparse") / "tpu_sgd.h").read_text()
     outer = re.sub(r"(?s)/\*.*?\*/|//[^\n]*|#(?!define)[^\n]*|\([^()]*\)|(?<!enum )(?<!\"C\" )\{.*?\}", " ", header)

@@ -17,7 +17,8 @@ struct Member : Subject {
 
     int set_grad(const void* values, const void* new_ids, i64 size, i64 count) {
         if (u64(values) % GRAD_BYTES) return fail(BAD_ARGUMENT, "the gradient of tensor %lld is misaligned", index);
-        if (overlaps(values, (size ? count * slice() : numel) * GRAD_BYTES)) return fail(BAD_ARGUMENT, "the gradient of tensor %lld lies in its param", index);
+        // Bags may hold just one row of values for all their ids.
+        if (overlaps(values, (size ? min(count, 1) * slice() : numel) * GRAD_BYTES)) return fail(BAD_ARGUMENT, "the gradient of tensor %lld lies in its param", index);
         return grad = values, ids = new_ids, id_bytes = size, id_count = count, offsets = weights = nullptr, bag_count = 0, 0;
     }
 

@@ -61,8 +61,11 @@ def test_arrays_that_share_memory_are_refused(compiled):
     assert refusal(Optimizer, package, tied) == (BAD_ARGUMENT, "tensors 2 and 0 share memory: give tied weights once")
     with Optimizer(package, tied | {"first": memory[:5]}) as opt:
         assert refusal(opt.step, {"last": memory[2:6]}) == (BAD_ARGUMENT, "the gradient of tensor 0 lies in its param")
-        rows = optgen.Rows(np.array([0, 1]), memory[4:6])
+        rows = optgen.Rows(np.array([0, 1]), memory[5:7])
         assert refusal(opt.step, {"last": rows}) == (BAD_ARGUMENT, "the gradient of tensor 0 lies in its param")
+    with Optimizer(package, {"last": memory[5:]}) as opt:
+        opt.step({"last": optgen.Bags(np.array([0, 1]), np.array([0]), memory[4:5])})
+        assert (memory[5:] < 1).tolist() == [True, True, False, False]
 
 
 def test_null_and_unknown_arguments(package):

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import optgen
 from tests.support.rules import contents, normal
@@ -174,3 +175,13 @@ def test_refusals(name, settings, message):
 @pytest.mark.parametrize("spec", ["graft(adam, shampoo)", "cautious(soap)", "lookahead(dion)"])
 def test_learns_inside_a_wrapper(spec):
     assert train(optgen.load(spec)(model(np.float32), lr=0.1, backend="numpy"), 30) < 0.8
+
+
+def test_an_embedding_with_unused_rows_has_an_eigenbasis_in_torch():
+    """MKL's float32 eigh gives NaN, and no error, for one in eight of these Gram matrices as they stand."""
+    for seed in range(30):
+        torch.manual_seed(seed)
+        opt = optgen.load("soap")([torch.zeros(256, 64)])
+        opt.step([1e-2 * torch.randn(256, 64) * (torch.rand(256, 1) < 0.25) * 10 ** (-2 * torch.rand(256, 1))])
+        basis = opt.state[0]["left.Q"]
+        torch.testing.assert_close(basis.T @ basis, torch.eye(256), rtol=0, atol=1e-4)

@@ -28,7 +28,7 @@ Step = Callable[[Arrays], Arrays]  # from the gradients to the new params
 
 def compile_package(folder: Path) -> Any:
     subprocess.run([sys.executable, "-m", "optgen", "compile", SPEC, "-o", folder], check=True)
-    return runpy.run_path(str(folder / "adamw" / "__init__.py"))["Optimizer"]
+    return runpy.run_path(str(folder / "adamw" / "__init__.py"))["__getattr__"]("Optimizer")
 
 
 def train(name: str, start: Callable[[Arrays], Step], put: Callable[[Any], Any], get: Callable[[Any], Any]) -> None:

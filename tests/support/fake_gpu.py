@@ -1,6 +1,7 @@
 """A pytest plugin that puts the fake driver, CuPy and PyCUDA in the place of the real ones, for a whole process."""
 
 import ctypes
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -58,5 +59,5 @@ def xla_stream(monkeypatch):
     from optgen.runtime.native import ffi
 
     run = ffi.run
-    monkeypatch.setattr(ffi, "run", lambda platform, *arguments: run("cuda", *arguments))
+    monkeypatch.setattr(ffi, "run", lambda step, *arguments: run(dataclasses.replace(step, target="cuda"), *arguments))
     return _xla_stream()[0]

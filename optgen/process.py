@@ -1,9 +1,22 @@
-"""Tells a forked child from the process that imported optgen."""
+"""What only the process can tell: whether it is a forked child, and which library a call has come through."""
 
 import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
 
 _IMPORTER = os.getpid()
 
 
 def is_forked() -> bool:
     return os.getpid() != _IMPORTER
+
+
+def callers() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def is_called_through(wrapper: Callable[..., object]) -> bool:
+    """Whether a function of the wrapper's module is on the stack."""
+    return any(frame.f_globals.get("__name__") == wrapper.__module__ for frame in callers())

@@ -44,30 +44,12 @@ class Given(NamedTuple):
     hypers: Arrays
 
 
-def fused_step(plan: TreeStep) -> Callable[[Held, Given], Held]:
-    """What `tx.step` runs. This is the one place that chooses how; the result may reuse the buffers of `Held`."""
-    return functools.partial(_call, _advance_in_place, plan)
-
-
 def check_donatable(held: Held, given: Given) -> None:
     """Outside a jit, XLA refuses a buffer that is donated and also passed elsewhere."""
     donated, read = ([id(x) for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)] for tree in (held, given))
     is_shared = len(set(donated)) < len(donated) or not set(donated).isdisjoint(read)
     if is_shared and not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((held, given))):
         raise ArrayError("step() donates the params and the state, so the same array cannot be given twice: copy it")
-
-
-def pure_step(plan: TreeStep) -> Callable[[Held, Given], Held]:
-    return functools.partial(_call, _advance_to_copies, plan)
-
-
-def evaluation(plan: TreeStep) -> Callable[[Held, Given], list[Any]]:
-    return functools.partial(_call, _new_params, plan)
-
-
-def _call(compiled: Callable[[TreeStep, Held, Given], Any], plan: TreeStep, held: Held, given: Given) -> Any:
-    with jax.enable_x64(True):  # or the hypers would be rounded to float32 on their way in
-        return compiled(plan, held, given)
 
 
 def _advance(plan: TreeStep, held: Held, given: Given, platform: str | None = None, may_loop: bool = True) -> Held:
@@ -87,10 +69,21 @@ def _evaluate(plan: TreeStep, held: Held, given: Given) -> list[Any]:
     return _run(plan, held, given).params
 
 
+def _jitted(function: Callable[..., Any], plain: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """A function of a `TreeStep`, `Held` and `Given`, with the derivatives of `plain`."""
+    compiled = jax.jit(differentiated_as(plain, function), static_argnums=0, **options)
+
+    def call(*arguments: Any) -> Any:
+        with jax.enable_x64(True):  # or the hypers would be rounded to float32 on their way in
+            return compiled(*arguments)
+
+    return call
+
+
 _reversible = functools.partial(_advance, may_loop=False)  # jax.grad cannot go back through a loop of unknown length
-_advance_to_copies = jax.jit(differentiated_as(_reversible, _advance), static_argnums=0)
-_advance_in_place = jax.jit(differentiated_as(_reversible, _advance_by_kernels), static_argnums=0, donate_argnums=1)
-_new_params = jax.jit(differentiated_as(_evaluate, _evaluate), static_argnums=0)
+pure_step = _jitted(_advance, _reversible)
+fused_step = _jitted(_advance_by_kernels, _reversible, donate_argnums=1)  # It may reuse the buffers of `Held`.
+evaluation = _jitted(_evaluate, _evaluate)
 
 
 def _run(plan: TreeStep, held: Held, given: Given, platform: Any = None, may_loop: bool = True) -> Held:

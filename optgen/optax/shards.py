@@ -14,9 +14,9 @@ import jax
 
 from optgen.errors import ArrayError, SettingError
 from optgen.lowering.locality import reads_axes, reads_whole_tensor
-from optgen.optax.callers import is_called_through
 from optgen.plan.binding import Binding
 from optgen.plan.tensors import RowsSignature
+from optgen.process import is_called_through
 from optgen.rows import Sparse
 
 

@@ -9,7 +9,6 @@ import optax
 
 from optgen.errors import UsageError
 from optgen.language.settings import input_names, refuse_unknown
-from optgen.optax.callers import is_called_through
 from optgen.optax.conversion import converted
 from optgen.optax.execute import Given, Held, check_donatable, evaluation, fused_step, pure_step
 from optgen.optax.leaves import as_array, as_gradient, by_leaf, describe, flatten, has_rows, leaves_like, without_absent
@@ -17,6 +16,7 @@ from optgen.optax.rule import Rule
 from optgen.optax.shards import splits_of
 from optgen.optax.state import State, as_count, check_state, initial_state
 from optgen.optax.tree_step import Purpose, TreeStep, tree_step
+from optgen.process import is_called_through
 
 
 class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -62,17 +62,17 @@ def transformation_of(rule: Rule) -> Transformation:
                 f"{rule.spec.name} needs the params for this update, as any rule does that reads the weights or "
                 "rounds 16-bit ones: call update(grads, state, params)"
             )
-        return _rebuilt(structure, state, pure_step(plan)(held, given))
+        return _rebuilt(structure, state, pure_step(plan, held, given))
 
     def step(grads: Any, state: State, params: Any, **inputs: Any) -> tuple[Any, State]:
         refuse_unknown(inputs, rule.inputs, "step()")
         structure, plan, held, given = _prepare(rule, "step", grads, state, params, inputs)
         check_donatable(held, given)
-        return _rebuilt(structure, state, fused_step(plan)(held, given))
+        return _rebuilt(structure, state, fused_step(plan, held, given))
 
     def eval_params(state: State, params: Any) -> Any:
         structure, plan, held, given = _prepare(rule, "evaluate", params, state, params, {})
-        return structure.unflatten(evaluation(plan)(held, given))
+        return structure.unflatten(evaluation(plan, held, given))
 
     def convert_state(state: State, params: Any) -> State:
         _check_is_state(state)

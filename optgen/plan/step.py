@@ -68,14 +68,13 @@ class Step:
     def rewritten(self, rewrite: Callable[[Member], Program | None]) -> Step:
         """With another program for each binding, from one of its members. None leaves its tensors out."""
         programs = {binding: rewrite(member) for binding, member in {m.binding: m for m in self.members}.items()}
-        new = {binding: replace(binding, program=program) for binding, program in programs.items() if program}
-        return replace(self, members=[m._replace(binding=new[m.binding]) for m in self.members if m.binding in new])
+        return self.running([programs[member.binding] for member in self.members])
 
-    def running(self, programs: Sequence[Program]) -> Step:
+    def running(self, programs: Sequence[Program | None]) -> Step:
         """With another program for each member."""
         bound = functools.cache(lambda binding, program: replace(binding, program=program))
         pairs = zip(self.members, programs, strict=True)
-        return replace(self, members=[m._replace(binding=bound(m.binding, program)) for m, program in pairs])
+        return replace(self, members=[m._replace(binding=bound(m.binding, program)) for m, program in pairs if program])
 
     @property
     def has_branches(self) -> bool:

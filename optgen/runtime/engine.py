@@ -26,9 +26,8 @@ from optgen.runtime.tensor import TRAINING_WEIGHTS, Owner, Tensor
 
 _KEPT_STEPS = 4
 _NEEDS_STEP = "take one step with the same gradients and settings before capturing a CUDA graph"
-GroupValues = Sequence[
-    Mapping[str, Any]
-]  # each has every hyper, option and field of `RuntimeSettings`; more are ignored
+# Each has every hyper, option and field of `RuntimeSettings`. More keys are ignored.
+GroupValues = Sequence[Mapping[str, Any]]
 
 
 class Engine:

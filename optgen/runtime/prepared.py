@@ -46,7 +46,6 @@ class PreparedStep:
         members, self.key = step.members, key
         self.signatures = self._fitting = signatures  # None for the tensors that are not members
         self.memory = parameters.complete_state(step)
-        unstarted.doubt_tables(step, parameters.tensors)
         self.unstarted = unstarted.starts_of(step, parameters.tensors, parameters.model)
         self.runner = parameters.backend.prepare(step)
         self.shared, self._needed, self._conditions = (

@@ -17,7 +17,6 @@ from optgen.ir.node import Node, find
 from optgen.ir.ops import MATRIX_OPS
 from optgen.ir.program import FLAG_SUFFIX
 from optgen.plan.binding import Member
-from optgen.plan.placeholders import flags_of
 from optgen.plan.step import Step
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries import dtype_of, library_of, to_numpy
@@ -55,13 +54,6 @@ def loaded(owner: Owner, flags: Mapping[str, Any]) -> None:
             owner.unstarted[name] = BLANK
             if not to_numpy(owner.state[name]).any():
                 _blank(owner.state, name)
-
-
-def doubt_tables(step: Step, tensors: Sequence[Tensor]) -> None:
-    """Has the flags of lazy tables read once more, since a runner leaves out their preludes once all are set."""
-    for member in step.members:
-        for name in flags_of(member.program.tensor_states) if member.program.prelude else ():
-            tensors[member.position].unstarted.setdefault(name, BLANK)
 
 
 def starts_of(step: Step, tensors: Sequence[Tensor], model: Owner) -> list[Start]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -50,8 +49,8 @@ def check_ids(grad: Sparse, length: int, label: str, to_numpy: Callable[[Any], A
         raise ArrayError(f"{label} has {length:,} rows, so {bad} is not a row id")
 
 
-class WholeArrayRunner(ABC):
-    flavor: Flavor
+class NumPyRunner:
+    flavor: Flavor = "numpy"
 
     def __init__(self, library: Library, step: Step) -> None:
         for member in step.members:
@@ -62,11 +61,6 @@ class WholeArrayRunner(ABC):
         self._hypers = [hypers_read(variant.roots, Level.TENSOR) for variant in unit.variants]
         self._model_hypers = hypers_read(unit.roots, Level.MODEL)
         self._model_states = [operand.name for operand in unit.model_states]
-
-    @abstractmethod
-    def run(
-        self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: Any, memory: Memory
-    ) -> Outcome: ...
 
     def __call__(self, call: Call) -> Outcome:
         members = [member for member in self.step.members if call.grads.items[member.position] is not None]
@@ -82,6 +76,9 @@ class WholeArrayRunner(ABC):
         places = {member.position: place for place, member in enumerate(members)}
         own = {each.of: TensorReport(outcome.reports[each.of], places) for each in self.step.unit.tensor_reports}
         return Outcome(outcome.updated, {**outcome.reports, **own})
+
+    def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: Any, memory: Memory) -> Outcome:
+        return self.host_outcome(memory, *self.rule.run(tensors, hypers, state))
 
     def host_outcome(self, memory: Memory, applied: Any, reports: Mapping[str, Any]) -> Outcome:
         like = memory.tensors[self.step.members[0].position].param
@@ -108,13 +105,6 @@ class WholeArrayRunner(ABC):
             nested(self._hypers[variant], call.groups[tensor.group].numbers),
             {name: self._view(call.inputs[name].items[member.position]) for name in member.binding.inputs},
         )
-
-
-class NumPyRunner(WholeArrayRunner):
-    flavor = "numpy"
-
-    def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: Any, memory: Memory) -> Outcome:
-        return self.host_outcome(memory, *self.rule.run(tensors, hypers, state))
 
 
 class NumPyBackend(Backend):

@@ -21,7 +21,7 @@ from optgen.plan.tensors import HOST, RowsSignature
 from optgen.rows import PADDING_ID, Bags, Rows
 from optgen.runtime.memory import Memory
 from optgen.runtime.runner import Backend, Outcome, Runner
-from optgen.runtime.whole_array import WholeArrayRunner
+from optgen.runtime.whole_array import NumPyRunner
 
 
 @functools.lru_cache(maxsize=128)
@@ -55,7 +55,7 @@ def _padded(member: Member, tensor: Tensor) -> Tensor:
     return dataclasses.replace(tensor, grad=Bags(ids, grown(starts, room, count), grown(grad.values, room), weights))
 
 
-class XlaRunner(WholeArrayRunner):
+class XlaRunner(NumPyRunner):
     flavor = "jax"
 
     def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: Any, memory: Memory) -> Outcome:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from optgen.process import callers
 
 _INT64 = torch.iinfo(torch.int64)
 
@@ -101,7 +100,3 @@ def is_probed() -> bool:
 def is_set_by_distributed_checkpoint() -> bool:
     """Whether this state dict comes from `set_state_dict`, and so may lack some of its checkpoint's keys."""
     return any(frame.f_code.co_name == "_load_optim_state_dict" for frame in callers())
-
-
-def callers() -> Iterator[FrameType]:
-    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from optgen.process import callers
 from optgen.torch.buckets import IN_BACKWARD
-from optgen.torch.distributed import callers
 from optgen.torch.errors import UnsupportedError
 from optgen.torch.tensors import TorchTensor
 from optgen.torch.views import ShardView

@@ -41,6 +41,34 @@ def test_it_computes_what_the_step_does(name):
     assert_foretells(opt, shapes, **loss_input(opt.spec, 2.0))
 
 
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("adamw", None),
+        ("tpu_adagrad", [1, 3]),
+        ("agc(partial_rowwise_adam)", [1, 3]),
+        ("optimizer least:\n    default lazy = true\n    param -= grad / amin(abs(grad))", [1, 3]),
+    ],
+)
+def test_sparse_gradients(name, rows):
+    table, values = normal((5, 4), (2, 4), dtype="float64")
+    opt = optgen.load(name)([table], backend="numpy", ema_decay=0.5, max_grad_norm=1.0)
+    for grad in (optgen.Rows(np.array([3, 1]), values), optgen.Bags(np.array([1, 3, 3]), np.array([0, 2]), values)):
+        (trace,) = optgen.trace(opt, [grad]).values()
+        foretold, stepped = trace.values(), slice(None) if rows is None else rows
+        opt.step([grad])
+        assert trace.first_nan is None and (trace.ids is None if rows is None else trace.ids.tolist() == rows)
+        np.testing.assert_allclose(foretold["param"], table[stepped], 1e-12)
+        np.testing.assert_allclose(foretold["param_ema"], opt.state[0]["param_ema"][stepped], 1e-12)
+
+
+def test_a_lazy_step_makes_no_nan_in_the_rows_that_it_leaves_out():
+    table = torch.nn.Embedding(5, 2, sparse=True)
+    (table(torch.tensor([1, 3])) * torch.tensor([[1, 1], [1, 0]])).sum().backward()
+    trace = optgen.trace(optgen.torch.SparseAdam(table.parameters(), eps=1e-300))
+    assert trace.first_nan.cause.endswith("is nan at [3, 1]") and trace[0].lines[-1].nans == 1
+
+
 def test_matrix_operations_views_and_inputs():
     assert_foretells(rule(MATRICES)(normal((2, 3, 4), dtype="float64"), backend="numpy"), [(2, 3, 4)], tolerance=1e-9)
     body = "input w per row\nhyper lr = 1\nview (-1, 2)\nparam -= lr * w * grad / sum(abs(grad), per=row)"
@@ -110,9 +138,11 @@ def test_a_torch_optimizer(name, steps):
 
 def test_what_cannot_be_traced_says_so():
     opt, (param,) = optgen.load("sgd")([np.ones((2, 2))]), make_params([(2,)])
+    one_by_one = optgen.load("sgd")([np.ones((2, 2))], lazy=True, use_gradient_accumulation=False)
     assert not optgen.trace(opt, [None]) and not optgen.trace(optgen.torch.SGD([param]))
     for arguments, message in [
-        ((opt, [optgen.Rows(np.array([0]), np.ones((1, 2)))]), "is sparse"),
+        ((opt, [optgen.Rows(np.array([-1]), np.ones((1, 2)))]), "not a row id"),
+        ((one_by_one, [optgen.Rows(np.array([0]), np.ones((1, 2)))]), "one for each id"),
         ((opt, [np.ones(3)]), "has shape"),
         ((torch.optim.SGD([param]),), "not a SGD"),
         ((optgen.torch.SGD([param]), [param]), "give trace.. none"),

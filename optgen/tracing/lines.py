@@ -49,15 +49,18 @@ class Origin:
 
 
 class TensorTrace:
-    """`lines` has the values in the order that the rule computes them."""
+    """`lines` has the values in the order that the rule computes them. `ids` has the rows of a lazy step, or None."""
 
     def __init__(self, key: Any, member: Member, source: Values) -> None:
         self._key, self._member, self._source = key, member, source
+        self.ids = source.ids.get(member.position)
         program = member.binding.lowered.program
         given = (load(Operand(kind, kind, Level.ELEMENT, program.dtype)) for kind in ("param", "grad"))
         self._labels = {node: Label(-1, node.attribute.name) for node in given} | dict(program.labels)
         values = source.of(member, [*self._labels, *program.roots])
         used = _used_elements(program.roots, values)
+        if self.ids is not None:
+            used = {node: mask & source.stepped(member, node.level) for node, mask in used.items()}
         self.applies = bool(values[program.applied].all())
         lines = {node: self._line(node, values[node], used.get(node, True)) for node in self._labels}
         self.lines = list(lines.values())
@@ -66,12 +69,14 @@ class TensorTrace:
 
     def values(self) -> dict[str, Any]:
         """The last array that each name is given, computed again. `param` and the states are what would be stored."""
-        stores = self._member.binding.lowered.program.stores
+        lowered = self._member.binding.lowered
+        # What a lazy step stores in an average of every row is only its own share.
+        stores = {operand: x for operand, x in lowered.program.stores.items() if operand not in lowered.every_row}
         nodes = {label.name: node for node, label in self._labels.items()}
         nodes |= {operand.name: node for operand, node in stores.items() if operand.kind != "flag"}
         levels = {operand.name: operand.level for operand in stores}
         values = self._source.of(self._member, nodes.values())
-        return {name: self._whole(values[node], levels.get(name, node.level)).copy() for name, node in nodes.items()}
+        return {name: self._stepped(values[node], levels.get(name, node.level)) for name, node in nodes.items()}
 
     def __repr__(self) -> str:
         rows = [["line", "name", "shape", "min", "max", "nan", "inf", ""]]
@@ -93,9 +98,15 @@ class TensorTrace:
         shape = operand_shape(Operand("state", "", level, ""), binding.param.shape, binding.viewed)
         return np.broadcast_to(value, level_shape(level, binding.viewed)).reshape(shape)
 
+    def _stepped(self, value: Any, level: Level) -> Any:
+        """A copy, which in a lazy step has only the rows in `ids`."""
+        whole = self._whole(value, level)
+        return whole[self.ids] if self.ids is not None and level in (Level.ELEMENT, Level.ROW) else whole.copy()
+
     def _line(self, node: Node, value: Any, used: Any) -> Line:
         label, value = self._labels[node], self._whole(value, node.level)
-        seen = value[self._whole(used if label.line else True, node.level)].astype(float)
+        mask = self._source.stepped(self._member, node.level) & (used if label.line else True)
+        seen = value[self._whole(mask, node.level)].astype(float)
         finite = seen[np.isfinite(seen)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
         counts = int(np.isnan(seen).sum()), int(np.isinf(seen).sum())

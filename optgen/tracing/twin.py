@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optgen.errors import UsageError
+from optgen.ir.program import Access
 from optgen.language.settings import all_settings
 from optgen.language.spec import Spec
 from optgen.optimizer import Optimizer
 from optgen.plan.step import Step
 from optgen.plan.tensors import HOST
+from optgen.rows import Sparse, map_arrays
 from optgen.runtime.engine import Engine
 from optgen.runtime.libraries import library_of, to_numpy
 from optgen.runtime.tensor import Owner, Tensor
@@ -46,9 +48,6 @@ def trace(optimizer: Any, grads: Any = None, /, **arguments: Any) -> Trace:
         raise UsageError(f"trace() takes an optimizer of optgen or optgen.torch, not a {type(optimizer).__name__}")
     if not request.tensors:
         return Trace({})
-    for tensor, grad in zip(request.tensors, request.grads, strict=True):
-        if isinstance(grad, tuple) or ((library := library_of(grad)) is not None and library.is_sparse(grad)):
-            raise UsageError(f"trace() takes dense gradients, and that of {tensor.label} is sparse")
     tensors = [
         Tensor(_copied(each.param), each.index, each.name, each.group, backup=each.backup, **_copied_state(each))
         for each in request.tensors
@@ -65,6 +64,12 @@ def trace(optimizer: Any, grads: Any = None, /, **arguments: Any) -> Trace:
     if (checked := engine.check(_copied(list(request.grads)), groups, inputs, request.calls, None)) is None:
         return Trace({})
     members = steps[-1].members
+    for member in members:
+        if member.program.access is Access.REPEATED:
+            raise UsageError(
+                f"trace() shows one run of the rule, and {member.tensor.label} gets one for each id: "
+                "set use_gradient_accumulation=True"
+            )
     values, keys = Values(members, tensors, engine.model, checked[1]), request.keys
     return Trace({keys[member.position]: TensorTrace(keys[member.position], member, values) for member in members})
 
@@ -105,7 +110,11 @@ def _device_of(array: Any) -> str:
 def _copied(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_copied, value))
-    return value if library_of(value) is None else np.array(to_numpy(value))
+    if isinstance(value, Sparse):
+        return map_arrays(_copied, value)
+    if (library := library_of(value)) is None:
+        return value
+    return _copied(library.as_gradient(value)) if library.is_sparse(value) else np.array(to_numpy(value))
 
 
 def _copied_state(owner: Owner) -> dict[str, Any]:

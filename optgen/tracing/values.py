@@ -6,20 +6,23 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from optgen.dtypes import numpy_dtype
-from optgen.emit.support import linalg, numpy_dense
+from optgen.emit.support import core, linalg, numpy_dense, numpy_sparse
 from optgen.ir.codecs import Codec
 from optgen.ir.evaluate import calls_of, evaluate_elements, run
 from optgen.ir.node import ONE, Level, Node, Operand, argument_levels, in_order, scalar
 from optgen.ir.ops import DECOMPOSITIONS, IDENTITIES, OPS, REDUCTIONS, SOLVES, Type
 from optgen.ir.program import level_shape
 from optgen.plan.binding import Member
+from optgen.rows import PADDING_ID, Sparse
 from optgen.runtime.runner import Call
 from optgen.runtime.tensor import Owner, Tensor
+from optgen.runtime.whole_array import check_ids
 
 
 class Values:
@@ -28,6 +31,13 @@ class Values:
     def __init__(self, members: Sequence[Member], tensors: Sequence[Tensor], model: Owner, call: Call) -> None:
         self._members, self._tensors, self._model, self._call = members, tensors, model, call
         self._shares: dict[Node, list[Any]] = {}
+        self._grads = list(call.grads.items)
+        self.ids: dict[int, Any] = {}  # the rows that each lazy table's step runs on, by its position
+        for member in members:
+            if isinstance(grad := self._grads[member.position], Sparse):
+                ids, self._grads[member.position] = _made_dense(grad, tensors[member.position])
+                if member.program.access.is_lazy:
+                    self.ids[member.position] = ids
 
     def of(self, member: Member, roots: Iterable[Node]) -> dict[Node, Any]:
         """The value of each node that the roots depend on, in order. It broadcasts to the shape of its level."""
@@ -35,8 +45,16 @@ class Values:
         values = {node: self._leaf(member, node) for node in nodes if not node.arguments}
         inner = [node for node in nodes if node.arguments]
         with np.errstate(all="ignore"):
-            run(calls_of(inner, set(nodes), functools.partial(_meaning, member)), values)
+            run(calls_of(inner, set(nodes), functools.partial(self._meaning, member)), values)
         return {node: values[node] for node in nodes}
+
+    def stepped(self, member: Member, level: Level) -> Any:
+        """Which elements of a value of this level the step computes. A lazy one leaves out the rows without an id."""
+        if member.position not in self.ids or level not in (Level.ELEMENT, Level.ROW):
+            return np.True_
+        mask = np.zeros(member.binding.param.shape, bool)
+        mask[self.ids[member.position]] = True
+        return mask.reshape(member.binding.viewed) if level == Level.ELEMENT else mask.reshape(len(mask), -1)[:, :1]
 
     def shares(self, gather: Node) -> list[Any]:
         """What each tensor contributes to it."""
@@ -44,6 +62,13 @@ class Values:
             shares = ((member, member.binding.lowered.program.contributions.get(gather)) for member in self._members)
             self._shares[gather] = [self.of(member, [x])[x].reshape(()) for member, x in shares if x is not None]
         return self._shares[gather]
+
+    def _meaning(self, member: Member, node: Node) -> Callable[..., Any]:
+        function = _meaning(member, node)
+        if node.op not in REDUCTIONS:
+            return function
+        (level,), identity = argument_levels(node), IDENTITIES[REDUCTIONS[node.op]]
+        return lambda x: function(np.where(self.stepped(member, level), x, float(identity)))
 
     def _leaf(self, member: Member, node: Node) -> Any:
         tensor, shape = self._tensors[member.position], level_shape(node.level, member.binding.viewed)
@@ -75,13 +100,21 @@ class Values:
                 return np.asarray((self._model if operand.level == Level.MODEL else tensor).get(operand.name))
             if operand.role == "param":
                 return tensor.param
-            arrays = self._call.grads if operand.role == "grad" else self._call.inputs[operand.name]
-            return arrays.items[member.position]
+            return (self._grads if operand.role == "grad" else self._call.inputs[operand.name].items)[member.position]
 
         codec = member.binding.specialized.codecs.get(operand)
         if codec is None or type(codec) is Codec:
             return stored(operand)
         return evaluate_elements([codec.decode()], {each: stored(each) for each in codec.operands})[0]
+
+
+def _made_dense(grad: Sparse, tensor: Tensor) -> tuple[Any, Any]:
+    """The distinct ids, and the gradient of the whole table."""
+    shape, variant = tensor.param.shape, SimpleNamespace(padding_id=PADDING_ID)
+    check_ids(grad, shape[0], tensor.label, np.asarray)
+    table = core.Tensor(variant, tensor.index, shape, shape, tensor.param, grad, {}, {}, {})
+    ids, summed = numpy_sparse.summed_rows(table)
+    return ids, numpy_sparse.dense_gradient(table, ids, summed, 0, shape[0])
 
 
 def _dtype(member: Member, level: Level) -> str:

@@ -94,6 +94,7 @@ def from_optax(tx: Any, state: Any, params: Any) -> Any:
 
 def _converted(link: _Link, old: Any) -> Any:
     fresh: State = link.state if isinstance(link.state, State) else link.state[0]  # Sophia's is a pair.
+    _check_second_moment(link.name, old)
     labels, params, structure = flatten(link.params)
     counts, least_count, estimators = set(), 0, []
     model: dict[str, Any] = {}
@@ -132,6 +133,13 @@ def _converted(link: _Link, old: Any) -> Any:
             raise CheckpointError(f"optax's state lacks `{_ESTIMATOR}`, which {link.name} needs: {_OTHER}")
         state = state, estimators[0]
     return link.transformation.convert_state(state, link.params)
+
+
+def _check_second_moment(name: str, old: Any) -> None:
+    """`nu` is the gradient's variance in one of optax's classes, and its mean square in another."""
+    other = optax.ScaleByAdamState if name in ("acprop", "adabelief") else optax.ScaleByBeliefState
+    if any(isinstance(node, other) for node in jax.tree.leaves(old, lambda node: isinstance(node, other))):
+        raise CheckpointError(f"optax's state has a {other.__name__}, which {name} does not keep: {_OTHER}")
 
 
 def _fields(node: Any) -> Iterator[tuple[str, Any]]:

@@ -97,6 +97,8 @@ def with_counts(first, second):
     ("ours", "state", "message"),
     [
         (optgen.optax.adam(0.1), optax.amsgrad(0.1).init(PARAMS), "has `nu_max`, which this adam does not"),
+        (optgen.optax.adam(0.1), optax.adabelief(0.1).init(PARAMS), "has a ScaleByBeliefState"),
+        (optgen.optax.adabelief(0.1), optax.adam(0.1).init(PARAMS), "has a ScaleByAdamState"),
         (optgen.optax.adagrad(0.1), optax.sgd(0.1).init(PARAMS), "lacks `sum_of_squares` of 'bias'"),
         (optgen.optax.adam(0.1), optax.masked(optax.adam(0.1), MASK).init(PARAMS), "lacks `mu` of 'bias'"),
         (optgen.optax.sophia(0.1), optax.adam(0.1).init(PARAMS), "lacks `hessian_fn_state`"),

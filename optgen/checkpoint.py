@@ -72,12 +72,16 @@ def with_training_weights(tensor: Tensor) -> dict[str, Any]:
     return {**tensor.state, **({TRAINING_WEIGHTS: tensor.training_weights} if tensor.is_evaluating else {})}
 
 
+def _is_free(spec: Spec, name: str) -> bool:
+    return name in _FREE_OPTIONS and name not in spec.settings
+
+
 def is_unset(spec: Spec, name: str, value: object) -> bool:
     """Whether a checkpoint leaves a setting to the optimizer that loads it, so that clipping asked for there stays."""
     setting = all_settings(spec, "hyper", "option").get(name)
     if setting is None or setting.required:
         return False
-    return value is False if name in _FREE_OPTIONS else value is setting.default is None and setting.kind == "hyper"
+    return value is False if _is_free(spec, name) else value is setting.default is None and setting.kind == "hyper"
 
 
 def resume(
@@ -172,7 +176,7 @@ def _resume_group(engine: Engine, mine: Mapping[str, Any], theirs: Mapping[str, 
         if name not in theirs or is_unset(engine.spec, name, theirs[name]):
             continue
         value, current = check_value(setting, theirs[name]), check_value(setting, mine[name])
-        if setting.kind == "option" and name not in _FREE_OPTIONS and value != current:
+        if setting.kind == "option" and not _is_free(engine.spec, name) and value != current:
             raise CheckpointError(f"the checkpoint has {name}={value!r}, but this optimizer {name}={current!r}")
         if all(_is_plain(number) for _, number in numbers_of(name, current)):
             group[name] = value

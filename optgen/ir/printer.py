@@ -28,6 +28,8 @@ def describe_leaf(node: Node) -> str:
 
 def format_condition(condition: Node, holds: bool) -> str:
     """On one line, for a guard."""
+    if condition.op == "not":
+        return format_condition(condition.arguments[0], not holds)
     texts: dict[Node, str] = {}
     for node in in_order([condition]):
         parts = [texts[argument] for argument in node.arguments]

@@ -30,7 +30,7 @@ def read_settings(optimizer: syntax.Optimizer, step_options: Collection[str], fa
         **dict.fromkeys(builtins.VALUES, "a built-in value"),
         **dict.fromkeys(builtins.RESERVED_SETTINGS, "an argument of every optimizer"),
         **dict.fromkeys(builtins.RUNTIME_SETTINGS, "a runtime setting of every optimizer"),
-        **dict.fromkeys(step_options, "a step option of every optimizer"),
+        **dict.fromkeys({*step_options} - {*builtins.HIDEABLE_STEP_OPTIONS}, "a step option of every optimizer"),
     }
     settings: dict[str, Setting] = {}
     for node in syntax.walk(optimizer.body):

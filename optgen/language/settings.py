@@ -31,7 +31,8 @@ class Configuration:
 
 def all_settings(spec: Spec, *kinds: str) -> dict[str, Setting]:
     """The spec's own settings of these kinds, then the step options'."""
-    return {name: s for name, s in {**spec.settings, **step_options().settings}.items() if s.kind in kinds}
+    settings = {**spec.settings, **step_options().settings, **spec.settings}  # its own may hide a step option
+    return {name: s for name, s in settings.items() if s.kind in kinds}
 
 
 def input_names(spec: Spec) -> frozenset[str]:

@@ -206,7 +206,8 @@ class Expressions:
             return call_builtin(self.scope, name, arguments, level_named(per, Level.TENSOR), site)
 
         saved_as = tree.alias.text if tree.alias else name if ordinal == 1 else f"{name}.{ordinal}"
-        prefix = frame.prefix if tree.alias and saved_as == OWN_NAMES else f"{frame.prefix}{saved_as}."
+        has_own_names = tree.alias and saved_as == OWN_NAMES and self.scope.language > 1
+        prefix = frame.prefix if has_own_names else f"{frame.prefix}{saved_as}."
         callee = Frame(frame.spec, function.body, layout_options(frame), prefix=prefix, site=site)
         if isinstance(function, Rule):
             gradient = self.number(tree.arguments[0])

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from optgen.ir.codecs import SCALE_SUFFIX
-from optgen.ir.evaluate import Known
+from optgen.ir.evaluate import Known, evaluate
 from optgen.ir.labels import Label
 from optgen.ir.node import (
     FALSE,
@@ -53,6 +53,7 @@ from optgen.lowering.values import (
 
 MAX_ROUNDS = 1000  # of one loop
 MAX_VARIANTS = 64  # that `lower_every_shape` returns
+_MOST_AXES = 64  # of an array, in NumPy and torch
 _EVERY_TENSOR = apply("le", 0, fact("ndim"))
 
 
@@ -98,8 +99,10 @@ def lower_every_shape(spec: Spec, configuration: Configuration, hypers: Mapping[
         if condition.op == "not":
             return not decide(answers, condition.arguments[0])
         if condition not in answers:
-            pending.append({**answers, condition: False})
-        return answers.setdefault(condition, True)
+            answers[condition] = _has_some_ndim({**answers, condition: True})
+            if answers[condition] and _has_some_ndim(otherwise := {**answers, condition: False}):
+                pending.append(otherwise)
+        return answers[condition]
 
     while pending:
         if len(results) + len(refusals) >= MAX_VARIANTS:
@@ -117,6 +120,16 @@ def lower_every_shape(spec: Spec, configuration: Configuration, hypers: Mapping[
         if not results or refusal.diagnostics[0].code != "no-such-axis":
             raise refusal
     return results
+
+
+def _has_some_ndim(answers: Mapping[Node, bool]) -> bool:
+    """Whether a tensor can give these answers, as far as its number of axes tells."""
+
+    def fits(ndim: int) -> bool:
+        values = evaluate(list(answers), lambda leaf: float(ndim) if leaf is fact("ndim") else None)
+        return all(x is None or bool(x) is answer for x, answer in zip(values, answers.values(), strict=True))
+
+    return any(map(fits, range(_MOST_AXES + 1)))
 
 
 def evaluate_default(spec: Spec, default: syntax.Default, settings: Mapping[str, Value]) -> Constant:
@@ -169,7 +182,9 @@ class _Lowering:
         settings: dict[str, Value] = {}
         for name, setting in spec.settings.items():
             level = LEVELS[setting.level]
-            if setting.kind == "option":
+            if spec is not self.spec and name in self.spec.settings:  # a step option that the rule's setting hides
+                settings[name] = from_constant(setting.default)
+            elif setting.kind == "option":
                 settings[name] = from_constant(options[name])
             elif setting.kind == "hyper":
                 settings[name] = _hyper(name, structures[name])
@@ -293,7 +308,11 @@ class _Lowering:
         kept = (
             value if value.level == level or level == Level.MODEL else apply("select", _EVERY_TENSOR, value, math.nan)
         )
-        self.reports[self.scope.frame.prefix + statement.name.text] = kept
+        name = self.scope.frame.prefix + statement.name.text
+        if name in self.reports and name != "grad_norm":  # a rule may give its own in place of `max_grad_norm`'s
+            message = f"`{name}` is reported twice, by the rule and by `stats=True` or a call that is `as self`"
+            raise fault("duplicate", message, statement.name.span, "rename the rule's report")
+        self.reports[name] = kept
         self._assign(statement.name, broadcast(value, level), statement.span)
 
     def _assign(self, target: syntax.Expression, value: Value, span: syntax.Span) -> None:
@@ -352,7 +371,7 @@ class _Lowering:
         scope = self.scope
         if not all(map(scope.is_static, scope.conditions)):
             message = "a state can stand under conditions on options, hypers and shapes only"
-            raise fault("not-static", message, statement.span, "declare it above the condition")
+            raise fault("not-static", message, statement.span, "declare it, or call what keeps it, above the condition")
         name = scope.frame.prefix + statement.name.text
         self._claim(name, statement.span)
         initial = self.expressions.number(statement.initial)

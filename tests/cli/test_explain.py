@@ -52,6 +52,11 @@ def test_every_variant_is_shown_unless_a_tensor_is_named(cli):
     assert "matrix products" not in cli(*arguments, "--name", "head.weight")
 
 
+def test_no_variant_is_shown_that_no_tensor_can_have(cli):
+    shown = cli("explain", "agc(sgd)")
+    assert shown.count("float32, where") == 3 and "not not" not in shown
+
+
 def test_kinds_of_step_operations_and_syncs(cli):
     Path("rule.opt").write_text("optimizer rule:" + DRIFTING)
     output = cli("explain", "rule.opt", "--shape", "1000x2000")

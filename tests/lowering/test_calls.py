@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.language.resolve import load_spec
+from optgen.language.resolve import load_spec, spec_from_text
+from optgen.optimizer import optimizer_class
 
 SHAPES = {"w": (6, 4), "b": (5,)}
 
@@ -240,3 +241,30 @@ def test_same_sign():
     opt = optgen.load(calling(body="param = same_sign(param, grad)"))([weights], backend="numpy")
     opt.step([gradient])
     np.testing.assert_array_equal(opt.params[0], expected)
+
+
+def test_as_self_is_an_ordinary_prefix_in_version_1():
+    text = "def f(g):\n    state m = 0\n    m += g\n    return m\noptimizer old:\n    param -= f(grad) as self\n"
+    opt = optimizer_class(spec_from_text(text, "old.opt", {}))(arrays(0), backend="numpy")
+    opt.step(arrays(1))
+    assert set(opt.state["w"]) == {"self.m", "step"}
+
+
+@pytest.mark.parametrize("kind", ["hyper", "option"])
+def test_a_setting_called_stats_hides_the_step_option(kind):
+    text = f"optimizer old:\n    {kind} stats = 2\n    param -= stats * grad\n"
+    for stats in (2, 3):
+        opt = run(text, steps=1, **{"stats": stats} if stats != 2 else {})
+        np.testing.assert_array_equal(opt.params["w"], arrays(0)["w"] - stats * arrays(1)["w"])
+        assert not opt.reports
+    if kind == "option":
+        with pytest.raises(optgen.CheckpointError, match="stats=3"):
+            run(text).load_state_dict(opt.state_dict())
+
+
+@pytest.mark.parametrize("name", ["grad_norms", "param_norms"])
+def test_stats_does_not_overwrite_a_report_of_the_rule(name):
+    text = f"optimizer own:\n    report {name} = amax(grad)\n    param -= grad\n"
+    assert run(text, steps=1).reports[name]["w"] == arrays(1)["w"].max()
+    with pytest.raises(optgen.SpecError, match="reported twice"):
+        run(text, stats=True)

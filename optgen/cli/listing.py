@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 @click.argument("source", metavar="[SPEC]", required=False)
 def command(source: str | None) -> None:
     """List the catalogue by family and the wrappers, or one spec's settings."""
-    from optgen.language.resolve import catalogue, load_spec, step_options, wrappers
+    from optgen.language.imports import wrappers
+    from optgen.language.resolve import catalogue, load_spec, step_options
 
     if source is None:
         for family, specs in families().items():
@@ -35,7 +36,9 @@ def command(source: str | None) -> None:
     if spec.settings:
         _print_settings("setting", spec.settings.values())
         click.echo()
-    _print_settings("step option", step_options().settings.values())
+    _print_settings(
+        "step option", [each for each in step_options().settings.values() if each.name not in spec.settings]
+    )
 
 
 def families() -> dict[str, list[Spec]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 
 from optgen.language import syntax
@@ -42,6 +43,9 @@ class Importer:
         self._faults.raise_any()
         assert module is not None
         return module
+
+    def wrappers(self) -> dict[str, syntax.Optimizer]:
+        return {optimizer.name.text: optimizer for optimizer in self.load_key(LIBRARIES + "wrappers").optimizers}
 
     def keys(self, prefix: str) -> dict[str, str]:
         """The files of one folder, by name."""
@@ -85,7 +89,7 @@ class Importer:
         key = keys.get(name.text)
         if key is None:
             message = f"there is no `{name.text}{SUFFIX}` beside this file, in the catalogue or among the libraries"
-            self._faults.add("unknown-module", message, name.span, suggest(name.text, keys))
+            self._faults.add("unknown-module", message, name.span, import_line(name.text) or suggest(name.text, keys))
         elif key in trail:
             cycle = " -> ".join((*trail[trail.index(key) :], key))
             help = "a file beside this one hides the bundled one: rename it" if name.text in bundled else ""
@@ -114,6 +118,18 @@ class Importer:
             if key in self._texts
             else folder.read(file)
         )
+
+
+def import_line(name: str) -> str:
+    """Help for a name that is a bundled wrapper's or a catalogue rule's, and otherwise nothing."""
+    module = "wrappers" if name in wrappers() else name if name in Folder.bundled().names() else None
+    return f"write `from {module} import {name}` at the top" if module else ""
+
+
+@functools.cache
+def wrappers() -> dict[str, syntax.Optimizer]:
+    """The bundled ones, by name."""
+    return Importer({}).wrappers()
 
 
 def _prefix(key: str) -> str:

@@ -15,12 +15,14 @@ from optgen.language.spec import Rule, Spec
 from optgen.language.syntax import Name
 
 _KEEP_GRAM = ("rounded", "transpose", "lerp")
+_KEEP_SIGN = ("sign", "split_decay")
 
 
 def lint(spec: Spec) -> list[Diagnostic]:
     checks = [_ignored_gradient(spec), _gram_powers(spec)]
     for body, parameters in _bodies(spec):
         checks += [_unused_values(body, parameters), _unused_settings(spec, body), _idle_states(body)]
+        checks.append(_misused_changes(spec, body))
     # A wrapper that is applied twice has two bodies with the same text.
     found = set(itertools.islice(itertools.chain(*checks), MAX_ERRORS))
     return sorted(found, key=lambda each: (each.span.source.path, each.span.start, each.code))
@@ -152,6 +154,39 @@ def _ignored_gradient(spec: Spec) -> Iterator[Diagnostic]:
 def _reads_grad(spec: Spec, function: syntax.Function) -> bool:
     """Whether a def reads `grad` itself, or calls anything that may."""
     return "grad" in _reads(function.body) or not spec.callees.keys().isdisjoint(syntax.walk(function.body))
+
+
+def _misused_changes(spec: Spec, body: syntax.Block) -> Iterator[Diagnostic]:
+    """An optimizer returns a change with its sign in it, so `param -= adam(grad)` climbs the gradient."""
+    changes: set[str] = set()
+
+    def is_change(value: syntax.Expression) -> bool:
+        match value:
+            case Name():
+                return value.text in changes
+            case syntax.Call() if value not in spec.callees:
+                return value.function.text in _KEEP_SIGN and any(map(is_change, value.arguments))
+            case syntax.Call():
+                return isinstance(spec.callees[value], Rule)
+            case syntax.Binary(operator="*"):
+                return is_change(value.left) != is_change(value.right)
+            case syntax.Binary(operator="/"):
+                return is_change(value.left)
+            case syntax.Binary(operator="+"):
+                return is_change(value.left) and is_change(value.right)
+        return False
+
+    for statement in (node for node in syntax.walk(body) if isinstance(node, syntax.Assign)):
+        value, targets = statement.value, {name.text for name in bound_names(statement)}
+        if any(isinstance(node, syntax.Unary) for node in syntax.walk(value)):  # the author has seen to the sign
+            changes -= targets
+        elif targets != {"param"}:
+            changes = changes | targets if is_change(value) else changes - targets
+        elif is_change(value.right if isinstance(value, syntax.Binary) and value.operator == "-" else value):
+            message = "an optimizer returns the change to add to the weights, and this does not add it"
+            yield _warning("misused-change", message, statement.span, "write `param += ...`")
+        elif not changes.isdisjoint(_reads(value)):
+            changes.clear()  # what has been added may be taken back
 
 
 def _gram_powers(spec: Spec) -> Iterator[Diagnostic]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from optgen.language import builtins
 from optgen.language.diagnostics import Diagnostic, suggest
+from optgen.language.imports import import_line
 from optgen.language.rules import Namespace
 from optgen.language.spec import Setting
 from optgen.language.syntax import Name, Span
@@ -99,7 +100,7 @@ class NamesInScope:
         elif value or (not is_function and text in (*builtins.VALUES, *builtins.CONSTANTS)):
             yield Diagnostic("not-a-function", f"`{text}` is a value", name.span, "a product needs its `*`")
         elif not is_function:
-            help = _near(text, (*self.functions, *builtins.FUNCTIONS))
+            help = import_line(text) or _near(text, (*self.functions, *builtins.FUNCTIONS))
             yield Diagnostic("unknown-function", f"unknown function `{text}`", name.span, help)
 
 

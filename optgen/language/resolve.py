@@ -20,23 +20,17 @@ from optgen.language.check import check, main_optimizer
 from optgen.language.combinations import Combination, parse_combination
 from optgen.language.diagnostics import SpecWarning, fault, listing, nearest, suggest
 from optgen.language.files import SUFFIX, Folder, SpecFileError
-from optgen.language.imports import CATALOGUE, LIBRARIES, Importer
+from optgen.language.imports import CATALOGUE, Importer, wrappers
 from optgen.language.lint import lint
 from optgen.language.rules import Rules, optimizer_named
 from optgen.language.spec import LANGUAGE, Rule, Setting, Spec
 from optgen.language.syntax import Name, Source
 
-_WRAPPERS = LIBRARIES + "wrappers"
+_TEXT = "<spec>"  # the path of a spec that has no file
 
 
 def catalogue() -> tuple[str, ...]:
     return Folder.bundled().names()
-
-
-@functools.cache
-def wrappers() -> dict[str, syntax.Optimizer]:
-    """The bundled ones, by name."""
-    return _wrappers(Importer({}))
 
 
 def load_spec(spec: str | os.PathLike[str]) -> Spec:
@@ -68,7 +62,7 @@ def _load(spec: str | os.PathLike[str]) -> Spec:
 
 
 def spec_from_text(
-    text: str, path: str = "<spec>", libraries: Mapping[str, str] | None = None, language: int | None = None
+    text: str, path: str = _TEXT, libraries: Mapping[str, str] | None = None, language: int | None = None
 ) -> Spec:
     """Imports come from `libraries`, then from the bundled ones. A Spec's texts and its `language` rebuild it.
 
@@ -110,6 +104,8 @@ def _resolve(source: Source, importer: Importer, step_settings: Mapping[str, Set
     optimizer = main_optimizer(module, rules.faults)
     if optimizer and optimizer.parameters:
         help = _how_to_apply(source.path, optimizer)
+        if source.path == _TEXT:
+            help = f"save it in a file, and {_how_to_apply(optimizer.name.text + SUFFIX, optimizer)}"
         raise fault("arity", f"`{optimizer.name.text}` is a wrapper", optimizer.span, help)
     return _checked(rules.make(optimizer) if optimizer else None, rules, source, importer)
 
@@ -137,7 +133,7 @@ def _load_combination(text: str) -> Spec:
 
 def _combine(combination: Combination, importer: Importer, key_of_file: Callable[[Name], str]) -> Spec:
     rules = Rules(importer.namespaces, step_options().settings)
-    bundled = _wrappers(importer)
+    bundled = importer.wrappers()
 
     def find(part: Name, is_wrapper: bool) -> tuple[syntax.Optimizer, str]:
         """The part's optimizer, and how the spec's own text names it."""
@@ -171,10 +167,6 @@ def _combine(combination: Combination, importer: Importer, key_of_file: Callable
     rule, text, name = build(combination)
     spec = _checked(rule, rules, Source(combinations.PATH, text), importer)
     return replace(spec, name=name)
-
-
-def _wrappers(importer: Importer) -> dict[str, syntax.Optimizer]:
-    return {optimizer.name.text: optimizer for optimizer in importer.load_key(_WRAPPERS).optimizers}
 
 
 def _not_found(path: Path, folder: Folder) -> SpecFileError:

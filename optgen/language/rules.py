@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from optgen.language import syntax
+from optgen.language import combinations, syntax
 from optgen.language.builtins import LAYOUT_OPTIONS
 from optgen.language.declarations import read_settings
 from optgen.language.diagnostics import Diagnostic, Faults, SpecError, counted, fault, listing, suggest
@@ -133,9 +133,11 @@ def optimizer_named(name: syntax.Name, count: int, names: Namespace) -> syntax.O
     if len(wanted) == count:
         return found
     if not wanted:
-        raise fault("arity", f"`{name.text}` is not a wrapper, so it takes no rules", name.span)
+        help = "settings do not go here: give them where the optimizer is made or called"
+        raise fault("arity", f"`{name.text}` is not a wrapper, so it takes no rules", name.span, help)
     message = f"`{name.text}` wraps {counted(len(wanted), 'rule')}, but is given {count}"
-    raise fault("arity", message, name.span, f"the form is `{name.text}({', '.join(wanted)})`")
+    call = "" if name.span.source.path == combinations.PATH else "(grad)"
+    raise fault("arity", message, name.span, f"the form is `{name.text}({', '.join(wanted)}){call}`")
 
 
 def _with_inherited(

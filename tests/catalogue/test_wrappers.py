@@ -18,7 +18,8 @@ from pytorch_optimizer.optimizer.agc import agc
 import optgen
 from optgen.check import check_spec
 from optgen.cli import main
-from optgen.language.resolve import load_spec, wrappers
+from optgen.language.imports import wrappers
+from optgen.language.resolve import load_spec
 from tests.support.peers import SHAPES, Pair
 
 DECAYING = {"lr": 0.1, "weight_decay": 0.3}

@@ -3,7 +3,8 @@
 import pytest
 
 from optgen.errors import Error
-from optgen.language.resolve import catalogue, load_spec, spec_from_text, wrappers
+from optgen.language.imports import wrappers
+from optgen.language.resolve import catalogue, load_spec, spec_from_text
 
 MINE = "from helpers import f\noptimizer mine:\n    hyper lr = 1\n    param -= lr * f(grad)\n"
 

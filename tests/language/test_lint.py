@@ -9,8 +9,9 @@ from click.testing import CliRunner
 import optgen
 from optgen.bundled import bundled
 from optgen.cli import main
+from optgen.language.imports import wrappers
 from optgen.language.lint import lint
-from optgen.language.resolve import catalogue, load_spec, spec_from_text, step_options, wrappers
+from optgen.language.resolve import catalogue, load_spec, spec_from_text, step_options
 
 TYPO = "optimizer typo:\n    state m = 0\n    mm = 0.9 * m + grad\n    param -= m\n"
 GRAM = "state L = zeros(rows, rows)\nL = lerp(L, 0.5 * grad @ transpose(grad), 0.1)\n"
@@ -48,6 +49,23 @@ def found(body, before=""):
 )
 def test_warnings(body, expected):
     assert found(body) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "is_misused"),
+    [
+        ("param -= adam(grad)", True),
+        ("param = adam(grad)", True),
+        ("param *= 0.99\n_, update = split_decay(adam(grad))\nparam = param - 0.1 * sign(update)", True),
+        ("param += adam(grad)", False),
+        ("param -= adam(-grad)", False),
+        ("change = adam(grad)\nchange = -change\nparam -= change", False),
+        ("change = adam(grad)\nparam += change\nparam -= change / 2", False),
+        ("param -= norm(adam(grad)) * sign(grad)", False),
+    ],
+)
+def test_a_change_that_is_not_added(body, is_misused):
+    assert found(body, "from adam import adam\n") == [("misused-change", body.splitlines()[-1])] * is_misused
 
 
 def test_defs_are_checked_too():

@@ -31,7 +31,6 @@ template <class First, class... Rest> struct Stream : Work {
             Totals<Link> totals;
             for (; tile.across < end_across; ++tile.across) {
                 tile.first_column = tile.across * tensor.tile_columns;
-                fetch_ahead(link, tensor, arrays, tile);
                 sweep_tile(link, tensor, arrays, tile, tile.first_row, totals);
             }
         } else {

@@ -49,6 +49,7 @@ class Engine:
         self._inputs = all_settings(spec, "input")
         self._ranges = ranges or spec
         self._groups = Groups(self._ranges, 0)
+        self._steps_run = 0
         self._has_swapped = False  # only building a plan checks the mode, and a plan outlasts `eval`
         self._replayed: dict[int, object] = {}  # by id, the memory of ours that a CUDA graph may use at any time
 
@@ -100,7 +101,9 @@ class Engine:
                 unstarted.settle(self.library, start, self._groups)
             prepared.unstarted = [start for start in prepared.unstarted if start.name in start.owner.unstarted]
         has_started = not prepared.unstarted and self.tensors[0].HIDES_FLAGS  # a user may clear a flag that is shown
-        call = Call(arrays, per_tensor, self._groups, shared, prepared.memory, stream, is_captured, has_started)
+        call = Call(
+            arrays, per_tensor, self._groups, shared, prepared.memory, stream, is_captured, has_started, self._steps_run
+        )
         if is_captured:
             self._keep_for_replay(prepared, call, [*grads, *(x for name in per_tensor for x in inputs[name])])
         return prepared, call
@@ -192,6 +195,7 @@ class Engine:
             self.forget()
 
     def _apply(self, prepared: PreparedStep, runner: Runner, call: Call) -> Outcome:
+        self._steps_run += not call.is_captured
         outcome = runner(call)
         self.library.mark_written(prepared.stepped_params(call.grads))
         if call.is_captured and not self.library.has_graph_memory:

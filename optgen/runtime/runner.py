@@ -29,6 +29,7 @@ class Call:
     stream: int | None = None
     is_captured: bool = False  # in a CUDA graph
     has_started: bool = False  # whether every flag is known to be set
+    earlier_steps: int = 0  # how many the engine has run before, with whichever runner
 
 
 class TensorReport(NamedTuple):

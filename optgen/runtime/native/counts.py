@@ -1,7 +1,8 @@
 """Makes the tests that follow from hypers and from states that are single numbers, such as the count of steps.
 
 Reading those states from a GPU would wait for all its work. So the host keeps a copy, and steps it as the kernels do.
-It reads them again whenever their library says that one was written to, or it cannot tell what a step did.
+It reads them again whenever their library says that one was written to, another runner has taken a step, or it cannot
+tell what a step did.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ class Counts:
         arrays = self._arrays(call)
         if self._is_on_host:
             self._numbers = np.array(list(map(float, arrays)))
-        elif arrays and (self._stamp is None or self._stamp != self._stamp_of(call, arrays)):
+        elif arrays and (self._stamp is None or self._stamp != self._stamp_of(call.earlier_steps, arrays)):
             self._refuse_capture(call)
             self._numbers = self._library.read(arrays)
             self._arrivals.clear()
@@ -80,9 +81,9 @@ class Counts:
         if self._is_on_host or call.is_captured:
             return
         arrays, self._stamp = self._arrays(call), None
-        self._library.mark_written(arrays)  # for the copies that other runners of these tensors keep
+        self._library.mark_written(arrays)  # for the copies of other optimizers that share these states
         if self._can_advance and outcome.updated is True:
-            self._numbers, self._stamp = self._advanced(call), self._stamp_of(call, arrays)
+            self._numbers, self._stamp = self._advanced(call), self._stamp_of(call.earlier_steps + 1, arrays)
 
     def _set_of(self, rows: list[int], members: Sequence[Member]) -> _Alike:
         program, positions = members[0].program, [member.position for member in members]
@@ -99,9 +100,9 @@ class Counts:
         memory = call.memory
         return [(memory.model if at is None else memory.tensors[at]).get(name) for at, name in self._states]
 
-    def _stamp_of(self, call: Call, arrays: Sequence[Array]) -> object:
+    def _stamp_of(self, steps: int, arrays: Sequence[Array]) -> object:
         versions = self._library.versions(arrays)
-        return versions and (versions, list(map(id, arrays)), self._library.addresses(arrays))
+        return versions and (steps, versions, list(map(id, arrays)), self._library.addresses(arrays))
 
     def _advanced(self, call: Call) -> Numbers:
         """The numbers after this step."""

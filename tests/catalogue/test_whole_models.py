@@ -185,3 +185,13 @@ def test_an_embedding_with_unused_rows_has_an_eigenbasis_in_torch():
         opt.step([1e-2 * torch.randn(256, 64) * (torch.rand(256, 1) < 0.25) * 10 ** (-2 * torch.rand(256, 1))])
         basis = opt.state[0]["left.Q"]
         torch.testing.assert_close(basis.T @ basis, torch.eye(256), rtol=0, atol=1e-4)
+
+
+def test_kron_learns_after_a_long_run_of_zero_gradients():
+    """As an expert does that gets no tokens for a while."""
+    opt = make("psgd_kron", [np.zeros((3, 4), np.float32)], pre_conditioner_update_probability=1)
+    for _ in range(300):
+        opt.step([np.zeros((3, 4), np.float32)])
+    for _ in range(20):
+        opt.step([opt.params[0] - 5])
+    assert 0.5 < opt.params[0].mean() < 1.2

@@ -42,9 +42,9 @@ def decomposed(monkeypatch):
     """How many matrices each call of a decomposition has got."""
     counts, decompose = [], Algebra.decompose
 
-    def counting(self, op, rank, matrices):
+    def counting(self, op, rank, parts, matrices):
         counts.append(int(np.prod(matrices.shape[:-2])))
-        return decompose(self, op, rank, matrices)
+        return decompose(self, op, rank, parts, matrices)
 
     monkeypatch.setattr(Algebra, "decompose", counting)
     return counts
@@ -136,6 +136,25 @@ def test_a_state_that_is_replaced_early_is_copied_for_the_library():
 def test_the_period_of_refreshes(every, expected):
     body = f"state Q = eye(rows)\nif step % {every} == 0:\n    Q, _ = qr(grad @ transpose(grad))\nparam -= Q @ grad"
     assert period(step_of(body).bindings[0], longest=200) == expected
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+def test_the_short_side_of_an_svd_is_found_alone(convert):
+    body = """
+        U, S, V = svd(grad, 2)
+        state P = zeros(rows if rows < columns else columns, 2)
+        P = (U if rows < columns else V) * (1 + S)
+        param += 0
+    """
+    grads = normal((3, 3, 8), (3, 8, 3), dtype="f8")
+    grads[0][1], grads[1][1] = np.nan, np.inf
+    mine, reference = (
+        rule(body)([convert(np.zeros_like(x)) for x in grads], backend=each) for each in ("cpu", "numpy")
+    )
+    for opt in (mine, reference):
+        opt.step(list(map(convert, grads)))
+    for found, expected in zip(mine.state, reference.state, strict=True):
+        np.testing.assert_allclose(found["P"], expected["P"], rtol=1e-9)
 
 
 @pytest.mark.parametrize("failures", [1, 2])

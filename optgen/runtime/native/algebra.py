@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,9 +51,17 @@ class Algebra:
         matrix = self.xp.eye(*shape[-2:], dtype=self.cast(dtype, value).dtype, **self._placement)
         return self.xp.broadcast_to(matrix * value, shape)
 
-    def decompose(self, op: str, rank: int, matrices: Array) -> list[Array]:
-        """An iteration that does not converge is tried again in float64, and then gives NaN."""
+    def decompose(self, op: str, rank: int, parts: Collection[int], matrices: Array) -> list[Array]:
+        """Only these `parts` are read. What does not converge is tried again in float64, and then gives NaN."""
         function = functools.partial(getattr(linalg, op), self.xp, **({"rank": rank} if op == "svd" else {}))
+        short, long = sorted(matrices.shape[-2:])
+        if (
+            op == "svd"
+            and 0 not in matrices.shape
+            and 2 * short <= long
+            and (0 if matrices.shape[-2] == long else 2) not in parts
+        ):
+            function = functools.partial(linalg.decomposed, self.xp, functools.partial(self._short_side, rank))
         with contextlib.suppress(self._failure):
             return list(function(matrices))
         try:
@@ -105,6 +113,19 @@ class Algebra:
                 band[...] = result
             target[..., end:, rows] = target[..., rows, end:].mT
         return target
+
+    def _short_side(self, rank: int, matrices: Array, scale: Array) -> list[Array]:
+        """An oblong matrix's `svd`, with the short side's vectors in both places. The long side's cost most."""
+        is_tall = matrices.shape[-2] > matrices.shape[-1]
+        _, values, rows = self.xp.linalg.svd(self._triangle(matrices if is_tall else matrices.mT), full_matrices=False)
+        vectors = rows.mT[..., :rank]
+        signs = linalg.column_signs(self.xp, matrices @ vectors if is_tall else vectors)
+        vectors = self.xp.where(signs < 0, -vectors, vectors)
+        return [vectors, values[..., None, :rank] * scale, vectors]
+
+    def _triangle(self, matrices: Array) -> Array:
+        """The second result of `qr`."""
+        return np.linalg.qr(matrices, mode="r")  # NumPy hands CuPy's arrays on to it.
 
     def _band_count(self, left: Array, right: Array) -> int:
         """More bands save more arithmetic, but each must keep the processors busy, and outweigh its copy."""

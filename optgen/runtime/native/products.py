@@ -134,6 +134,7 @@ class _Calls:
 
         stages = first_stages((value, operand.stage) for operand, value in outputs.items())
         self._constants = {node: node.attribute for node in stages if node.op == "const"}
+        self._parts = [node for node in stages if node.op == "part"]
         loads = {node: stage for node, stage in stages.items() if node.op == "load"}
         calls = calls_of([x for x in stages if x.arguments], {*outputs.values(), *self._constants}, self._meaning)
         self.last_stage = max(stages.values(), default=-1)
@@ -183,9 +184,10 @@ class _Calls:
 
     def _meaning(self, node: Node) -> Callable[..., Array]:
         algebra, xp, shape, dtype = self._algebra, self._algebra.xp, self._shape(node), node.attribute
+        parts = {int(part.arguments[1].attribute) for part in self._parts if part.arguments[0] is node}
         table: dict[str, Callable[..., Array]] = {
             **{op: functools.partial(algebra.reduce, op, shape) for op in REDUCTIONS},
-            **{op: functools.partial(algebra.decompose, op, shape[-1]) for op in DECOMPOSITIONS},
+            **{op: functools.partial(algebra.decompose, op, shape[-1], parts) for op in DECOMPOSITIONS},
             **{op: functools.partial(algebra.solve, op == "solve_transposed") for op in SOLVES},
             **dict.fromkeys(("cast", "number"), functools.partial(algebra.cast, dtype)),
             "product": functools.partial(algebra.product, dtype, self._targets.get(node)),

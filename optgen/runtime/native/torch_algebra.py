@@ -47,6 +47,9 @@ class TorchAlgebra(Algebra):
         addend, alpha, beta = terms
         return torch.baddbmm(addend, left, right, alpha=alpha, beta=beta, out=target)
 
+    def _triangle(self, matrices: Array) -> Array:
+        return torch.linalg.qr(matrices, mode="r").R
+
     def _band_count(self, left: Array, right: Array) -> int:
         if not self._uses_onednn(left):
             return super()._band_count(left, right)

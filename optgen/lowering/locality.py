@@ -1,8 +1,6 @@
 """Says what a rule needs to know of a tensor beyond the element at hand, which a shard by itself does not show."""
 
-import functools
-
-from optgen.ir.node import Node, fact, find
+from optgen.ir.node import Node, find
 from optgen.ir.ops import REDUCTIONS
 from optgen.lowering.lower import Lowered
 
@@ -11,12 +9,6 @@ def reads_axes(lowered: Lowered) -> bool:
     """Whether the rule tells a tensor's axes apart, or reads their lengths."""
     is_extent = (node.attribute.kind == "extent" for node in find(_all_roots(lowered), ["fact"]))
     return lowered.program.is_tiled or lowered.program.has_products or any(is_extent)
-
-
-@functools.lru_cache(maxsize=128)
-def reads_geometry(lowered: Lowered) -> bool:
-    """Whether it reads the tensor's axes, or how many there are."""
-    return reads_axes(lowered) or fact("ndim") in find(_all_roots(lowered), ["fact"])
 
 
 def reads_whole_tensor(lowered: Lowered) -> bool:

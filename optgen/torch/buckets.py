@@ -14,7 +14,6 @@ from optgen.ir.link import link
 from optgen.ir.node import find
 from optgen.ir.ops import REDUCTIONS
 from optgen.language.spec import Spec
-from optgen.lowering.locality import reads_geometry
 from optgen.plan.step import Step
 from optgen.runtime.engine import Engine
 from optgen.runtime.gradients import Viewed
@@ -25,7 +24,7 @@ from optgen.torch.distributed import is_flattened
 from optgen.torch.errors import UnsupportedError
 from optgen.torch.settings import ParamGroups, scheduled_ranges
 from optgen.torch.tensors import TorchTensor
-from optgen.torch.views import ComplexView, ShardView, View
+from optgen.torch.views import ShardView, View, reads_geometry
 
 BUCKET_BYTES = 32 * 2**20  # of gradients; more would hold memory, and less would cost launches
 IN_BACKWARD = (
@@ -85,6 +84,10 @@ class Bucket:
 def buckets_of(
     spec: Spec, tensors: Sequence[TorchTensor], backend: str | None, model: Owner, zero: Any, in_backward: bool
 ) -> list[Bucket]:
+    if any(tensor.source.is_complex() for tensor in tensors) and reads_geometry(spec):
+        raise UnsupportedError(
+            f"{spec.name.capitalize()} does not support complex parameters: its rule depends on the tensor's axes"
+        )
     by_device: dict[torch.device, list[TorchTensor]] = {}
     for tensor in tensors:
         by_device.setdefault(tensor.param.device, []).append(tensor)
@@ -139,12 +142,6 @@ def _admit(name: str, tensors: Sequence[TorchTensor], hidden: str, step: Step) -
         refuse_model_values(name, step, hidden)
     for member in step.members:
         tensor, program = tensors[member.position], member.program
-        if isinstance(tensor, ComplexView) and reads_geometry(
-            member.binding.lowered
-        ):  # Its real view has one more axis.
-            raise UnsupportedError(
-                f"{name.capitalize()} does not support complex parameters: its rule depends on the tensor's axes"
-            )
         if is_flattened(tensor.source) and (program.has_products or find(program.roots, REDUCTIONS)):
             raise UnsupportedError(
                 f"with these settings {name} needs whole tensors, but FullyShardedDataParallel has cut "

@@ -11,7 +11,7 @@ import optgen
 from optgen import plot, schedules
 from optgen.cli.options import parse_value
 from optgen.language.resolve import load_spec
-from optgen.runtime.engine import Engine
+from optgen.optimizer import Optimizer
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def test_list_prints_markup_as_text(cli):
 
 def test_a_failed_check_prints_a_command_that_replays_it(cli, monkeypatch):
     arguments = ("check", "tpu_sgd", "--backend", "numpy", "--examples", "3")
-    step = Engine.step
+    step = Optimizer.step
     with monkeypatch.context() as planted:
-        planted.setattr(Engine, "step", lambda *given: (step(*given), step(*given))[1])
+        planted.setattr(Optimizer, "step", lambda *given, **named: [step(*given, **named) for _ in range(2)][1])
         command = re.search(r"optgen (check .*)", cli(*arguments, status=1))[1]
         assert "failed" in cli(*shlex.split(command), status=1)
     assert "passed" in cli(*shlex.split(command))

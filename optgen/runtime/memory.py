@@ -8,14 +8,13 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from optgen.errors import ArrayError
+from optgen.ir.node import Operand
 from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.plan.tensors import Layout
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.overlap import Occupied, reaches_of
 from optgen.runtime.tensor import Owner, Tensor
 
-PARAM = "param"
 Names = Mapping[Owner, tuple[str, ...]]  # of each one's states
 
 
@@ -68,11 +67,11 @@ class Memory:
     def arrays(self) -> list[Array]:
         return [tensor.param for tensor in self._tensors] + states_of(self._names)
 
-    def addresses_of(self, owners: Sequence[Any], name: str) -> list[int]:
-        """Of each one's state with this name, or of its param for `PARAM`."""
-        if name == PARAM:
+    def addresses_of(self, owners: Sequence[Any], operand: Operand) -> list[int]:
+        """Of each one's param, or of one of its states."""
+        if operand.kind == "param":
             return [self.addresses[self._param_indices[owner]] for owner in owners]
-        return [self.addresses[self._state_starts[owner] + self._names[owner].index(name)] for owner in owners]
+        return [self.addresses[self._state_starts[owner] + self._names[owner].index(operand.name)] for owner in owners]
 
     def held_params(self) -> list[Any]:
         return list(map(getattr, self._tensors, self._param_fields))
@@ -89,7 +88,7 @@ class Memory:
         addresses = library.addresses(arrays)
         occupied = Occupied(addresses, self._layouts, self._reaches) if library.is_mutable else None
         if occupied is not None:
-            refuse_overlap(occupied, self._label)
+            occupied.refuse_overlap(self._label)
         if not is_watched:
             self._watch = library.watcher(held)
         self.addresses, self.occupied, self._seen = addresses, occupied, self._watch(held)
@@ -122,9 +121,3 @@ def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
 
 def layouts_of(library: Library, arrays: Sequence[Array]) -> list[Layout]:
     return list(map(library.layout_from, library.signatures(arrays)))
-
-
-def refuse_overlap(occupied: Occupied, label: Callable[[int], str]) -> None:
-    if (pair := occupied.first_overlap()) is not None:
-        first, second = map(label, pair)
-        raise ArrayError(f"{first} and {second} share memory: give tied weights once, and copy anything else")

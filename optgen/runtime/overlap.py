@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.dtypes import itemsize
+from optgen.errors import ArrayError
 from optgen.plan.tensors import Layout
 
 _SEARCH_LIMIT = 100_000  # the exact question is NP-complete; past this, assume the worst
@@ -73,14 +74,14 @@ class Occupied:
         self._starts, self._ends = starts[self._indices], ends[self._indices]
         self._furthest = np.concatenate([[0], np.maximum.accumulate(self._ends)])  # of the first n regions
 
-    def first_overlap(self) -> tuple[int, int] | None:
-        """The indices of two regions that share memory."""
+    def refuse_overlap(self, label: Callable[[int], str]) -> None:
+        """`label` names a region by its index."""
         for place in np.flatnonzero(self._furthest[:-1] > self._starts):
             index = int(self._indices[place])
             for other in self._indices[:place][self._ends[:place] > self._starts[place]]:
                 if _share(self._region(other), self._region(index)):
-                    return min(int(other), index), max(int(other), index)
-        return None
+                    pair = " and ".join(map(label, sorted([int(other), index])))
+                    raise ArrayError(f"{pair} share memory: give tied weights once, and copy anything else")
 
     def near(self, starts: npt.NDArray[np.int64], ends: npt.NDArray[np.int64]) -> Iterable[int]:
         """Which of the spans lie across that of a region."""

@@ -17,7 +17,7 @@ from optgen.runtime.collector import collector_paused
 from optgen.runtime.groups import Groups
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Library, refuse_freed
-from optgen.runtime.memory import Memory, layouts_of, refuse_overlap, states_of
+from optgen.runtime.memory import Memory, layouts_of, states_of
 from optgen.runtime.overlap import Occupied, overlaps_itself, reaches_of
 from optgen.runtime.runner import create_backend
 from optgen.runtime.state import is_complete, model_state, tensor_state
@@ -118,7 +118,7 @@ class Parameters:
         if library.is_mutable:
             reaches = reaches_of(found)
             reaches[:, library.freed(params)] = 0
-            refuse_overlap(Occupied(library.addresses(params), found, reaches), lambda index: tensors[index].label)
+            Occupied(library.addresses(params), found, reaches).refuse_overlap(lambda index: tensors[index].label)
         return found
 
 

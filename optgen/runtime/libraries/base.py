@@ -92,7 +92,7 @@ class Library(ABC):
 
     def is_addressable(self, value: object) -> bool:
         """Whether it is an array whose elements a kernel may read and write where they lie."""
-        return isinstance(value, self.array_type) and self.is_writable(value)
+        return isinstance(value, self.array_type)
 
     def is_sparse(self, array: Array) -> bool:
         return False
@@ -115,9 +115,6 @@ class Library(ABC):
         layout = self.layout(array)
         return self.assign(self.full(array, layout.shape, layout.dtype, None, order), array)
 
-    def is_writable(self, array: Array) -> bool:
-        return True
-
     def is_as_made(self, array: Array, like: Array, shape: tuple[int, ...], dtype: str, order: Sequence[int]) -> bool:
         """Whether the array could have come from `full` with these arguments."""
         if not self.is_addressable(array):
@@ -137,7 +134,7 @@ class Library(ABC):
 
     def check_param(self, array: Array, label: str) -> None:
         """Raises if the array cannot be updated."""
-        if not self.is_writable(array):
+        if not self.is_addressable(array):
             raise ArrayError(f"{label} is read-only")
 
     def pin(self, arrays: Sequence[Array]) -> object:

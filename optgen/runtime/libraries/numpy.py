@@ -79,8 +79,8 @@ class NumPyLibrary(Library):
         # Arithmetic on a 0-dimensional array gives a scalar.
         return np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
 
-    def is_writable(self, array: Array) -> bool:
-        return bool(array.flags.writeable)
+    def is_addressable(self, value: object) -> bool:
+        return isinstance(value, np.ndarray) and value.flags.writeable
 
 
 LIBRARY = NumPyLibrary()

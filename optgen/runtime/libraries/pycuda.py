@@ -14,12 +14,6 @@ from optgen.plan.tensors import dense_strides
 from optgen.runtime.libraries.base import Array, Library
 
 
-def _is_packed(array: Array) -> bool:
-    """Whether its elements fill the memory that starts at its address, in any order."""
-    order = sorted(range(len(array.shape)), key=lambda axis: -array.strides[axis])
-    return bool(array.strides == tuple(array.dtype.itemsize * step for step in dense_strides(array.shape, order)))
-
-
 class PyCudaLibrary(Library):
     name = "PyCUDA"
     array_type = gpuarray.GPUArray
@@ -55,8 +49,9 @@ class PyCudaLibrary(Library):
     def assign(self, target: Array, source: Array) -> Array:
         if not target.size:
             return target
-        is_alike = isinstance(source, gpuarray.GPUArray) and self.layout(source) == self.layout(target)
-        if is_alike and _is_packed(target):
+        layout = self.layout(target)
+        is_packed = layout.strides == dense_strides(layout.shape, layout.order)  # It has no gaps, in any order of axes.
+        if is_packed and isinstance(source, gpuarray.GPUArray) and self.layout(source) == layout:
             driver.Context.synchronize()
             driver.memcpy_dtod(int(target.gpudata), int(source.gpudata), target.nbytes)
         else:

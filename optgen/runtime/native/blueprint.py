@@ -74,6 +74,7 @@ class Blueprint:
         self.size = self._layouts_at + len(self.layouts)
         self.model_values_at = self._reserve(WORD * len(self.tables.model_values))
         self.owners_at = self._reserve(4 * int(self.first_chunks[-1, 0]) * self.is_cuda)
+        self.scratch_at = self.size
         self.exchanges = {run: [*self._reserve_exchanges(run)] for run in step.runs if isinstance(run.stage, AllReduce)}
         for index, each in enumerate(shapes):
             for name, slot, size in each.sizes:

@@ -11,12 +11,10 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.emit.native.module import UPLOAD_WORDS, emit_cuda, without_spills
-from optgen.emit.native.tables import SCALAR_TYPES
 from optgen.errors import BackendError
 from optgen.ir.schedule import Schedule
 from optgen.plan.geometry import THREADS, ceil_div
 from optgen.plan.step import Target
-from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.native.blueprint import WORD
 from optgen.runtime.native.cuda_driver import LEGACY_STREAM, driver
@@ -58,13 +56,6 @@ class CudaKernels(Kernels):
             part = words[start : start + large]
             self._upload[0], self._upload[1], self._upload[2 : 2 + len(part)] = address + WORD * start, len(part), part
             self._uploads[len(part) > small](stream)
-
-
-def is_device_scalar(backend: NativeBackend, scalar: Array) -> bool:
-    if library_of(scalar) is not backend.library:
-        return False
-    layout = backend.library.layout(scalar)
-    return layout.device == backend.device and layout.dtype in SCALAR_TYPES
 
 
 @functools.lru_cache(maxsize=128)
@@ -111,9 +102,6 @@ class CudaBackend(NativeBackend):
         handle = self.stream(stream)
         with self.current():  # every step asks this first, so a wrong context is refused before any allocation
             return handle != LEGACY_STREAM and bool(self._driver.cuStreamIsCapturing(handle))
-
-    def keeps_on_device(self, scalar: Array) -> bool:
-        return is_device_scalar(self, scalar)
 
     def shared_words(self, count: int) -> tuple[Words, int]:
         return self._driver.mapped_words(count)

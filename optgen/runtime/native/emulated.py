@@ -18,7 +18,7 @@ from optgen.ir.schedule import Schedule
 from optgen.plan import geometry
 from optgen.plan.step import Target
 from optgen.runtime.libraries.base import Array
-from optgen.runtime.native.cuda import CudaKernels, is_device_scalar
+from optgen.runtime.native.cuda import CudaKernels
 from optgen.runtime.native.runner import Kernels, NativeBackend
 from optgen.runtime.toolchain import build_library
 
@@ -73,9 +73,6 @@ def _build(schedule: Schedule) -> ctypes.CDLL:
 
 class EmulatedBackend(NativeBackend):
     target: Target = "cuda"
-
-    def keeps_on_device(self, scalar: Array) -> bool:
-        return is_device_scalar(self, scalar)
 
     def scratch(self, words: int) -> Array:
         """Full of garbage, as a GPU's allocator may leave it."""

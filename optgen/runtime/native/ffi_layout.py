@@ -22,7 +22,7 @@ from optgen.rows import Sparse
 from optgen.runtime.gradients import sparse_arrays
 from optgen.runtime.native.blueprint import WORD, Blueprint
 from optgen.runtime.native.filler import PRESENT, Filler
-from optgen.runtime.native.launches import actions_of, index_launch
+from optgen.runtime.native.launches import actions_of, setup_launches
 
 _BLOCK, _SCRATCH, _APPLIED, _NUMBERS, _WRITTEN = range(5)
 _OFFSET_BITS = 44
@@ -43,7 +43,6 @@ class CallLayout:
     def __init__(self, step: Step, sparse: Mapping[int, Sparse]) -> None:
         """The members are of one group, with no shards or products. `sparse` has gradients' layouts, by position."""
         blueprint = Blueprint(step)
-        is_cuda = blueprint.is_cuda
         self.schedule = blueprint.schedule
         # Every float64 scalar that the kernels read or write lies in one buffer, starting with both rows of hypers.
         self.numbers: list[Hyper | Use | float] = [
@@ -52,15 +51,14 @@ class CallLayout:
         self.written: dict[Use, int] = {}
         self.read: list[Use] = []
 
-        setup = [index_launch(blueprint)] if is_cuda and index_launch(blueprint).count else []
+        setup = setup_launches(blueprint)
         self.setup_count = len(setup)
         self.launches = setup + [
             launch for action in actions_of(blueprint, step.runs) if isinstance(action, list) for launch in action
         ]
 
         # The block keeps what lasts from step to step. The rest is the caller's scratch, aligned as it would have been.
-        owner_words = ceil_div(4 * int(blueprint.first_chunks[-1, 0]) * is_cuda, WORD)
-        self.block_words = 2 * ceil_div(blueprint.owners_at + owner_words, 2)
+        self.block_words = 2 * ceil_div(blueprint.scratch_at, 2)
         self.scratch_bytes = WORD * max(blueprint.size - self.block_words, 1)
 
         filler = Filler(blueprint, _address(_BLOCK))

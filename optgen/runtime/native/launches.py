@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from optgen.ir.node import TRUE, Level
 from optgen.ir.program import Access
@@ -23,37 +23,29 @@ class Launch(NamedTuple):
     arguments: tuple[int, int, int] = (0, 0, 0)
 
 
-class Multiply(NamedTuple):
-    wave: int
-    stage: int
-
-
-Action = list[Launch] | Exchange | Multiply
+Action = list[Launch] | Exchange | Run  # The runs that are left are those of the matrix library.
 
 
 def actions_of(blueprint: Blueprint, runs: Sequence[Run]) -> list[Action]:
     """Consecutive launches come as one list."""
-    steps = [*_sparse_launches(blueprint), *(step for run in runs for step in _steps(blueprint, run))]
+    steps: list[Any] = [*_sparse_launches(blueprint), *(step for run in runs for step in _steps(blueprint, run))]
     actions: list[Action] = []
     for is_launch, group in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
-        run = list(group)
-        if is_launch:
-            actions.append([step for step in run if isinstance(step, Launch) and step.count])
-        else:
-            actions += [step for step in run if not isinstance(step, Launch)]
+        alike = list(group)
+        actions += [[launch for launch in alike if launch.count]] if is_launch else alike
     return actions
 
 
-def index_launch(blueprint: Blueprint) -> Launch:
+def setup_launches(blueprint: Blueprint) -> list[Launch]:
     """Finds each CUDA block's tensor, once."""
     chunks = int(blueprint.first_chunks[-1, 0])
-    return Launch("index", 0, ceil_div(chunks, THREADS), (chunks, 0, 0))
+    return [Launch("index", 0, ceil_div(chunks, THREADS), (chunks, 0, 0))] if blueprint.is_cuda and chunks else []
 
 
-def _steps(blueprint: Blueprint, run: Run) -> Sequence[Launch | Exchange | Multiply]:
+def _steps(blueprint: Blueprint, run: Run) -> Sequence[Launch | Exchange | Run]:
     stage, first, end = run.stage, run.rows.start, run.rows.stop
     if not isinstance(stage, Pass):
-        return blueprint.exchanges[run] if isinstance(stage, AllReduce) else [Multiply(run.wave, stage.stage)]
+        return blueprint.exchanges[run] if isinstance(stage, AllReduce) else [run]
     if stage.level == Level.MODEL:
         first, end = 0, 1
     elif stage.level != Level.TENSOR and run.when is not TRUE:

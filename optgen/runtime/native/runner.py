@@ -16,15 +16,15 @@ from optgen.errors import ArrayError, UsageError
 from optgen.ir.node import Hyper, Operand
 from optgen.ir.schedule import Schedule
 from optgen.plan.binding import Member
-from optgen.plan.step import ROWS_VALID, Step
+from optgen.plan.step import ROWS_VALID, Run, Step
 from optgen.plan.tensors import HOST
 from optgen.rows import BAD_OFFSETS
 from optgen.runtime.libraries.base import Array, Library
-from optgen.runtime.memory import PARAM, Memory
+from optgen.runtime.memory import Memory
 from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
 from optgen.runtime.native.branching import BranchingRunner
 from optgen.runtime.native.filler import PRESENT, Filler, Words
-from optgen.runtime.native.launches import Launch, Multiply, actions_of, index_launch
+from optgen.runtime.native.launches import Launch, actions_of, setup_launches
 from optgen.runtime.native.products import MatrixProducts, Pools
 from optgen.runtime.runner import Backend, Call, Outcome, Runner, TensorReport
 
@@ -59,6 +59,10 @@ class NativeBackend(Backend):
     def scratch(self, words: int) -> Array:
         """Memory for a runner's tables and temporary values. Its contents are arbitrary."""
         return self.library.full(self.like, (words,), "float64", None)
+
+    def keeps_on_device(self, scalar: Array) -> bool:
+        layout = self.library.layout(scalar) if self.target == "cuda" else None
+        return layout is not None and layout.device == self.device and layout.dtype in SCALAR_TYPES
 
     def shared_words(self, count: int) -> tuple[Words, int]:
         """Zeroed memory that kernels write and the host reads without a sync, and its address for the kernels."""
@@ -147,9 +151,8 @@ class NativeRunner:
                 if isinstance(action, Exchange):
                     for ranks in action.among:
                         ranks.all_reduce(self._block[action.start : action.end], action.combine)
-                elif isinstance(action, Multiply):
-                    assert self._products is not None
-                    self._products.run(action.wave, action.stage, call)
+                elif isinstance(action, Run):
+                    self._products.run(action.wave, action.stage.stage, call)  # type: ignore[union-attr]
                 else:
                     action(stream)
         if backend.device != HOST:
@@ -168,15 +171,15 @@ class NativeRunner:
                 return [start + WORD * member.position for member in members]
             if operand.role != "scratch":
                 owners: list[Any] = [memory.tensors[member.position] for member in members] or [memory.model]
-                return memory.addresses_of(owners, PARAM if operand.role == "param" else operand.name)
+                return memory.addresses_of(owners, operand)
             assert self._products is not None
             arrays = [self._products.array(member.position, operand) for member in members]
             self._scratch += arrays
             return self._library.addresses(arrays)
 
         self._kernels.write(self._base + WORD * blueprint.tensors_at, self._filler.table(locate), stream)
-        if self._sent_addresses is None and blueprint.is_cuda and (index := index_launch(blueprint)).count:
-            self._kernels.bind(self._step, [index], 0)(stream)
+        if self._sent_addresses is None and (setup := setup_launches(blueprint)):
+            self._kernels.bind(self._step, setup, 0)(stream)
         self._sent_addresses, self._pinned = memory.addresses, None
 
     def _fill_hypers(self, call: Call) -> None:

@@ -41,9 +41,9 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class _Shape:
-    """What the entries of one binding have in common."""
+    """What the rows of one binding have in common."""
 
-    row: npt.NDArray[Any]
+    record: npt.NDArray[Any]  # of the kernels' `Tensor`
     chunks: tuple[int, ...]
     sizes: list[tuple[str, int | None, int]]  # each field, and index in it, that needs scratch; and how many bytes
 
@@ -51,21 +51,21 @@ class _Shape:
 class Blueprint:
     def __init__(self, step: Step) -> None:
         self.step, self.schedule, self.is_cuda = step, step.schedule, step.target == "cuda"
-        self.tables, self.entries = tables_of(step.schedule), step.rows
+        self.tables, self.rows = tables_of(step.schedule), step.rows
         self.group_count = 1 + max(member.tensor.group for member in step.members)
         self.rows_of_variants = [
-            [row for row, entry in enumerate(self.entries) if entry.variant == each] for each in step.variants.values()
+            [index for index, row in enumerate(self.rows) if row.variant == each] for each in step.variants.values()
         ]
 
         hypers = (self.group_count + 1) * len(self.tables.hypers)
         self.hypers_at, self.hyper_sources_at, self.arrays_at = 0, hypers, 2 * hypers
-        self.tensors_at = self.arrays_at + len(self.entries) * self.tables.arrays_per_tensor
-        self.tensors: npt.NDArray[Any] = np.zeros(len(self.entries), dtype_of(self.tables.tensor))
+        self.tensors_at = self.arrays_at + len(self.rows) * self.tables.arrays_per_tensor
+        self.tensors: npt.NDArray[Any] = np.zeros(len(self.rows), dtype_of(self.tables.tensor))
         self.layouts: list[int] = []
         shape = functools.cache(self._shape)
-        shapes = [shape(entry.member.binding, entry.variant, entry.geometry) for entry in self.entries]
-        self.tensors.view(np.int64)[:] = np.concatenate([each.row.view(np.int64) for each in shapes])
-        self.tensors["group"] = [entry.member.tensor.group for entry in self.entries]
+        shapes = [shape(row.member.binding, row.variant, row.geometry) for row in self.rows]
+        self.tensors.view(np.int64)[:] = np.concatenate([each.record.view(np.int64) for each in shapes])
+        self.tensors["group"] = [row.member.tensor.group for row in self.rows]
         self._fill_indices()
         # One row more than there are tensors: the last has the totals.
         self.first_chunks = np.cumsum([(0,) * len(CHUNKED), *(each.chunks for each in shapes)], axis=0)
@@ -84,7 +84,7 @@ class Blueprint:
     @property
     def rows_of_members(self) -> dict[int, int]:
         """By position. A prelude and each other frame have rows of their own."""
-        return {entry.member.position: row for row, entry in enumerate(self.entries) if entry.program.is_main}
+        return {row.member.position: index for index, row in enumerate(self.rows) if row.program.is_main}
 
     @property
     def _layouts_at(self) -> int:
@@ -98,27 +98,27 @@ class Blueprint:
 
     def _shape(self, binding: Binding, variant: int, geometry: Geometry) -> _Shape:
         slots = self.tables.variants[variant]
-        row: npt.NDArray[Any] = np.zeros(1, self.tensors.dtype)
-        row["variant"] = variant
+        record: npt.NDArray[Any] = np.zeros(1, self.tensors.dtype)
+        record["variant"] = variant
         for name in Geometry._fields[1:]:
-            row[name] = getattr(geometry, name)
-        row["teams"] = [geometry.team(level) for level in FOLDED]
+            record[name] = getattr(geometry, name)
+        record["teams"] = [geometry.team(level) for level in FOLDED]
         for node, slot in slots.facts.items():
-            row["facts"][0, slot] = binding.known.value(node)
+            record["facts"][0, slot] = binding.known.value(node)
         for operand, slot in slots.layouts.items():
-            row["layouts"][0, slot] = self._layout(binding, operand)
+            record["layouts"][0, slot] = self._layout(binding, operand)
         if binding.shard is not None:
-            row["first_position"] = np.dot(binding.shard.offset, dense_strides(binding.shard.shape))
+            record["first_position"] = np.dot(binding.shard.offset, dense_strides(binding.shard.shape))
         sizes: list[tuple[str, int | None, int]] = []
         for slot, buffer in enumerate(slots.buffers):
             parts = geometry.parts(buffer.node.attribute, buffer.node.level) if buffer.is_partial else 1
-            row["parts"][0, slot] = parts
+            record["parts"][0, slot] = parts
             if not (buffer.is_partial and buffer.node in slots.locals):
                 sizes.append(("buffers", slot, parts * geometry.items(buffer.node.level) * itemsize(buffer.dtype)))
         program = self.schedule.unit.variants[variant]
         if program.access is not Access.DENSE:
             assert isinstance(binding.grad, RowsSignature)
-            row["id_bytes"], row["table_rows"] = itemsize(binding.grad.index_dtype), binding.param.shape[0]
+            record["id_bytes"], record["table_rows"] = itemsize(binding.grad.index_dtype), binding.param.shape[0]
             row_bytes = geometry.columns * itemsize(program.dtype)
             scratch = sort_bytes(self.is_cuda, program.access, binding.grad.capacity, binding.param.shape[0], row_bytes)
             for name, size in scratch._asdict().items():
@@ -126,7 +126,7 @@ class Blueprint:
                     sizes += [(name, 0, size), (name, 1, size)]
                 elif size:
                     sizes.append((name, None, size))
-        return _Shape(row, tuple(geometry.chunks(level) for level in CHUNKED), sizes)
+        return _Shape(record, tuple(geometry.chunks(level) for level in CHUNKED), sizes)
 
     def _layout(self, binding: Binding, operand: Operand) -> int:
         """The offset in bytes of the array's layout, or 0 if its elements are visited as they lie."""
@@ -139,26 +139,26 @@ class Blueprint:
 
     def _fill_indices(self) -> None:
         """The one fact that tensors of the same shape do not share."""
-        for slots, rows in zip(self.tables.variants, self.rows_of_variants, strict=True):
+        for slots, indices in zip(self.tables.variants, self.rows_of_variants, strict=True):
             for node, slot in slots.facts.items():
                 if node.attribute.kind == "index":
-                    self.tensors["facts"][rows, slot] = [self.entries[row].member.tensor.index for row in rows]
+                    self.tensors["facts"][indices, slot] = [self.rows[index].member.tensor.index for index in indices]
 
     def _reserve_exchanges(self, run: Run) -> Iterator[Exchange]:
         """What is combined together lies together, so that it takes one call."""
         assert isinstance(run.stage, AllReduce)
         batches: dict[tuple[str, tuple[Ranks, ...]], list[tuple[int, Node]]] = {}
         # In the tensors' own order: that of the table follows the shards' shapes, and so differs between ranks.
-        for row in sorted(run.rows, key=lambda row: self.entries[row].member.position):
-            entry = self.entries[row]
-            for node in run.stage.nodes.get(entry.variant, ()):
-                batches.setdefault((node.attribute, _among(entry.member.binding, node)), []).append((row, node))
+        for index in sorted(run.rows, key=lambda index: self.rows[index].member.position):
+            row = self.rows[index]
+            for node in run.stage.nodes.get(row.variant, ()):
+                batches.setdefault((node.attribute, _among(row.member.binding, node)), []).append((index, node))
         for (combine, among), batch in batches.items():
             start = self._reserve(0)
-            for row, node in batch:
-                entry = self.entries[row]
-                slot = self.tables.variants[entry.variant].exports[node.arguments[0]]
-                self.tensors["buffers"][row, slot] = WORD * self._reserve(WORD * entry.geometry.items(node.level))
+            for index, node in batch:
+                row = self.rows[index]
+                slot = self.tables.variants[row.variant].exports[node.arguments[0]]
+                self.tensors["buffers"][index, slot] = WORD * self._reserve(WORD * row.geometry.items(node.level))
             yield Exchange(start, self.size, combine, among)
 
 

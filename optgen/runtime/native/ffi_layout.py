@@ -72,8 +72,8 @@ class CallLayout:
             first, header["reports"][slot] = len(self.numbers), self._number(0.0)
             self.reports[name] = first
             if name not in self.schedule.unit.reports:
-                self.numbers += [0.0] * (len(blueprint.entries) - 1)
-                self.reports[name] = [first + row for _, row in sorted(blueprint.rows_of_members.items())]
+                self.numbers += [0.0] * (len(blueprint.rows) - 1)
+                self.reports[name] = [first + index for _, index in sorted(blueprint.rows_of_members.items())]
         if blueprint.tables.is_sparse:  # a word that nothing reads: a bad id just skips the step
             header["status"] = self._number(0.0)
         header, live = header.reshape(1).view(np.int64), filler.live

@@ -28,13 +28,13 @@ class Filler:
     def __init__(self, blueprint: Blueprint, base: int) -> None:
         self._blueprint, self._base = blueprint, base
         self.step: npt.NDArray[Any] = np.zeros((), dtype_of(blueprint.tables.step))
-        self.step["tensor_count"], self.step["group_count"] = len(blueprint.entries), blueprint.group_count
+        self.step["tensor_count"], self.step["group_count"] = len(blueprint.rows), blueprint.group_count
         for name in ("hypers", "hyper_sources", "arrays", "tensors", "owners", "model_values"):
             self.step[name] = base + WORD * getattr(blueprint, f"{name}_at")
         self.live = np.zeros(blueprint.tensors_at, np.int64)  # the words that can change with every step
-        self._arrays = self.live[blueprint.arrays_at :].reshape(len(blueprint.entries), -1)
-        self._positions = np.array([entry.member.position for entry in blueprint.entries])
-        self._sparse = [row for row, entry in enumerate(blueprint.entries) if entry.program.access is not Access.DENSE]
+        self._arrays = self.live[blueprint.arrays_at :].reshape(len(blueprint.rows), -1)
+        self._positions = np.array([row.member.position for row in blueprint.rows])
+        self._sparse = [index for index, row in enumerate(blueprint.rows) if row.program.access is not Access.DENSE]
         self._gradients: Sequence[int] | None = None
 
     def table(self, locate: Locate) -> Words:
@@ -42,10 +42,10 @@ class Filler:
         blueprint, tensors = self._blueprint, self._blueprint.tensors.copy()
         for name in set(_POINTERS).intersection(tensors.dtype.names or ()):
             tensors[name] += self._base * (tensors[name] != 0)
-        for slots, rows in zip(blueprint.tables.variants, blueprint.rows_of_variants, strict=True):
-            members = [blueprint.entries[row].member for row in rows]
-            for operand, slot in slots.operands.items() if rows else ():
-                tensors["operands"][rows, slot] = locate(operand, members)
+        for slots, indices in zip(blueprint.tables.variants, blueprint.rows_of_variants, strict=True):
+            members = [blueprint.rows[index].member for index in indices]
+            for operand, slot in slots.operands.items() if indices else ():
+                tensors["operands"][indices, slot] = locate(operand, members)
         for operand, slot in blueprint.tables.model_states.items():
             (self.step["model_states"][slot],) = locate(operand, ())
         return np.concatenate([tensors.view(np.int64), np.array(blueprint.layouts, np.int64)])
@@ -57,9 +57,9 @@ class Filler:
         tables, arrays = self._blueprint.tables, self._arrays
         if gradients != self._gradients:
             arrays[:, 0], self._gradients = np.array(gradients, np.int64)[self._positions], gradients
-        for slots, rows in zip(tables.variants, self._blueprint.rows_of_variants, strict=True) if inputs else ():
+        for slots, indices in zip(tables.variants, self._blueprint.rows_of_variants, strict=True) if inputs else ():
             for operand, slot in slots.arrays.items():
                 if operand.role == "input":
-                    arrays[rows, slot] = np.array(inputs[operand.name], np.int64)[self._positions[rows]]
-        for row in self._sparse:
-            arrays[row, -len(SparseArrays._fields) :] = sparse.get(self._positions[row], 0)
+                    arrays[indices, slot] = np.array(inputs[operand.name], np.int64)[self._positions[indices]]
+        for index in self._sparse:
+            arrays[index, -len(SparseArrays._fields) :] = sparse.get(self._positions[index], 0)

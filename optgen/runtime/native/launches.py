@@ -56,16 +56,16 @@ def _steps(blueprint: Blueprint, run: Run) -> Sequence[Launch | Exchange | Run]:
 
 
 def _sparse_launches(blueprint: Blueprint) -> Iterator[Launch]:
-    sparse = {row: entry for row, entry in enumerate(blueprint.entries) if entry.program.access is not Access.DENSE}
+    sparse = {index: row for index, row in enumerate(blueprint.rows) if row.program.access is not Access.DENSE}
     if not sparse:
         return
-    grads = [entry.member.binding.grad for entry in sparse.values()]
+    grads = [row.member.binding.grad for row in sparse.values()]
     capacity = max(grad.capacity for grad in grads if isinstance(grad, RowsSignature))
-    table_rows = max(entry.member.binding.param.shape[0] for entry in sparse.values())
-    accesses = {entry.program.access for entry in sparse.values()}
+    table_rows = max(row.member.binding.param.shape[0] for row in sparse.values())
+    accesses = {row.program.access for row in sparse.values()}
     launches = list(sort_launches(blueprint.is_cuda, capacity, table_rows))
     if accesses != {Access.REPEATED}:
-        columns = max(entry.geometry.columns for entry in sparse.values())
+        columns = max(row.geometry.columns for row in sparse.values())
         directory = max(sort_bytes(blueprint.is_cuda, each, capacity, table_rows, 0).directory for each in accesses)
         launches += merge_launches(blueprint.is_cuda, capacity, columns, directory)
     for kernel, blocks, second, third in launches:

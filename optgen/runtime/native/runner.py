@@ -97,7 +97,7 @@ class NativeRunner:
         self._backend, self._library, self._outputs = backend, backend.library, outputs
         blueprint = self._blueprint = Blueprint(step)
         self._group_count = blueprint.group_count
-        tables, entries = blueprint.tables, blueprint.entries
+        tables, rows = blueprint.tables, blueprint.rows
         self._kernels = backend.load(blueprint.schedule)
         self._products = MatrixProducts(self._library, backend.like, step.waves, pools) if step.waves.batches else None
         self._block = backend.scratch(blueprint.size)
@@ -106,7 +106,7 @@ class NativeRunner:
         self._filler = Filler(blueprint, self._base)
         self._step, self._live = self._filler.step, self._filler.live
         if tables.is_sparse:
-            self._step["status"] = backend.watch([entry.member.tensor.label for entry in entries])
+            self._step["status"] = backend.watch([row.member.tensor.label for row in rows])
         self._sent: Words | None = None  # what the block is known to hold
         self._was_captured = False
         self._pinned: object = None  # the params and states, once a graph may write them at any time
@@ -115,10 +115,10 @@ class NativeRunner:
         self._hypers = self._live[: blueprint.hyper_sources_at].view(np.float64).reshape(shape)
         self._sources = self._live[blueprint.hyper_sources_at : blueprint.arrays_at].reshape(shape)
         self._versions = [-1] * self._group_count
-        self._rows = blueprint.rows_of_members
+        self._places = blueprint.rows_of_members
         self._empty = [member.position for member in step.members if 0 in member.binding.param.shape]
 
-        elements = sum(entry.geometry.batch * entry.geometry.rows * entry.geometry.columns for entry in entries)
+        elements = sum(row.geometry.batch * row.geometry.rows * row.geometry.columns for row in rows)
         self._actions = {
             has_started: [
                 self._kernels.bind(self._step, action, elements) if isinstance(action, list) else action
@@ -225,14 +225,14 @@ class NativeRunner:
             updated = library.full(like, (), "bool", None)
             (self._step["updated"],) = library.addresses([updated])
         reports = {name: library.full(like, (), "float64", None) for name in unit.reports}
-        count = len(self._blueprint.entries)
+        count = len(self._blueprint.rows)
         vectors = {report.of: library.full(like, (count,), "float64", None) for report in unit.tensor_reports}
         if reports or vectors:
             self._step["reports"] = library.addresses([*reports.values(), *vectors.values()])
-        rows = self._rows
+        places = self._places
         if vectors and not call.grads.is_complete:
-            rows = {position: row for position, row in rows.items() if call.grads.signatures[position]}
-        return Outcome(updated, reports | {name: TensorReport(vector, rows) for name, vector in vectors.items()})
+            places = {position: index for position, index in places.items() if call.grads.signatures[position]}
+        return Outcome(updated, reports | {name: TensorReport(vector, places) for name, vector in vectors.items()})
 
     def _send(self, stream: int, is_captured: bool) -> None:
         blueprint, live = self._blueprint, self._live

@@ -16,6 +16,7 @@ from optgen.ir.node import Hyper, Level, Node, Operand, apply, make
 from optgen.ir.program import Access, Program
 from optgen.ir.schedule import MODEL, Pass, Schedule, Stage, schedule
 from optgen.plan.binding import Binding, Member
+from optgen.plan.cache_groups import cached_groups, ranges_of, rereading_stages
 from optgen.plan.geometry import Geometry, geometry_of, known_columns, matrices_of, scope_of, walk_of
 from optgen.plan.placeholders import keeping_edits
 from optgen.plan.specialize import localize, optimize
@@ -157,22 +158,29 @@ class Step:
 
     @functools.cached_property
     def runs(self) -> list[Run]:
-        """All that a step does, in order. The stages that share the products' scratch run once for each wave."""
-        stages, shared = self.schedule.stages, self.waves.stages
+        """All that a step does, in order. Some stages run on one group of rows after another."""
+        stages, (repeated, groups) = self.schedule.stages, self._groups()
+        every_row = [range(len(self.rows))]
         order = [
-            *itertools.product([None], stages[: shared.start]),
-            *itertools.product(range(self.waves.count), stages[shared.start : shared.stop]),
-            *itertools.product([None], stages[shared.stop :]),
+            *itertools.product(every_row, stages[: repeated.start]),
+            *itertools.product(groups, stages[repeated.start : repeated.stop]),
+            *itertools.product(every_row, stages[repeated.stop :]),
         ]
-        waves = itertools.groupby(range(len(self.rows)), lambda row: self.rows[row].wave)
-        rows_of: dict[int | None, Sequence[int]] = {None: range(len(self.rows))}
-        rows_of |= {wave: list(rows) for wave, rows in waves}
         runs = []
-        for wave, stage in order:
+        for group, stage in order:
             variants = stage.work if isinstance(stage, Pass) and MODEL not in stage.work else range(len(self.variants))
-            if rows := [row for row in rows_of[wave] if self.rows[row].variant in variants]:
-                runs.append(Run(stage, range(rows[0], rows[-1] + 1), wave or 0, self.schedule.when(stage)))
+            if rows := [row for row in group if self.rows[row].variant in variants]:
+                runs.append(
+                    Run(stage, range(rows[0], rows[-1] + 1), self.rows[group[0]].wave, self.schedule.when(stage))
+                )
         return runs
+
+    def _groups(self) -> tuple[range, list[range]]:
+        """Which stages repeat, and for which rows: the waves of the products, or else what fits a CPU's cache."""
+        if self.waves.stages or self.target != "cpu":
+            return self.waves.stages, ranges_of([row.wave for row in self.rows])
+        sizes = [row.geometry.batch * row.geometry.rows * row.geometry.columns for row in self.rows]
+        return rereading_stages(self.schedule), cached_groups(sizes)
 
     @property
     def runs_once_started(self) -> list[Run]:

@@ -9,7 +9,7 @@ import pytest
 
 FOLDER = Path(__file__).parent
 # These need torch's CUDA build or a real device; or each compiles more kernels, and adds no call to the driver.
-LEFT_OUT = ["torch", "2_to_the_31", "side_stream", "not_rounded"]
+LEFT_OUT = ["torch", "2_to_the_31", "side_stream", "not_rounded", "66000"]
 KINDS = [f"{library}-{kind}" for library in ("cupy", "pycuda") for kind in ("plain", "clipped", "sparse")]
 
 

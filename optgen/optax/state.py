@@ -18,7 +18,7 @@ from optgen.optax.leaves import describe, flatten
 from optgen.optax.rule import Rule
 from optgen.optax.shards import Split, splits_of, varying_axes
 from optgen.optax.tree_step import TreeStep, is_shared, own_buffers, possible_programs, tree_step
-from optgen.plan.placeholders import first_fill
+from optgen.plan.placeholders import first_fill, flags_of
 from optgen.runtime.libraries.jax import LIBRARY
 
 _ADVICE = (
@@ -46,6 +46,7 @@ def initial_state(rule: Rule, tree: Any) -> State:
     count = _full(like, (), "int32", 0)
     operands, reports = [STEP], list[tuple[str, Node]]()
     wanted: dict[tuple[str, int], tuple[Operand, tuple[int, ...]]] = {}  # by name and leaf
+    computed: set[tuple[str, int]] = set()  # A first value may be computed for one leaf, and constant for another.
     splits = splits_of(rule.partition_specs, tree, params, params)
     numbers = rule.numbers(count, {})
     # A state that only some steps reach must be there from the start, so plan with every input and with none.
@@ -65,14 +66,15 @@ def initial_state(rule: Rule, tree: Any) -> State:
         for member in plan.step.members:
             operands += member.program.states
             reports += member.program.reports.items()
+            computed |= {(name, member.position) for name in flags_of(member.program.states)}
             for operand, layout, _ in own_buffers(member.binding):
                 wanted.setdefault((operand.name, member.position), (operand, layout.shape))
     distinct = dict.fromkeys(operands)
     fills = {operand: first_fill(operand, distinct) for operand in distinct}
-    arrays = {
-        (name, index): _full(params[index], shape, operand.dtype, fills[operand], splits[index])
-        for (name, index), (operand, shape) in wanted.items()
-    }
+    arrays = {}
+    for (name, index), (operand, shape) in wanted.items():
+        fill = fills[operand] if (operand.of or name, index) in computed else operand.fill
+        arrays[name, index] = _full(params[index], shape, operand.dtype, fill, splits[index])
     tensors = {
         name: structure.unflatten([arrays.get((name, index), optax.MaskedNode()) for index in range(len(params))])
         for name in sorted({operand.name for operand in distinct if not is_shared(operand)})

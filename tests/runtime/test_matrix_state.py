@@ -100,6 +100,15 @@ def test_an_optax_state_keeps_its_form_and_decomposes_under_conditions_only():
     assert {"cond", "dot_general"} <= always and not {"eigh", "qr", "sort"} & always
 
 
+def test_a_first_value_may_be_a_constant_for_some_leaves_only():
+    rule = spec("state Q = eye(rows) if rows < 3 else 2 + zeros(1, 1)\nQ *= 3\nparam -= sum(Q) * grad")
+    params, tx = [np.ones((2, 2), np.float32), np.ones((3, 2), np.float32)], spec_factory(rule)()
+    module = execute(export_module(rule, "numpy", {}))
+    updates, _ = tx.update(params, tx.init(params), params)
+    for stepped in (optax.apply_updates(params, updates), module.step(params, params, module.init(params))[0]):
+        assert [np.unique(each).tolist() for each in stepped] == [[-5], [-5]]
+
+
 @pytest.mark.parametrize(("flavor", "body"), [*(("numpy", body) for body in MATRIX_RULES.values()), ("jax", LOW_RANK)])
 def test_an_exported_module_steps_alike(flavor, body):
     module = execute(export_module(spec(body), flavor, {}))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -49,8 +48,9 @@ def forecast(binding: Binding) -> list[Alternative]:
 
 
 def period(binding: Binding, longest: int) -> int:
-    """The steps from one refresh to the next at the start of a run, or 1 if there are more than `longest`."""
-    gaps = (later - first for each in forecast(binding)[1:] for first, later in itertools.pairwise(each.steps[:2]))
+    """The steps from one refresh to the next once a run has settled, or 1 if there are more than `longest`."""
+    refreshes = ([step for step in each.steps if step <= 2 * longest] for each in forecast(binding)[1:])
+    gaps = (steps[-1] - steps[-2] for steps in refreshes if len(steps) > 1)
     return max((gap for gap in gaps if gap <= longest), default=1)
 
 

@@ -40,7 +40,8 @@
 #define SIDE_BY_SIDE _Pragma("GCC ivdep")
 #endif
 #define FOR_LANES(i, most, count) if (const int i##_end = (count); true) SIDE_BY_SIDE for (int i = 0; i < i##_end; ++i)
-#define FOR_REDUCTIONS(k, wanted) _Pragma("GCC unroll 64") for (int k = 0; k < Pass::REDUCTIONS; ++k) if (Pass::reduction(k).level == wanted)
+// Unrolling more of them would take the compiler many seconds.
+#define FOR_REDUCTIONS(k, wanted) _Pragma("GCC unroll 16") for (int k = 0; k < Pass::REDUCTIONS; ++k) if (Pass::reduction(k).level == wanted)
 #define REPEAT(rounds) _Pragma("GCC unroll 1000") for (int round = 0; round < rounds; ++round)
 #define CHUNK_LOCAL static thread_local
 #define IN_BATCHES

@@ -25,7 +25,6 @@ from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.locality import reads_whole_tensor
 from optgen.plan.binding import Member
 from optgen.plan.driver import plan
-from optgen.plan.geometry import has_blocks
 from optgen.plan.placeholders import first_fill
 from optgen.plan.settings import check_runtime_settings, seed_word, settings_of
 from optgen.plan.step import Step
@@ -203,7 +202,7 @@ def _fit(host: Printer, member: Member, follows_param: bool) -> list[str]:
         lines += _test(host, each.condition, f"raise ValueError({quoted(each.message)})")
     view = "shape" if program.view is None else "view"
     lines += [] if program.view is None else host.view_lines(program.view)
-    if has_blocks(program):
+    if program.has_blocks:
         within_rows = f" or math.prod({view}[-1:]) % {BLOCK}" * lowered.program.is_tiled
         lines += [f"if {host.use('math')}.prod(shape[1:]) % {BLOCK}{within_rows}:", "    return None"]
     if program.access is not Access.DENSE and lowered.program.is_tiled:

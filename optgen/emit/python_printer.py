@@ -13,9 +13,9 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 from typing import NamedTuple
 
+from optgen.emit.operators import BITWISE, OPERATORS, Binds, Code
 from optgen.emit.render import Names
 from optgen.emit.statements import Loop, Statement, described, in_spec_order, lay_out, rolled, temporary, variables
 from optgen.ir.branches import ALWAYS, When, in_blocks, needed_when
@@ -44,18 +44,9 @@ from optgen.ir.ops import (
     REDUCTIONS,
     REORDERINGS,
     SOLVES,
+    UNARY_FUNCTIONS,
     Type,
 )
-
-Binds = IntEnum("Binds", "CHOICE COMPARISON OR XOR AND SHIFT SUM PRODUCT UNARY POWER ATOM")
-
-
-class Code(NamedTuple):
-    text: str
-    binds: Binds = Binds.ATOM
-
-    def within(self, binds: int) -> str:
-        return self.text if self.binds >= binds else f"({self.text})"
 
 
 def _calls(*same: str, **renamed: str) -> dict[str, Code]:
@@ -63,21 +54,12 @@ def _calls(*same: str, **renamed: str) -> dict[str, Code]:
     return {op: Code(f"{{xp}}.{name}({', '.join(['{}'] * len(OPS[op].arguments))})") for op, name in names.items()}
 
 
-def _infix(binds: Binds, **symbols: str) -> dict[str, Code]:
-    return {op: Code(f"{{}} {symbol} {{}}", binds) for op, symbol in symbols.items()}
-
-
 SPELLINGS: dict[str, Code] = {
-    **_calls("abs", "sign", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "floor", "ceil", "isfinite"),
+    **_calls(*UNARY_FUNCTIONS, "isfinite"),
     **_calls(atan2="arctan2", min="minimum", max="maximum", bits_min="minimum", bits_max="maximum", select="where"),
-    **_infix(Binds.COMPARISON, lt="<", le="<=", eq="==", ne="!="),
-    **_infix(Binds.OR, bits_or="|", **{"or": "|"}),
-    **_infix(Binds.XOR, bits_xor="^"),
-    **_infix(Binds.AND, bits_and="&", **{"and": "&"}),
-    **_infix(Binds.SHIFT, shift_left="<<", shift_right=">>"),
-    **_infix(Binds.SUM, add="+", sub="-", bits_add="+", bits_sub="-"),
-    **_infix(Binds.PRODUCT, mul="*", div="/", mod="%", bits_mul="*"),
-    **_infix(Binds.POWER, pow="**"),
+    **OPERATORS,
+    "mod": Code("{} % {}", Binds.PRODUCT),
+    "pow": Code("{} ** {}", Binds.POWER),
     "neg": Code("-{}", Binds.UNARY),
     "not": Code("~{}", Binds.UNARY),
     "number": Code("{real}({})"),
@@ -387,7 +369,7 @@ class Printer:
             texts = [argument.text for argument in arguments]
         elif binds is Binds.POWER:
             texts = [arguments[0].within(Binds.ATOM), arguments[1].within(Binds.UNARY)]
-        elif Binds.OR <= binds <= Binds.SHIFT:  # Few readers know how tightly these bind.
+        elif binds in BITWISE:  # Few readers know how tightly these bind.
             left, right = arguments
             texts = [left.within(binds if left.binds is binds else Binds.UNARY), right.within(Binds.UNARY)]
         else:

@@ -26,10 +26,10 @@ def _family(arguments: tuple[Type, ...], result: Type, **functions: Callable[...
 
 
 REAL, BOOL, BITS = Type.REAL, Type.BOOL, Type.BITS
-_SAME_NAME = ("abs", "sign", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "floor", "ceil")
+UNARY_FUNCTIONS = ("abs", "sign", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "floor", "ceil")
 
 OPS: dict[str, Op] = {
-    **_family((REAL,), REAL, neg=np.negative, **{name: getattr(np, name) for name in _SAME_NAME}),
+    **_family((REAL,), REAL, neg=np.negative, **{name: getattr(np, name) for name in UNARY_FUNCTIONS}),
     **_family((REAL, REAL), REAL, add=np.add, sub=np.subtract, mul=np.multiply, div=np.divide, mod=np.remainder),
     **_family((REAL, REAL), REAL, pow=np.power, atan2=np.arctan2, min=np.minimum, max=np.maximum),
     **_family((REAL, REAL), BOOL, lt=np.less, le=np.less_equal, eq=np.equal, ne=np.not_equal),

@@ -13,9 +13,7 @@ from optgen.ir.evaluate import evaluate
 from optgen.ir.labels import Labels, relabelled
 from optgen.ir.node import (
     BATCH_AXIS,
-    COLUMN_AXIS,
     COLUMNS,
-    ROW_AXIS,
     ROWS,
     TRUE,
     Level,
@@ -120,6 +118,10 @@ class Program:
         return any(node.op in MATRIX_OPS for node in nodes) or any(level.has_own_shape for level in levels)
 
     @property
+    def has_blocks(self) -> bool:
+        return any(operand.block > 1 for operand in self.operands)
+
+    @property
     def rounds_factors(self) -> bool:
         return itemsize(self.matmul_dtype) < itemsize(self.dtype)
 
@@ -196,8 +198,3 @@ def operand_shape(operand: Operand, shape: tuple[int, ...], viewed: tuple[int, .
     if level.within(Level.TENSOR):
         return ()
     return level_shape(level, viewed)[0 if level.has_own_shape else max(2 - len(viewed), 0) :]
-
-
-def axis_bit(axis: int, ndim: int) -> int:
-    """Which of batch, rows and columns an axis belongs to."""
-    return {1: COLUMN_AXIS, 2: ROW_AXIS}.get(ndim - axis, BATCH_AXIS)

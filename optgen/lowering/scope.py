@@ -18,7 +18,6 @@ from optgen.ir.node import (
     Node,
     Operand,
     fact,
-    find,
     join,
     length_text,
     load,
@@ -42,10 +41,6 @@ class Requirement:
     condition: Node
     message: str
     span: syntax.Span
-
-    @property
-    def reads_shape(self) -> bool:
-        return bool(find([self.condition], ["fact"]))
 
 
 @dataclass(frozen=True)

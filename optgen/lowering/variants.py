@@ -46,5 +46,5 @@ def every_variant(spec: Spec, configuration: Configuration, hypers: tuple[tuple[
 def enforce(requirement: Requirement, known: Known) -> None:
     if known.decide(requirement.condition) is False:
         tensor = "a tensor" if known.name is None else repr(known.name)
-        subject = f" ({tensor} has shape {known.shape})" if requirement.reads_shape else ""
+        subject = f" ({tensor} has shape {known.shape})" if find([requirement.condition], ["fact"]) else ""
         raise fault("requirement", requirement.message + subject, requirement.span)

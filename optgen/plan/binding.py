@@ -11,8 +11,8 @@ from typing import NamedTuple
 from optgen.dtypes import itemsize
 from optgen.errors import ArrayError
 from optgen.ir.evaluate import Known
-from optgen.ir.node import BATCH_AXIS, Level, Operand
-from optgen.ir.program import Access, Program, axis_bit, level_shape, operand_shape
+from optgen.ir.node import BATCH_AXIS, COLUMN_AXIS, ROW_AXIS, Level, Operand
+from optgen.ir.program import Access, Program, level_shape, operand_shape
 from optgen.lowering.lazy import EXCEPT_EMA, averaging_every_row, sparse_access
 from optgen.lowering.lower import Lowered
 from optgen.plan.settings import RuntimeSettings
@@ -55,7 +55,8 @@ class Binding:
         return operand_shape(operand, self.param.shape, self.viewed)
 
     def axis_bit(self, axis: int) -> int:
-        return axis_bit(axis, len(self.viewed))
+        """Which of batch, rows and columns an axis belongs to."""
+        return {1: COLUMN_AXIS, 2: ROW_AXIS}.get(len(self.viewed) - axis, BATCH_AXIS)
 
     @functools.cached_property
     def buffers(self) -> list[Buffer]:

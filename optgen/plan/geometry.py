@@ -88,11 +88,11 @@ def walk_of(program: Program, scope: Level, is_cuda: bool) -> Walk:
     is_tiled = program.is_tiled or program.access is not Access.DENSE
     folds_columns = any(node.level == Level.COLUMN for node in reductions)
     if not is_cuda:
-        is_light = not (is_tiled or has_blocks(program) or find(program.roots, ["position"]))
+        is_light = not (is_tiled or program.has_blocks or find(program.roots, ["position"]))
         return Walk(False, CPU_LIGHT_WIDTH if is_light else CPU_WIDTH, CPU_CHUNK, is_tiled, folds_columns, scope)
     # One 16-byte load a thread from the param. A chunk with much to do at its start or its end is longer.
     size = min((itemsize(o.dtype) for o in program.operands if o.role == "param"), default=4)
-    width, rounds = max(16 // size, 4), 4 if reductions or has_blocks(program) else 2
+    width, rounds = max(16 // size, 4), 4 if reductions or program.has_blocks else 2
     return Walk(True, width, THREADS * width * rounds, is_tiled, folds_columns, scope)
 
 
@@ -104,10 +104,6 @@ def known_columns(tables: Sequence[tuple[int, ...]]) -> int:
     widths = {math.prod(shape[1:]) for shape in tables}
     is_large = sum(map(math.prod, tables)) >= _SMALLEST_OWN_BUILD
     return max(widths) if is_large and len(widths) == 1 and max(widths) <= CPU_WIDTH else 0
-
-
-def has_blocks(program: Program) -> bool:
-    return any(operand.block > 1 for operand in program.operands)
 
 
 def fits_blocks(is_tiled: bool, slice_length: int, columns: int) -> bool:

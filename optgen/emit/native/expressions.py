@@ -6,15 +6,15 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
+from optgen.emit.operators import BITWISE, OPERATORS, Binds, Code
 from optgen.emit.render import Names
 from optgen.emit.statements import Loop, Statement, in_spec_order, lay_out, rolled, temporary, variables
 from optgen.ir.labels import Labels
 from optgen.ir.node import Node
-from optgen.ir.ops import Type
+from optgen.ir.ops import UNARY_FUNCTIONS, Type
 
 C_TYPES = {
     "float64": "double",
@@ -27,46 +27,9 @@ C_TYPES = {
 }
 VALUE_TYPES = {Type.REAL: "real", Type.BOOL: "bool", Type.BITS: "u32"}
 
-_BITS, _COMPARE, _SUM, _PRODUCT, _UNARY, _ATOM = range(6)
-_INFIX = {
-    "add": ("+", _SUM),
-    "sub": ("-", _SUM),
-    "mul": ("*", _PRODUCT),
-    "div": ("/", _PRODUCT),
-    "lt": ("<", _COMPARE),
-    "le": ("<=", _COMPARE),
-    "eq": ("==", _COMPARE),
-    "ne": ("!=", _COMPARE),
-    "and": ("&", _BITS),
-    "or": ("|", _BITS),
-    "bits_add": ("+", _SUM),
-    "bits_sub": ("-", _SUM),
-    "bits_mul": ("*", _PRODUCT),
-    "bits_and": ("&", _BITS),
-    "bits_or": ("|", _BITS),
-    "bits_xor": ("^", _BITS),
-    "shift_left": ("<<", _BITS),
-    "shift_right": (">>", _BITS),
-}
 _PREFIX = {"neg": "-", "not": "!"}
-_SAME_NAME = (
-    "sign",
-    "sqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "tanh",
-    "sin",
-    "cos",
-    "floor",
-    "ceil",
-    "atan2",
-    "pow",
-    "pattern",
-)
 _CALLS = {
-    **{name: name for name in _SAME_NAME},
+    **{name: name for name in (*UNARY_FUNCTIONS, "atan2", "pow", "pattern")},
     "abs": "fabs",
     "mod": "modulo",
     "min": "minimum",
@@ -79,9 +42,11 @@ _CALLS = {
     "from_bits": "real",
     "from_pattern": "from_pattern<real>",
     "seldom": "u32",
+    # A call has both sides computed first, which leaves a loop with no branch to stop it vectorising.
+    "select": "choose",
 }
 _QUICK_CALLS = {"div": "quick_divide", "sqrt": "quick_sqrt", "multiply_add": "fmaf"}
-SPELLED = frozenset({*_INFIX, *_PREFIX, *_CALLS, "select"})
+SPELLED = frozenset({*OPERATORS, *_PREFIX, *_CALLS})
 # C++'s keywords, the macros of the usual systems that look like names, and what a pass's own code has or calls.
 _TAKEN = """alignas alignof and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class
 co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default
@@ -98,14 +63,6 @@ _RESERVED = frozenset([*_TAKEN.split(), *_CALLS.values(), *_QUICK_CALLS.values()
 _WIDEST_LINE = 112
 
 
-class Code(NamedTuple):
-    text: str
-    precedence: int = _ATOM
-
-    def within(self, precedence: int) -> str:
-        return self.text if self.precedence >= precedence else f"({self.text})"
-
-
 def literal(node: Node, dtype: str) -> Code:
     if node.type is not Type.REAL:
         value = node.attribute
@@ -115,7 +72,7 @@ def literal(node: Node, dtype: str) -> Code:
     if math.isnan(number):
         return Code("not_a_number<real>()")
     magnitude = "infinity<real>()" if math.isinf(number) else str(abs(number)) + ("f" if dtype == "float32" else "")
-    return Code(f"-{magnitude}", _UNARY) if np.signbit(number) else Code(magnitude)
+    return Code(f"-{magnitude}", Binds.UNARY) if np.signbit(number) else Code(magnitude)
 
 
 def identifier(names: Names, wanted: str) -> str:
@@ -202,19 +159,14 @@ class Statements:
 
     def _operation(self, node: Node) -> Code:
         arguments = [self._code(argument) for argument in node.arguments]
-        if node.op in self._quick_calls:
-            return Code(f"{self._quick_calls[node.op]}({', '.join(argument.text for argument in arguments)})")
-        if node.op in _INFIX:
-            symbol, precedence = _INFIX[node.op]
-            # Few readers know where C puts its bitwise operators.
-            left, right = (_UNARY, _UNARY) if precedence == _BITS else (precedence, precedence + 1)
-            return Code(f"{arguments[0].within(left)} {symbol} {arguments[1].within(right)}", precedence)
+        if function := self._quick_calls.get(node.op) or _CALLS.get(node.op):
+            return Code(f"{function}({', '.join(argument.text for argument in arguments)})")
         if node.op in _PREFIX:
-            return Code(_PREFIX[node.op] + arguments[0].within(_ATOM), _UNARY)
-        if node.op == "select":
-            # A call has both sides computed first, which leaves a loop with no branch to stop it vectorising.
-            return Code(f"choose({', '.join(argument.text for argument in arguments)})")
-        return Code(f"{_CALLS[node.op]}({', '.join(argument.text for argument in arguments)})")
+            return Code(_PREFIX[node.op] + arguments[0].within(Binds.ATOM), Binds.UNARY)
+        pattern, binds = OPERATORS[node.op]
+        if binds in BITWISE:  # Few readers know where C puts these, so they always get parentheses.
+            return Code(pattern.format(*(argument.within(Binds.UNARY) for argument in arguments)), Binds.CHOICE)
+        return Code(pattern.format(arguments[0].within(binds), arguments[1].within(binds + 1)), binds)
 
 
 def _lines(steps: Sequence[Statement | Loop], undeclared: dict[str, str]) -> Iterator[str]:

@@ -41,11 +41,7 @@ def exported(tables: Tables, variant: int, node: Node, item: str = "") -> str:
     return f"buffer<{C_TYPES[slots.buffers[index].dtype]}>(tensor, {index})[{item}]"
 
 
-def fold_code(name: str, tables: Tables, variant: int, fold: Fold) -> FoldCode:
-    return _Writer(tables, variant, fold).code(name)
-
-
-class _Writer:
+class FoldWriter:
     def __init__(self, tables: Tables, variant: int, fold: Fold) -> None:
         self._tables, self._variant, self._fold = tables, variant, fold
         self._unit = tables.schedule.unit

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from optgen.emit.native.expressions import C_TYPES, declared
-from optgen.emit.native.folds import FoldCode, fold_code
+from optgen.emit.native.folds import FoldCode, FoldWriter
 from optgen.emit.native.headers import pasted
 from optgen.emit.native.occupancy import MOST_RESIDENT_BLOCKS
 from optgen.emit.native.sweeps import SweepCode, sweep_code
@@ -79,7 +79,7 @@ def _module(schedule: Schedule, is_cuda: bool, export: Export | None, spills: Ma
     tables, programs = tables_of(schedule), schedule.unit.variants
     parts = {
         "OPTGEN_SPARSE": tables.is_sparse,
-        "OPTGEN_BLOCKS": any(map(geometry.has_blocks, programs)),
+        "OPTGEN_BLOCKS": any(program.has_blocks for program in programs),
         "OPTGEN_LOCAL_BUFFERS": max(len(slots.locals) for slots in tables.variants),
     }
     lengths = {**tables.lengths, "ARRAYS": tables.arrays_per_tensor}
@@ -140,7 +140,7 @@ def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -
                 walk = geometry.walk_of(programs[variant], tables.schedule.scopes[variant], is_cuda)
                 code = sweep_code(name, tables, variant, link, walk)
             else:
-                code = fold_code(name, tables, variant, link)
+                code = FoldWriter(tables, variant, link).code(name)
             code.constants += [("int", f"VARIANT = {variant}")] * (not is_shared)
             code.constants += [("bool", "FOLLOWS = true")] * (place > 0)
             code.title = "For the model" if stage.level == Level.MODEL else f"For each {code.level.lower()}"

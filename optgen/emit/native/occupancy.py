@@ -8,7 +8,7 @@ from optgen.dtypes import itemsize
 from optgen.ir.cut import Sweep, bytes_per_element
 from optgen.ir.node import Level
 from optgen.ir.program import Access, Program
-from optgen.plan.geometry import THREADS, Walk, has_blocks
+from optgen.plan.geometry import THREADS, Walk
 
 MOST_RESIDENT_BLOCKS = 4  # which leaves each thread 64 registers
 _REGISTERS = 65536  # of a multiprocessor
@@ -35,7 +35,7 @@ def occupancy(program: Program, sweep: Sweep, walk: Walk, has_layouts: bool) -> 
     words = unroll * loaded / 4 + (levels.count(Level.TENSOR) + levels.count(Level.MODEL)) * real / 4
     addresses = 2 * len({*sweep.loads().values(), *sweep.stores})
     totals = sum(3 * walk.width if node.level == Level.COLUMN else 4 for node in sweep.reductions)
-    working = 14 + walk.width * (1.5 + 5 * (real == 8) + 4 * has_blocks(program))
+    working = 14 + walk.width * (1.5 + 5 * (real == 8) + 4 * program.has_blocks)
     places = (10 + (2.5 * (walk.width - 4) + 4 * totals) * is_sparse) * walk.is_tiled
     registers = words + addresses + totals + working + places + 4 * has_layouts
     return Occupancy(unroll, int(min(max(_REGISTERS // THREADS // registers, 1), MOST_RESIDENT_BLOCKS)))

@@ -21,7 +21,7 @@ from optgen.ir.node import Level, Node, Operand
 from optgen.ir.ops import Type
 from optgen.ir.periodic import quiet_form
 from optgen.ir.program import Access
-from optgen.plan.geometry import Walk, has_blocks
+from optgen.plan.geometry import Walk
 from optgen.plan.strides import POSITION
 
 
@@ -206,7 +206,7 @@ class _Writer:
         effects = [*terms, *itertools.starmap(self._store, sweep.stores.items())]
         leaves, labels = [*self._scalars, *self._sources], self._labels
         # With 8-bit state, arithmetic would set a GPU's pace rather than memory.
-        is_quick = walk.is_cuda and program.dtype == "float32" and has_blocks(program)
+        is_quick = walk.is_cuda and program.dtype == "float32" and program.has_blocks
 
         def write(effects: list[Effect], labels: Labels, *checks: Effect) -> Body:
             writer = BodyWriter(program.dtype, is_quick, self._names, labels, self._scalars, self._sources)

@@ -18,12 +18,10 @@ from optgen.ir.ops import DECOMPOSITIONS, SOLVES
 from optgen.ir.printer import format_condition
 from optgen.ir.program import STEP, Program, level_shape
 from optgen.ir.schedule import MODEL, Pass, Schedule, Stage, element_traffic
-from optgen.language.settings import input_names
 from optgen.language.spec import Spec
 from optgen.plan.binding import Member
-from optgen.plan.driver import plan
+from optgen.plan.driver import plan_one_group
 from optgen.plan.forecast import STEPS, Alternative, forecast
-from optgen.plan.settings import settings_of
 from optgen.plan.step import Step
 from optgen.plan.tensors import GPU, HOST, typical_tensor
 
@@ -95,7 +93,7 @@ def explain(
     if (backend := values.get("backend") or "cuda") not in ("cuda", "cpu"):
         raise SettingError(f"only the CPU and CUDA backends run in passes: `backend` cannot be {backend!r} here")
     tensor = typical_tensor(dtype, shape, name, GPU if backend == "cuda" else HOST)
-    step = plan(spec, [settings_of(spec, values, input_names(spec))], [tensor], backend)
+    step = plan_one_group(spec, values, [tensor], backend)
     default = "as state_dtype asks" if values.get("state_dtype") else "the default for the parameter's dtype"
     return [_explain(replace(step, members=[member]), default) for member in step.members]
 

@@ -19,8 +19,9 @@ from optgen.emit.support_folder import folder_name, shared_files
 from optgen.errors import BackendError, ExportError, SettingError, UsageError
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_settings
-from optgen.plan.driver import plan_every_shape
+from optgen.plan.driver import plan_one_group
 from optgen.plan.every_shape import every_shape
+from optgen.plan.tensors import typical_tensor
 
 FILES = {"numpy": "reference.py", "xla": "xla.py", "cuda": "kernel.cu", "cpu": "cpu.cpp", "stablehlo": "step.mlir"}
 DEFAULT_BACKENDS = ("numpy", "xla", "cuda", "cpu")
@@ -92,7 +93,7 @@ def compile_package(request: Request) -> Package:
     if request.shapes and "stablehlo" not in request.backends:
         raise UsageError("only the StableHLO export takes shapes: add --backend stablehlo")
     presets = {key: _literal(key, settings[key]) for key in sorted(settings)}
-    plan_every_shape(spec, values, request.dtype, "numpy")  # Raises if the rule refuses the settings.
+    plan_one_group(spec, values, [typical_tensor(request.dtype)], "numpy")  # Raises if the rule refuses the settings.
     is_sparse = request.is_sparse or bool(settings.get("lazy")) or not settings.get("use_gradient_accumulation", True)
     request = request._replace(name=name, grad_dtype=request.grad_dtype or request.dtype, is_sparse=is_sparse)
 

@@ -109,11 +109,9 @@ Stage = Pass | AllReduce | MatrixProducts
 class Schedule:
     unit: Unit
     stages: tuple[Stage, ...]
-    scopes: tuple[Level, ...] = ()  # those that `fuse` was given
-    has_layouts: bool = True  # whether arrays may be strided: the code for that costs a GPU registers even when unused
-    columns: tuple[
-        int, ...
-    ] = ()  # for each variant, the length of its rows if the kernels are built for just one; or 0
+    scopes: tuple[Level, ...]  # those that `fuse` was given
+    has_layouts: bool  # whether arrays may be strided: the code for that costs a GPU registers even when unused
+    columns: tuple[int, ...]  # for each variant, the length of its rows if the kernels are built for just one; or 0
 
     @property
     def passes(self) -> list[Pass]:
@@ -146,7 +144,7 @@ class _Task(NamedTuple):
 
 
 @functools.lru_cache(maxsize=128)
-def schedule(unit: Unit) -> Schedule:
+def schedule(unit: Unit) -> tuple[Stage, ...]:
     stages = _Scheduler(_part(unit, is_prelude=False)).run()
     if any(program.is_prelude for program in unit.variants):
         alone = replace(_part(unit, is_prelude=True), gathers=(), applied=TRUE, stores={}, reports={})
@@ -155,7 +153,7 @@ def schedule(unit: Unit) -> Schedule:
         stages[decided:decided] = (_if_applied(each, unit.applied) for each in preludes if MODEL not in each.work)
         # What they read of the model's state has to be taken before the step replaces it.
         stages[:0] = (stage for stage in preludes if MODEL in stage.work)
-    return Schedule(unit, tuple(stages))
+    return tuple(stages)
 
 
 def _part(unit: Unit, is_prelude: bool) -> Unit:

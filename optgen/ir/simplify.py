@@ -3,6 +3,7 @@
 Results keep their NaNs, infinities and signed zeros; only roundings may differ.
 """
 
+import functools
 import math
 
 from optgen.ir.node import Level, Node, apply, const, make
@@ -10,6 +11,7 @@ from optgen.ir.ops import IDENTITIES, REDUCTIONS
 from optgen.ir.program import Program, elements_per_value
 
 
+@functools.lru_cache(maxsize=512)
 def simplify(program: Program) -> Program:
     def rule(node: Node) -> Node:
         if node.op == "rounded" and not program.rounds_factors:

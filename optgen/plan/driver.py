@@ -2,7 +2,7 @@
 
 lower        lowering.lower    spec, settings -> Lowered: one for each way that shapes and names settle its conditions
 bind         plan.binding      Lowered, tensor -> Binding: with the storage formats, and the rows that it runs on
-optimize     plan.step         Program -> Program, unless the target is the NumPy reference
+simplify     plan.step         Program -> Program, unless the target is the NumPy reference
 link         plan.step         Programs -> Unit
 schedule     plan.step         Unit -> the stages of the CPU and CUDA targets
 """
@@ -23,7 +23,7 @@ from optgen.plan.binding import Binding, Member, bind
 from optgen.plan.settings import Settings, settings_of
 from optgen.plan.specialize import FLOATS, working_dtype
 from optgen.plan.step import Step, Target
-from optgen.plan.tensors import HOST, TensorType, typical_tensor
+from optgen.plan.tensors import TensorType
 
 
 def plan(
@@ -56,9 +56,9 @@ def plan(
     return Step(target, members)
 
 
-def plan_every_shape(spec: Spec, values: Mapping[str, Any], dtype: str, target: Target, device: str = HOST) -> Step:
-    """For dense tensors of one dtype, with these resolved settings and all of the rule's own inputs."""
-    return plan(spec, [settings_of(spec, values, input_names(spec))], [typical_tensor(dtype, device=device)], target)
+def plan_one_group(spec: Spec, values: Mapping[str, Any], tensors: Sequence[TensorType], target: Target) -> Step:
+    """With these resolved settings, and all of the rule's own inputs."""
+    return plan(spec, [settings_of(spec, values, input_names(spec))], tensors, target)
 
 
 def _bindings(spec: Spec, settings: Settings, tensor: TensorType, knowing: type[Known]) -> list[Binding]:

@@ -66,12 +66,12 @@ class Walk(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def scope_of(program: Program, shape: tuple[int, ...] | None = None) -> Level:
-    """For a tensor of this shape, as the program views it; by default, for an ordinary matrix."""
+def scope_of(program: Program, shape: tuple[int, ...]) -> Level:
+    """For a tensor of this shape, as the program views it."""
     levels = {node.level for node in find(program.roots, REDUCTIONS) if node.attribute == Level.ELEMENT}
     if levels <= {Level.TENSOR}:
         return Level.ELEMENT
-    return scope_for(program.access, Level.COLUMN in levels, *matrices_of(shape or ()))
+    return scope_for(program.access, Level.COLUMN in levels, *matrices_of(shape))
 
 
 def scope_for(access: Access, folds_columns: bool, batch: int, rows: int, columns: int) -> Level:

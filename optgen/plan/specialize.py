@@ -99,13 +99,8 @@ def _capacity(format: Format) -> int:
 
 
 @functools.lru_cache(maxsize=512)
-def optimize(program: Program) -> Program:
-    return simplify(program)
-
-
-@functools.lru_cache(maxsize=512)
 def localize(program: Program, sharded_axes: int = 0, has_unit_matrices: bool = False) -> Program:
     """Optimized, and left with only what a kernel can do on its own shard."""
     if has_unit_matrices and program.is_tiled and program.access is Access.DENSE and not program.has_products:
         program = collapse(program)
-    return shard(split_products(optimize(program), sharded_axes), sharded_axes)
+    return shard(split_products(simplify(program), sharded_axes), sharded_axes)

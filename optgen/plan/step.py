@@ -15,11 +15,12 @@ from optgen.ir.link import Unit, link
 from optgen.ir.node import Hyper, Level, Node, Operand, apply, make
 from optgen.ir.program import Access, Program
 from optgen.ir.schedule import MODEL, Pass, Schedule, Stage, schedule
+from optgen.ir.simplify import simplify
 from optgen.plan.binding import Binding, Member
 from optgen.plan.cache_groups import cached_groups, ranges_of, rereading_stages
 from optgen.plan.geometry import Geometry, geometry_of, known_columns, matrices_of, scope_of, walk_of
 from optgen.plan.placeholders import keeping_edits
-from optgen.plan.specialize import localize, optimize
+from optgen.plan.specialize import localize
 from optgen.plan.strides import has_layouts
 from optgen.plan.waves import Waves, plan_waves
 
@@ -120,7 +121,7 @@ class Step:
             has_layouts(b.in_frame(x.program.frame), x.program) for b, each in self._variants_of.items() for x in each
         )
         scopes, columns = zip(*((variant.scope, self._columns(variant)) for variant in self.variants), strict=True)
-        return native_schedule(self.unit, is_strided, scopes, columns)
+        return _native_schedule(self.unit, is_strided, scopes, columns)
 
     def _columns(self, variant: Variant) -> int:
         if self.target != "cpu" or not variant.program.access.is_lazy:
@@ -198,7 +199,7 @@ class Step:
     def _compiled(self, binding: Binding) -> list[Variant]:
         if self.target in ("numpy", "xla"):
             # The reference is not optimized, so that comparing a backend with it tests the passes too.
-            return [Variant(optimize(binding.program) if self.target == "xla" else binding.program)]
+            return [Variant(simplify(binding.program) if self.target == "xla" else binding.program)]
         programs = parts_of(localize(binding.program, binding.sharded_axes, binding.has_unit_matrices))
         return [
             Variant(program, scope_of(program, binding.in_frame(program.frame).walked_shape(program)))
@@ -215,13 +216,10 @@ def parts_of(program: Program) -> tuple[Program, ...]:
 
 
 @functools.lru_cache(maxsize=128)
-def native_schedule(
-    unit: Unit, has_layouts: bool = True, scopes: tuple[Level, ...] | None = None, columns: tuple[int, ...] = ()
-) -> Schedule:
-    """Of a unit of localized programs. `scopes` has each one's `geometry.scope_of`, by default for a plain matrix."""
+def _native_schedule(unit: Unit, has_layouts: bool, scopes: tuple[Level, ...], columns: tuple[int, ...]) -> Schedule:
+    """Steps that are alike get the same one, and so share their compiled kernels."""
     if any(program.access is not Access.DENSE for program in unit.variants):
         # A bad row id cannot raise on a device, so there it skips the step.
         is_valid = apply("ne", make("hyper", (), ROWS_VALID, Level.MODEL), 0)
         unit = replace(unit, applied=apply("and", unit.applied, is_valid))
-    scopes = scopes or tuple(map(scope_of, unit.variants))
-    return Schedule(unit, fuse(schedule(unit).stages, scopes), scopes, has_layouts, columns or (0,) * len(scopes))
+    return Schedule(unit, fuse(schedule(unit), scopes), scopes, has_layouts, columns)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from optgen.errors import SettingError
-from optgen.language.settings import all_settings, input_names, refuse_unknown
+from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings, with_runtime_defaults
-from optgen.plan.driver import plan
-from optgen.plan.settings import RuntimeSettings, check_runtime_settings, settings_of
+from optgen.plan.driver import plan_one_group
+from optgen.plan.settings import RuntimeSettings, check_runtime_settings
 from optgen.plan.step import Step
 from optgen.plan.tensors import typical_tensor
 from optgen.runtime.groups import has_schedule
@@ -100,9 +100,8 @@ class Arguments:
 
     def plan_of(self, group: Mapping[str, Any], params: Iterable[tuple[str | None, torch.Tensor]]) -> Step:
         """For these of the group's named parameters. Raises if the rule refuses one."""
-        settings = settings_of(self.spec, with_runtime_defaults(self.spec, self.resolve(group)), input_names(self.spec))
         tensors = [typical_tensor("float32", tuple(param.shape), name) for name, param in params]
-        return plan(self.spec, [settings], tensors, "numpy")
+        return plan_one_group(self.spec, with_runtime_defaults(self.spec, self.resolve(group)), tensors, "numpy")
 
     def _is_for_rule(self, param: torch.Tensor) -> bool:
         """Whether the rule checks the shape. It does so for stacks and kernels, all of which torch's Muon refuses."""

@@ -17,9 +17,10 @@ from optgen.check.strategies import Setup, sample
 from optgen.cli.listing import families
 from optgen.ir.node import BATCH_AXIS, COLUMN_AXIS, ROW_AXIS, Level, in_order
 from optgen.ir.program import Access
+from optgen.ir.simplify import simplify
 from optgen.ir.verify import verify
 from optgen.language.resolve import load_spec, spec_from_text
-from optgen.plan.specialize import localize, optimize
+from optgen.plan.specialize import localize
 from tests.check.programs import programs
 from tests.support.rules import lowered
 
@@ -173,7 +174,7 @@ def test_every_pass_keeps_a_random_rule_valid(index):
     for program in {program for variants in kernels(spec, cases[0]) for program in variants}:
         for stage in (
             program,
-            optimize(program),
+            simplify(program),
             localize(program),
             localize(program, BATCH_AXIS | ROW_AXIS | COLUMN_AXIS),
         ):

@@ -10,13 +10,14 @@ from optgen.ir.ops import OPS
 from optgen.ir.printer import format_program
 from optgen.ir.program import STEP
 from optgen.ir.schedule import AllReduce, schedule
+from optgen.ir.simplify import simplify
 from optgen.ir.verify import InvalidProgram, verify
-from optgen.plan.specialize import Storage, localize, optimize, specialize
-from tests.support.rules import lowered, native_unit, spec_of
+from optgen.plan.specialize import Storage, localize, specialize
+from tests.support.rules import lowered, native_step, spec_of
 
 
 def element_ops(body):
-    program = optimize(lowered(spec_of(body))[0].program)
+    program = simplify(lowered(spec_of(body))[0].program)
     return [node.op for node in in_order(program.roots) if node.level == Level.ELEMENT and node.op in OPS]
 
 
@@ -39,7 +40,7 @@ def test_rewrites_keep_nans_and_signed_zeros():
 def test_every_pass_keeps_the_invariants(name):
     for each in lowered(name, lr=0.1, max_grad_norm=1, skip_nonfinite=True, ema_decay=0.9):
         program = specialize(each, Storage("bfloat16", "float32", "int8", master_weights=True)).program
-        for stage in (each.program, each.evaluation, program, optimize(program), localize(program, ROW_AXIS)):
+        for stage in (each.program, each.evaluation, program, simplify(program), localize(program, ROW_AXIS)):
             verify(stage)
         assert "store param: bfloat16" in format_program(program)
 
@@ -64,26 +65,26 @@ def test_the_verifier_refuses_a_value_finer_than_its_store():
     ],
 )
 def test_bytes_moved(name, settings, passes, moved):
-    planned = schedule(native_unit(name, **settings))
+    planned = native_step(name, **settings).schedule
     assert sum(isinstance(work, Sweep) for work in planned.work_of(0)) == passes
     assert planned.bytes_per_element(0) == moved
 
 
 def test_a_reduction_waits_for_a_pass_that_reads_its_operand_anyway():
     body = "state m = 0\nu = m + grad / norm(grad)\nm = u\nparam -= norm(m) * norm(param * m) * norm(param) * u"
-    sweeps = [work for work in schedule(native_unit(spec_of(body))).work_of(0) if isinstance(work, Sweep)]
+    sweeps = [work for work in native_step(spec_of(body)).schedule.work_of(0) if isinstance(work, Sweep)]
     assert [operand.name for operand in sweeps[0].loads().values()] == ["grad"]
 
 
 def test_nothing_is_stored_before_the_step_is_decided():
     body = "state m = 0\nm += grad\nu = m / norm(m)\nif norm(u, per=model) > 9:\n    skip\nparam -= u"
-    sweeps = [work for work in schedule(native_unit(spec_of(body))).work_of(0) if isinstance(work, Sweep)]
+    sweeps = [work for work in native_step(spec_of(body)).schedule.work_of(0) if isinstance(work, Sweep)]
     assert [len(sweep.stores) for sweep in sweeps] == [0, 0, 2]
 
 
-@pytest.mark.parametrize("storage", [Storage("bfloat16", "bfloat16"), Storage("float64", "float64", "float32")])
-def test_narrow_state_is_never_read_back_rounded(storage):
-    sweeps = schedule(native_unit("lamb", storage)).work_of(0)
+@pytest.mark.parametrize(("dtype", "state_dtype"), [("bfloat16", None), ("float64", "float32")])
+def test_narrow_state_is_never_read_back_rounded(dtype, state_dtype):
+    sweeps = native_step("lamb", dtype, state_dtype=state_dtype).schedule.work_of(0)
     assert not any(sweep.stores for sweep in [each for each in sweeps if isinstance(each, Sweep)][:-1])
 
 
@@ -91,11 +92,11 @@ def test_shards_exchange_once_a_phase_and_only_along_split_axes():
     def sharded(name):
         return localize(specialize(lowered(name)[0], Storage()).program, ROW_AXIS)
 
-    (exchange,) = (stage for stage in schedule(link((sharded("lamb"),))).stages if isinstance(stage, AllReduce))
+    (exchange,) = (stage for stage in schedule(link((sharded("lamb"),))) if isinstance(stage, AllReduce))
     assert len(exchange.nodes[0]) == 2
     assert not find(sharded("rowwise_adagrad").roots, ["all_reduce"])
 
 
 def test_products_take_one_matrix_in_and_give_one_back():
-    products = native_unit("muon").variants[0].products
+    products = native_step("muon").unit.variants[0].products
     assert [sum(o.level == Level.ELEMENT for o in side) for side in (products.inputs, products.outputs)] == [1, 1]

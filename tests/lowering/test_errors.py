@@ -3,10 +3,9 @@
 import pytest
 
 import optgen
-from optgen.ir.program import Access
 from optgen.ir.schedule import schedule
 from optgen.language import limits
-from tests.support.rules import lowered, native_unit, spec_of
+from tests.support.rules import lowered, native_step, spec_of
 
 CASES = [
     ("hyper a = none\nparam -= a * grad", "not-a-number", "a"),
@@ -55,19 +54,24 @@ def test_nested_loops_are_refused_by_their_size():
 )
 def test_short_rules_that_grow_fast_are_refused(body, message):
     with pytest.raises(optgen.Error, match=message):
-        schedule(native_unit(spec_of(body)))
+        schedule(native_step(spec_of(body)).unit)
 
 
 def test_row_state_needs_repeated_ids_summed():
     with pytest.raises(optgen.SpecError, match="state for each row"):
-        native_unit(spec_of("state n = 0 per row\nn += 1\nparam -= grad / n"), access=Access.REPEATED)
+        native_step(
+            spec_of("state n = 0 per row\nn += 1\nparam -= grad / n"),
+            is_sparse=True,
+            lazy=True,
+            use_gradient_accumulation=False,
+        )
 
 
 def test_the_deepest_rule_that_the_checker_allows_compiles():
     depth = limits.MAX_EXPRESSION_DEPTH - 5
     for expression in ("sqrt(" * depth + "grad" + ")" * depth, "1 if grad > 0 else " * depth + "0"):
         functions = f"def f(x):\n    return {'abs(' * 40}x{')' * 40}"
-        assert native_unit(spec_of(f"param -= f({expression})", functions)).variants
+        assert native_step(spec_of(f"param -= f({expression})", functions)).unit.variants
 
 
 @pytest.mark.parametrize(
@@ -80,4 +84,4 @@ def test_the_deepest_rule_that_the_checker_allows_compiles():
 )
 def test_a_rule_that_cannot_be_lazy_is_refused_at_its_line(body, reason):
     with pytest.raises(optgen.SpecError, match=f"(?s){reason}.*<spec>:3"):
-        native_unit(spec_of(body), access=Access.LAZY)
+        native_step(spec_of(body), is_sparse=True, lazy=True)

@@ -2,11 +2,12 @@
 
 import pytest
 
+from optgen.ir.simplify import simplify
 from optgen.language.resolve import spec_from_text
 from optgen.language.settings import configuration_of
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.lower import lower
-from optgen.plan.specialize import Storage, optimize, specialize
+from optgen.plan.specialize import Storage, specialize
 
 TEXT = """optimizer rule:
     state m = 0
@@ -20,7 +21,7 @@ TEXT = """optimizer rule:
 def test_a_value_keeps_the_first_statement_that_named_it(newline):
     spec = spec_from_text(TEXT.replace("\n", newline), "rule.opt")
     lowered = lower(spec, configuration_of(spec, resolve_settings(spec, {}), frozenset(), "float32"), lambda _: None)
-    labels = optimize(specialize(lowered, Storage("bfloat16")).program).labels
+    labels = simplify(specialize(lowered, Storage("bfloat16")).program).labels
     assert [label[1:] for label in labels.values() if label.path] == [
         ("m", "rule.opt", 2, "state m = 0"),
         ("m", "rule.opt", 3, "m = (0.5 * m + grad)  # the momentum"),

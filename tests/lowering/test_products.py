@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.plan.specialize import Storage
-from tests.support.rules import BACKENDS, native_unit, normal, rule
+from tests.support.rules import BACKENDS, native_step, normal, rule
 
 RULE = """
     state first = 0
@@ -43,7 +42,7 @@ def test_state_and_elementwise_work_keep_their_precision(backend, library):
 
 @pytest.mark.parametrize("gram", [False, True])
 def test_muon_passes_narrow_matrices_only(gram):
-    unit = native_unit("muon", Storage(matmul="bfloat16"), gram=gram)
+    unit = native_step("muon", matmul_dtype="bfloat16", gram=gram).unit
     assert {
         o.dtype for p in unit.variants for o in p.operands if o.role == "scratch" and str(o.level) == "element"
     } == {"bfloat16"}

@@ -2,15 +2,15 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import optgen
 from optgen.emit.native.module import emit_cuda
-from optgen.plan.step import native_schedule
 from optgen.runtime.native import cpu, emulated
-from tests.support.rules import NATIVE, native_unit, normal, rule
+from tests.support.rules import NATIVE, native_step, normal, rule
 
 WRITE, READ = "__shared__ u32 seen[256]; seen[threadIdx.x] = 1;", "u32 other = seen[threadIdx.x ^ {}];"
 PLANTED = {
@@ -37,7 +37,7 @@ PLANTED = {
 def planted():
     opening = "(const Step step, const Launch) { u32* memory = (u32*)step.tensors;"
     kernels = (f"KERNEL(1) planted_{k}{opening} {body} }}" for k, body in enumerate(PLANTED))
-    support = emit_cuda(native_schedule(native_unit("sgd")))
+    support = emit_cuda(replace(native_step("sgd").schedule, has_layouts=True))
     return emulated.build_emulator("\n".join([support, "namespace optgen {", *kernels, "}"]))
 
 

@@ -1,5 +1,7 @@
 """What can be known of the CUDA kernels without a GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,14 +9,11 @@ import optgen
 from optgen.emit.native.expressions import SPELLED
 from optgen.emit.native.module import emit_cuda
 from optgen.ir.ops import OPS
-from optgen.ir.program import Access
 from optgen.plan import waves
-from optgen.plan.specialize import Storage
-from optgen.plan.step import native_schedule
 from optgen.runtime.native.blueprint import WORD
 from optgen.runtime.native.launches import actions_of
 from optgen.runtime.toolchain import build_cuda
-from tests.support.rules import NATIVE, blueprint_of, contents, native_unit, normal, spec_of
+from tests.support.rules import NATIVE, blueprint_of, contents, native_step, normal, spec_of
 
 EVERY_FUNCTION = """
     x = abs(grad) + sign(grad) + sqrt(grad) + exp(grad) + expm1(grad) + log(grad) + log1p(grad) + tanh(grad) + sin(grad)
@@ -22,9 +21,11 @@ EVERY_FUNCTION = """
     param -= min(x, amax(x, per=row)) + max(x, amin(x, per=column)) + sum(x, per=model)
 """
 KINDS = {
-    "plain": lambda: native_unit("adamw"),
-    "every function": lambda: native_unit(spec_of(EVERY_FUNCTION), Storage("float16", "float64")),
-    "sparse blocks": lambda: native_unit("adam", Storage("bfloat16", "bfloat16", "int8", True), Access.LAZY),
+    "plain": lambda: native_step("adamw"),
+    "every function": lambda: native_step(spec_of(EVERY_FUNCTION), "float16", "float64"),
+    "sparse blocks": lambda: native_step(
+        "adam", "bfloat16", state_dtype="int8", master_weights=True, is_sparse=True, lazy=True
+    ),
 }
 
 
@@ -35,7 +36,7 @@ def test_every_op_has_a_spelling():
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_nvrtc_compiles_and_finds_nothing_unused(kind, architecture):
-    source = f"#pragma nv_diag_error 177, 550\n{emit_cuda(native_schedule(KINDS[kind]()))}"
+    source = f"#pragma nv_diag_error 177, 550\n{emit_cuda(replace(KINDS[kind]().schedule, has_layouts=True))}"
     assert build_cuda(source, architecture).startswith(b"\x7fELF")
 
 

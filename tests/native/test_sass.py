@@ -2,34 +2,30 @@
 
 import functools
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
 
 from optgen.emit.native import sweeps
 from optgen.emit.native.module import emit_cuda, without_spills
-from optgen.ir.link import link
-from optgen.ir.program import Access
-from optgen.plan.specialize import Storage
-from optgen.plan.step import native_schedule
 from optgen.runtime.toolchain import build_cuda
-from tests.support.rules import native_unit
+from tests.support.rules import native_step
 from tests.support.sass import FLOAT64, LOCAL_MEMORY, count, hot_loop, kernels_of
 
-BFLOAT16, INT8 = Storage("bfloat16", "bfloat16"), Storage("bfloat16", "bfloat16", "int8")
-UNITS = {
-    "adamw": lambda: native_unit("adamw", max_grad_norm=1),
-    "adamw bfloat16": lambda: native_unit("adamw", BFLOAT16, max_grad_norm=1),
-    "adamw int8": lambda: native_unit("adamw", INT8),
-    "adafactor": lambda: native_unit("adafactor"),
-    "adafactor bfloat16": lambda: native_unit("adafactor", BFLOAT16),
-    "rowwise_adagrad": lambda: native_unit("rowwise_adagrad"),
-    "sparse_adam": lambda: native_unit("sparse_adam", access=Access.LAZY),
+STEPS = {
+    "adamw": lambda: native_step("adamw", max_grad_norm=1),
+    "adamw bfloat16": lambda: native_step("adamw", "bfloat16", max_grad_norm=1),
+    "adamw int8": lambda: native_step("adamw", "bfloat16", state_dtype="int8"),
+    "adafactor": lambda: native_step("adafactor"),
+    "adafactor bfloat16": lambda: native_step("adafactor", "bfloat16"),
+    "rowwise_adagrad": lambda: native_step("rowwise_adagrad"),
+    "sparse_adam": lambda: native_step("sparse_adam", is_sparse=True, lazy=True),
 }
 
 
 class Budget(NamedTuple):
-    unit: str
+    step: str
     kernel: int
     registers: int
     elements: int  # that a thread takes in one round of the hot loop
@@ -55,27 +51,27 @@ every_architecture = pytest.mark.parametrize("architecture", ["sm_89", "sm_90"])
 
 
 @functools.cache
-def source_of(unit, has_layouts=False):
-    return emit_cuda(native_schedule(UNITS[unit](), has_layouts))
+def source_of(step, has_layouts=False):
+    return emit_cuda(replace(STEPS[step]().schedule, has_layouts=has_layouts))
 
 
 @functools.cache
-def compiled(unit, architecture, has_layouts):
+def compiled(step, architecture, has_layouts):
     """As it is emitted, with no second try after a spill."""
-    return kernels_of(build_cuda(source_of(unit, has_layouts), architecture))
+    return kernels_of(build_cuda(source_of(step, has_layouts), architecture))
 
 
 def loop_of(budget, architecture, has_layouts=False):
-    kernel = compiled(budget.unit, architecture, has_layouts)[f"optgen_pass_{budget.kernel}"]
+    kernel = compiled(budget.step, architecture, has_layouts)[f"optgen_pass_{budget.kernel}"]
     work = {r"LDG\.E\.128": budget.loads, r"STG\.E\.128": budget.stores, "FFMA": budget.products}
     return kernel, hot_loop(kernel, work)
 
 
 @every_architecture
-@pytest.mark.parametrize("unit", UNITS)
-def test_no_kernel_spills(unit, architecture):
+@pytest.mark.parametrize("step", STEPS)
+def test_no_kernel_spills(step, architecture):
     spills = {
-        name: count(each.instructions, LOCAL_MEMORY) for name, each in compiled(unit, architecture, False).items()
+        name: count(each.instructions, LOCAL_MEMORY) for name, each in compiled(step, architecture, False).items()
     }
     assert not any(spills.values()), spills
 
@@ -108,7 +104,7 @@ def test_an_exported_kernel_which_also_takes_strided_arrays_has_no_spill_in_its_
 def test_a_kernel_that_spills_is_built_again_with_more_registers(monkeypatch):
     estimate = sweeps.occupancy
     monkeypatch.setattr(sweeps, "occupancy", lambda *given: estimate(*given)._replace(resident_blocks=3))
-    cramped = native_schedule(UNITS["adamw int8"](), False)
+    cramped = STEPS["adamw int8"]().schedule
     revisions = (None, without_spills(cramped))
     first, second = (kernels_of(build_cuda(emit_cuda(cramped), "sm_90", revise)) for revise in revisions)
     assert count(first["optgen_pass_1"].instructions, LOCAL_MEMORY) > 0
@@ -116,6 +112,7 @@ def test_a_kernel_that_spills_is_built_again_with_more_registers(monkeypatch):
 
 
 def test_8_bit_state_makes_only_its_own_tensors_arithmetic_approximate():
-    (exact,), (quick,) = (native_unit("adamw", storage).variants for storage in (Storage(), INT8))
-    ptx = build_cuda(emit_cuda(native_schedule(link((exact, quick)))), "compute_90").decode()
+    exact, quick = native_step("adamw"), STEPS["adamw int8"]()
+    both = replace(exact, members=[*exact.members, *quick.members])
+    ptx = build_cuda(emit_cuda(both.schedule), "compute_90").decode()
     assert {"div.rn.f32", "sqrt.rn.f32", "rcp.approx.ftz.f32", "sqrt.approx.f32"} <= set(ptx.split())

@@ -1,22 +1,20 @@
 """How the emitted C++ reads, and that the spec's names and text cannot change what it means."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from optgen.emit.native.module import Export, emit_cpp, emit_cuda
-from optgen.ir.program import Access
 from optgen.language import builtins
-from optgen.plan.specialize import Storage
-from optgen.plan.step import native_schedule
-from tests.support.rules import NATIVE, native_unit, normal, rule, spec_of
+from tests.support.rules import NATIVE, native_step, normal, rule, spec_of
 
 LOOP = "x = grad\nfor _ in range(4):\n    y = x * x\n    x = x - 0.125 * y\nparam -= x"
 
 
-def source_of(spec, *given, emit=emit_cuda):
-    return emit(native_schedule(native_unit(spec, *given)), export=Export("rule", "support"))
+def source_of(spec, emit=emit_cuda, **given):
+    return emit(replace(native_step(spec, **given).schedule, has_layouts=True), export=Export("rule", "support"))
 
 
 def holds(source, *lines):
@@ -43,8 +41,8 @@ def test_a_loop_stays_a_loop(backend):
 
 @pytest.mark.parametrize("backend", NATIVE)
 def test_a_spec_may_use_any_name_that_the_kernels_have(backend):
-    hard = [("adafactor", Storage("bfloat16", "float16", "int8")), ("tpu_ftrl", Storage(), Access.LAZY)]
-    code = re.sub("//.*", "", "".join(source_of(*each) for each in hard))
+    narrow = source_of("adafactor", dtype="bfloat16", grad_dtype="float16", state_dtype="int8")
+    code = re.sub("//.*", "", narrow + source_of("tpu_ftrl", is_sparse=True, lazy=True))
     language = "param grad in is if else for and or not return true false none inf state hyper option input per view"
     found = {*re.findall(r"\b[A-Za-z]\w*", code), "linux", "NULL", "M_PI", "round", "lane_end", "total"}
     names = sorted(found - {*language.split(), *builtins.VALUES, *builtins.FUNCTIONS, "kept"})

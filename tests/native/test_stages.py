@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.ir.schedule import MatrixProducts, Pass, schedule
+from optgen.ir.schedule import MatrixProducts, Pass
 from optgen.plan import waves
-from tests.support.rules import NATIVE, contents, native_unit, normal, rule, spec_of
+from tests.support.rules import NATIVE, contents, native_step, normal, rule, spec_of
 from tests.support.staged_rules import CLIPPED_BETWEEN, ROTATED_ADAM
 
 THREE_STAGES = """
@@ -38,7 +38,7 @@ CASES = {
 
 
 def stage_count(spec, **settings):
-    return sum(isinstance(stage, MatrixProducts) for stage in schedule(native_unit(spec, **settings)).stages)
+    return sum(isinstance(stage, MatrixProducts) for stage in native_step(spec, **settings).schedule.stages)
 
 
 def trained(body, shapes, backend, **settings):
@@ -69,7 +69,7 @@ def test_an_iteration_of_products_is_one_stage(name):
 
 
 def test_the_work_between_two_stages_is_one_pass():
-    stages = schedule(native_unit(spec_of(ROTATED_ADAM))).stages
+    stages = native_step(spec_of(ROTATED_ADAM)).schedule.stages
     first, second = (index for index, stage in enumerate(stages) if isinstance(stage, MatrixProducts))
     assert [type(stage) for stage in stages[first + 1 : second]] == [Pass]
 

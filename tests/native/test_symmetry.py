@@ -6,16 +6,15 @@ import torch
 
 from optgen.ir.calls import as_calls
 from optgen.ir.node import find
-from optgen.plan.specialize import Storage
 from optgen.runtime.libraries import library_of
 from optgen.runtime.native.algebra import algebra_for
-from tests.support.rules import native_unit, spec_of
+from tests.support.rules import native_step, spec_of
 
 SETUP = "state Q = zeros(rows, rows)\nA = grad @ transpose(grad)\nB = param @ transpose(param)\n"
 
 
 def symmetric_products(body, matmul=None):
-    program = native_unit(spec_of(body), Storage(matmul=matmul)).variants[-1]
+    program = native_step(spec_of(body), matmul_dtype=matmul).unit.variants[-1]
     return len(find(as_calls(program).values(), ["symmetric_product"]))
 
 

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from optgen.ir.link import link
-from optgen.ir.program import Access
 from optgen.language.resolve import load_spec, spec_from_text
 from optgen.language.settings import configuration_of, known_hypers, loss_input
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.lower import lower_every_shape
 from optgen.optimizer import optimizer_class
-from optgen.plan.specialize import Storage, localize, specialize, working_dtype
-from optgen.plan.step import parts_of
+from optgen.plan.driver import plan
+from optgen.plan.settings import settings_of
+from optgen.plan.tensors import typical_tensor
 from optgen.runtime.native.blueprint import Blueprint
 
 BACKENDS = ["numpy", "cpu", "emulated", "xla"]
@@ -38,11 +37,12 @@ def lowered(spec, dtype="float32", **settings):
     )
 
 
-def native_unit(spec, storage=None, access=Access.DENSE, **settings):
-    storage = storage or Storage()
-    variants = lowered(spec, working_dtype(storage.param), **settings)
-    programs = (specialize(each, storage, access).program for each in variants)
-    return link(tuple(part for program in programs for part in parts_of(localize(program))))
+def native_step(spec, dtype="float32", grad_dtype=None, is_sparse=False, **settings):
+    """Of a spec or a catalogue name, for tensors of every shape."""
+    spec = load_spec(spec) if isinstance(spec, str) else spec
+    tensor = typical_tensor(dtype, is_sparse=is_sparse)
+    tensor = tensor._replace(grad=tensor.grad._replace(dtype=grad_dtype or dtype))
+    return plan(spec, [settings_of(spec, resolve_settings(spec, settings), loss_input(spec, 1))], [tensor], "cuda")
 
 
 def normal(*shapes, seed=0, dtype="float32"):

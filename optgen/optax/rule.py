@@ -18,7 +18,6 @@ from optgen.language.spec import Setting, Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.optax.tree_step import LeafSettings
 from optgen.plan.settings import Settings, check_runtime_settings, seed_word
-from optgen.runtime.patterns import warn_of_unmatched_patterns
 
 
 class Mask(NamedTuple):
@@ -50,24 +49,21 @@ class Rule:
                 raise SettingError(f"`{name}` is compiled in: under inject_hyperparams, name it in static_args")
         settings = dict(settings)
         self.partition_specs = settings.pop("partition_specs", None)
-        self._values = resolve_settings(spec, settings)
+        self.values = resolve_settings(spec, settings)
         # optax's adam has no decay at all, though its spec has one for adamw.
         self._lacks_decay = "weight_decay" not in settings
-        seed = self._values.get("seed", 0)
+        seed = self.values.get("seed", 0)
         is_traced = isinstance(seed, jax.Array)
-        self._runtime = check_runtime_settings(self._values | {"seed": 0 if is_traced else seed})._replace(seed=0)
+        self._runtime = check_runtime_settings(self.values | {"seed": 0 if is_traced else seed})._replace(seed=0)
         self._seed = seed.astype(jnp.uint32) if is_traced else np.float64(seed_word(seed))
         if dtypes and self._runtime.state_dtype is not None:
             raise SettingError(
                 f"`state_dtype` sets the dtype of all state, so `{next(iter(dtypes))}` cannot have its own"
             )
 
-    def warn_of_unmatched_patterns(self, names: Sequence[str]) -> None:
-        warn_of_unmatched_patterns(self.spec, [self._values], names, stacklevel=3)
-
     def numbers(self, count: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """This step's hypers and model-level inputs, as emitted code reads them."""
-        numbers = {name: _sampled(setting, self._values[name], count) for name, setting in self._hypers.items()}
+        numbers = {name: _sampled(setting, self.values[name], count) for name, setting in self._hypers.items()}
         for name, value in inputs.items():
             setting = replace(self.inputs[name], default=0.0)
             numbers[name] = _sampled(setting, check_value(setting, value), count)
@@ -95,8 +91,8 @@ class Rule:
         masked = {
             k: x for mask, keep in zip(self._masks, chosen, strict=True) if not keep for k, x in mask.otherwise.items()
         }
-        configuration = configuration_of(self.spec, {**self._values, **numbers, **masked}, inputs)
-        known = known_hypers(self.spec, self._values | masked)
+        configuration = configuration_of(self.spec, {**self.values, **numbers, **masked}, inputs)
+        known = known_hypers(self.spec, self.values | masked)
         off = {*masked, *["weight_decay"] * self._lacks_decay}
         absent = frozenset(h for h, value in known.items() if value == 0 and (h.name in off or not has_params))
         return LeafSettings(Settings(configuration, self._runtime, tuple(known.items())), absent, self._dtypes)

@@ -99,10 +99,7 @@ def check_state(plan: TreeStep, names: Sequence[str], states: Sequence[dict[str,
             if getattr(array, "shape", None) != shape or array.dtype != operand.dtype:
                 wanted = f"a {operand.dtype} array of shape {shape}"
                 raise ArrayError(f"the state `{operand.name}` of {name!r} should be {wanted}: {_ADVICE}")
-            scales: Any = state.get(operand.name + SCALE_SUFFIX)
-            if hasattr(scales, "shape") and not any(
-                o.of == operand.name and o.kind == "scale" for o in binding.program.tensor_states
-            ):
+            if "float" in operand.dtype and hasattr(state.get(operand.name + SCALE_SUFFIX), "shape"):
                 raise ArrayError(
                     f"the state `{operand.name}` of {name!r} has scales, so it holds 8-bit codes that were cast to "
                     f"{operand.dtype}: restore it in its saved dtype, and give it to tx.convert_state(state, params)"

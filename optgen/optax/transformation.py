@@ -17,6 +17,7 @@ from optgen.optax.shards import splits_of
 from optgen.optax.state import State, as_count, check_state, initial_state
 from optgen.optax.tree_step import Purpose, TreeStep, tree_step
 from optgen.process import is_called_through
+from optgen.runtime.patterns import warn_of_unmatched_patterns
 
 
 class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -45,7 +46,7 @@ def bundle(init: Any, update: Any, step: Any, eval_params: Any, convert_state: A
 
 def transformation_of(rule: Rule) -> Transformation:
     def init(params: Any) -> State:
-        rule.warn_of_unmatched_patterns(flatten(params)[0])
+        warn_of_unmatched_patterns(rule.spec, [rule.values], flatten(params)[0])
         return initial_state(rule, params)
 
     def update(updates: Any, state: State, params: Any = None, **extra_args: Any) -> tuple[Any, State]:

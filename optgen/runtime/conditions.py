@@ -8,6 +8,7 @@ from typing import Any
 
 from optgen.errors import SettingError
 from optgen.ir.evaluate import Known
+from optgen.ir.link import Unit
 from optgen.ir.node import Hyper, Level, Node, find
 from optgen.ir.program import Program
 from optgen.lowering.scope import Requirement
@@ -17,8 +18,8 @@ from optgen.runtime.groups import Group
 
 
 @functools.lru_cache(maxsize=512)
-def _model_hypers(program: Program) -> list[Hyper]:
-    return [node.attribute for node in find(program.roots, ["hyper"]) if node.level == Level.MODEL]
+def hypers_read(program: Program | Unit, level: Level) -> list[Hyper]:
+    return [node.attribute for node in find(program.roots, ["hyper"]) if node.level == level]
 
 
 def needed_positions(members: Sequence[Member]) -> list[set[int]]:
@@ -35,7 +36,7 @@ class SharedHypers:
     def __init__(self, members: Sequence[Member]) -> None:
         self._groups: dict[Hyper, list[int]] = {}
         for group, program in dict.fromkeys((member.tensor.group, member.program) for member in members):
-            for hyper in _model_hypers(program):
+            for hyper in hypers_read(program, Level.MODEL):
                 self._groups.setdefault(hyper, []).append(group)
 
     def numbers(self, groups: Sequence[Group], inputs: Mapping[Hyper, Any]) -> dict[Hyper, Any]:

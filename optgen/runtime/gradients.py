@@ -148,7 +148,7 @@ def _inspect_sparse(
         if any(part is None or isinstance(part, Sparse) for part in parts):
             raise UsageError(f"the parts of the sparse gradient of {tensor.label} must all be {library.name} arrays")
     refuse_freed(library, parts, lambda _: f"the gradient of {tensor.label}")
-    found = list(map(library.layout_from, library.signatures(parts)))
+    found = library.layouts(parts)
     count = count_of_ids(tensor.label, tuple(tensor.param.shape), layouts := _in_form(grad, found))
     parts = [part if _is_row_major(layout) else library.copy(part) for part, layout in zip(parts, found, strict=True)]
     addresses, values = _in_form(grad, library.addresses(parts)), layouts.values

@@ -57,7 +57,7 @@ class Memory:
             return True
         library, arrays = self._library, self.arrays()
         is_alike = seen is not None or (
-            all(map(library.is_addressable, arrays)) and layouts_of(library, arrays) == self._layouts
+            all(map(library.is_addressable, arrays)) and library.layouts(arrays) == self._layouts
         )
         if not is_alike or library.freed(arrays):
             return False
@@ -117,7 +117,3 @@ def _unflagged(names: tuple[str, ...]) -> tuple[str, ...]:
 def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
     """With one name, `itemgetter` would give no tuple."""
     return operator.itemgetter(*(names if len(names) > 1 else names * 2))
-
-
-def layouts_of(library: Library, arrays: Sequence[Array]) -> list[Layout]:
-    return list(map(library.layout_from, library.signatures(arrays)))

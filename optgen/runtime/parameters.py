@@ -17,7 +17,7 @@ from optgen.runtime.collector import collector_paused
 from optgen.runtime.groups import Groups
 from optgen.runtime.libraries import library_of
 from optgen.runtime.libraries.base import Array, Library, refuse_freed
-from optgen.runtime.memory import Memory, layouts_of, states_of
+from optgen.runtime.memory import Memory, states_of
 from optgen.runtime.overlap import Occupied, overlaps_itself, reaches_of
 from optgen.runtime.runner import create_backend
 from optgen.runtime.state import is_complete, model_state, tensor_state
@@ -93,12 +93,12 @@ class Parameters:
         for owner, states, added in changes:
             _apply(owner, states, added)
         names = {model: tuple(operand.name for operand in operands)}
-        layouts = [member.binding.param for member in step.members] + layouts_of(library, states_of(names))
+        layouts = [member.binding.param for member in step.members] + library.layouts(states_of(names))
         for binding, each in alike.items():
             own: dict[Owner, tuple[str, ...]] = dict.fromkeys(each, tuple(b.operand.name for b in binding.buffers))
             names |= own
             wanted = [buffer.layout for buffer in binding.buffers]
-            layouts += wanted * len(each) if binding in complete else layouts_of(library, states_of(own))
+            layouts += wanted * len(each) if binding in complete else library.layouts(states_of(own))
         return Memory(library, tensors, model, names, layouts)
 
     @collector_paused()
@@ -108,7 +108,7 @@ class Parameters:
         params = [tensor.param for tensor in tensors]
         for tensor, param in zip(tensors, params, strict=True):
             library.check_param(param, tensor.label)
-        found = layouts_of(library, params)
+        found = library.layouts(params)
         for tensor, layout in zip(tensors, found, strict=True):
             if layout.device != found[0].device:
                 first = f"{tensors[0].label} is on {found[0].device}"

@@ -54,7 +54,6 @@ class PreparedStep:
             Conditions(members),
         )
         self._conditions.hold(groups)  # a requirement on a schedule's value is checked only here
-        self._positions = [member.position for member in members]
         self._checked: object = None  # the memory that the addresses in `_apart` were found to be clear of
         self._apart: dict[str | None, list[int]] = {}
         self._layouts: dict[str | None, dict[int, Layout]] = {}
@@ -83,7 +82,7 @@ class PreparedStep:
         params = self.memory.held_params()
         if grads.is_complete:
             return params
-        return list(itertools.compress(params, map(grads.signatures.__getitem__, self._positions)))
+        return list(itertools.compress(params, map(grads.signatures.__getitem__, self.memory.tensors)))
 
     def overwritten(self, name: str | None, arrays: Arrays) -> list[int]:
         """The positions of the gradients (or inputs of this name) that the step would write as it reads them."""

@@ -14,13 +14,13 @@ from optgen.ir.codecs import HALF, SCALE_SUFFIX, Blocks, Codec
 from optgen.ir.evaluate import evaluate_elements
 from optgen.ir.node import Operand
 from optgen.ir.ops import BLOCK
-from optgen.ir.program import FLAG_SUFFIX
+from optgen.ir.program import FLAG_SUFFIX, operand_shape
 from optgen.plan.binding import Binding, Buffer
 from optgen.plan.placeholders import flags_of
 from optgen.plan.tensors import row_major
 from optgen.runtime.libraries import dtype_of, library_of, to_numpy
 from optgen.runtime.libraries.base import Array, Library, refuse_freed
-from optgen.runtime.memory import layouts_of, states_of
+from optgen.runtime.memory import states_of
 from optgen.runtime.tensor import Tensor
 from optgen.runtime.unstarted import BLANK, BLANK_SCALE, is_blank
 
@@ -35,7 +35,7 @@ def is_complete(library: Library, binding: Binding, tensors: Sequence[Tensor]) -
         return False
     arrays = states_of(dict.fromkeys(tensors, tuple(wanted)))
     is_addressable = all(map(library.is_addressable, arrays))
-    return is_addressable and layouts_of(library, arrays) == layouts * len(tensors) and not library.freed(arrays)
+    return is_addressable and library.layouts(arrays) == layouts * len(tensors) and not library.freed(arrays)
 
 
 def tensor_state(
@@ -153,9 +153,9 @@ def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], lab
     dtype = dtype_of(given[name])
     source = (Blocks if dtype in ("int8", "uint8") else Codec)(codec.variable, dtype)
     if isinstance(source, Blocks):
-        if name + SCALE_SUFFIX not in given:
-            raise ArrayError(f"the state `{name}` of {label} is {dtype}, but `{name}{SCALE_SUFFIX}` is missing")
-        _check_shape(name + SCALE_SUFFIX, given[name + SCALE_SUFFIX], (shape[0], math.prod(shape[1:]) // BLOCK), label)
+        if (scale := source.operands[1]).name not in given:
+            raise ArrayError(f"the state `{name}` of {label} is {dtype}, but `{scale.name}` is missing")
+        _check_shape(scale.name, given[scale.name], operand_shape(scale, shape, shape), label)
     elif name + SCALE_SUFFIX in given and looks_like_codes(given[name], has_scales=True):
         raise ArrayError(
             f"the state `{name}` of {label} holds 8-bit codes that have been cast to {dtype}: keep its dtype, "
@@ -175,7 +175,4 @@ def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], lab
         parts = {o: array[start // o.block : (start + _SLICE) // o.block] for o, array in arrays.items()}
         for (operand, result), value in zip(results.items(), evaluate_elements(roots, parts), strict=True):
             result[start // operand.block : (start + _SLICE) // operand.block] = value[:: operand.block]
-    return {
-        o.name: result.reshape(shape if o.block == 1 else (shape[0], math.prod(shape[1:]) // o.block))
-        for o, result in results.items()
-    }
+    return {operand.name: result.reshape(operand_shape(operand, shape, shape)) for operand, result in results.items()}

@@ -21,6 +21,7 @@ from optgen.plan.step import Step
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries import dtype_of, library_of, to_numpy
 from optgen.runtime.libraries.base import Array, Library, same_bits
+from optgen.runtime.libraries.numpy import LIBRARY as NUMPY
 from optgen.runtime.tensor import Owner, Tensor
 
 BLANK = -0.0  # reads as zero, and survives files and casts, yet differs from the zeros that a user writes
@@ -39,8 +40,8 @@ class Start(NamedTuple):
 def is_blank(state: Mapping[str, Any], name: str, placeholder: float = BLANK) -> bool:
     value, scale = state[name], state.get(name + SCALE_SUFFIX)
     if scale is not None and _is_8_bit(value):
-        return _holds_only(scale, BLANK_SCALE)
-    return _holds_only(value, placeholder)
+        value, placeholder = scale, BLANK_SCALE
+    return (library_of(value) or NUMPY).holds_only(value, placeholder)
 
 
 def loaded(owner: Owner, flags: Mapping[str, Any]) -> None:
@@ -71,15 +72,9 @@ def settle(library: Library, start: Start, groups: Sequence[Group]) -> None:
     """Sets the flag of a state that has been written to. Elements that were left alone get their first value."""
     owner, name = start.owner, start.name
     flag = name + FLAG_SUFFIX
-    if (
-        name not in owner.unstarted
-        or not library.is_addressable(owner.get(name))
-        or library_of(owner.get(flag)) is None
-    ):
+    if name not in owner.unstarted or not library.is_reachable(owner.get(name)) or library_of(owner.get(flag)) is None:
         return
     array, placeholder = owner.get(name), owner.unstarted[name]
-    if library.freed([array]):
-        return
     if not to_numpy(owner.get(flag)).any():
         if is_blank(owner.state, name, placeholder):
             return
@@ -101,7 +96,7 @@ def show_first_value(library: Library, start: Start, groups: Sequence[Group]) ->
     """Makes the placeholder the first value as of now, where that is one number, for a reader that knows no flags."""
     owner, name = start.owner, start.name
     array = owner.get(name)
-    if name not in owner.unstarted or not library.is_addressable(array) or library.freed([array]) or _is_8_bit(array):
+    if name not in owner.unstarted or not library.is_reachable(array) or _is_8_bit(array):
         return
     if _initial(start).op != "load" and (first := _first_value(start, groups)) is not None:
         layout = library.layout(array)
@@ -148,8 +143,3 @@ def _assign(state: MutableMapping[str, Any], name: str, values: Any) -> None:
 
 def _is_8_bit(value: Array) -> bool:
     return dtype_of(value) in ("int8", "uint8")
-
-
-def _holds_only(value: Any, number: float) -> bool:
-    library = library_of(value)
-    return bool(same_bits(np.asarray(value), number).all()) if library is None else library.holds_only(value, number)

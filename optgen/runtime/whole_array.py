@@ -7,21 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from optgen.emit.python_module import Flavor, load_rule
+from optgen.emit.python_module import load_rule
 from optgen.emit.support.core import Tensor
 from optgen.emit.support.sparse import has_good_offsets
 from optgen.errors import ArrayError, SettingError
-from optgen.ir.node import Hyper, Level, Node, find
+from optgen.ir.node import Hyper, Level
 from optgen.plan.binding import Member
 from optgen.plan.step import Step
 from optgen.rows import BAD_OFFSETS, PADDING_ID, Bags, Sparse, map_arrays
+from optgen.runtime.conditions import hypers_read
 from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.memory import Memory
 from optgen.runtime.runner import Backend, Call, Outcome, Runner, TensorReport
-
-
-def hypers_read(roots: Iterable[Node], level: Level) -> list[Hyper]:
-    return [node.attribute for node in find(roots, ["hyper"]) if node.level == level]
 
 
 def nested(hypers: Iterable[Hyper], numbers: Mapping[Hyper, Any]) -> dict[Any, Any]:
@@ -50,16 +47,14 @@ def check_ids(grad: Sparse, length: int, label: str, to_numpy: Callable[[Any], A
 
 
 class NumPyRunner:
-    flavor: Flavor = "numpy"
-
     def __init__(self, library: Library, step: Step) -> None:
         for member in step.members:
             if member.tensor.shard is not None:
                 raise SettingError(f"{member.tensor.label} is sharded, which backend={step.target!r} does not support")
         self.library, self.step, unit = library, step, step.unit
-        self.rule = load_rule(unit, self.flavor)
-        self._hypers = [hypers_read(variant.roots, Level.TENSOR) for variant in unit.variants]
-        self._model_hypers = hypers_read(unit.roots, Level.MODEL)
+        self.rule = load_rule(unit, "jax" if step.target == "xla" else "numpy")
+        self._hypers = [hypers_read(variant, Level.TENSOR) for variant in unit.variants]
+        self._model_hypers = hypers_read(unit, Level.MODEL)
         self._model_states = [operand.name for operand in unit.model_states]
 
     def __call__(self, call: Call) -> Outcome:

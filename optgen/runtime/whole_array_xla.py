@@ -56,8 +56,6 @@ def _padded(member: Member, tensor: Tensor) -> Tensor:
 
 
 class XlaRunner(NumPyRunner):
-    flavor = "jax"
-
     def run(self, members: Sequence[Member], tensors: list[Tensor], hypers: Any, state: Any, memory: Memory) -> Outcome:
         before = [tensor.arrays for tensor in tensors], state
         with jax.enable_x64(True):

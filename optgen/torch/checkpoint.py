@@ -44,10 +44,10 @@ def record_progress(groups: ParamGroups, state: States, calls: int, can_evaluate
     if is_scheduled or CALLS in groups[0]:
         groups[0][CALLS] = calls
     if can_evaluate or EVALUATING in groups[0]:
-        groups[0][EVALUATING] = bool(_with_training_weights(state))
+        groups[0][EVALUATING] = bool(evaluating_params(state))
 
 
-def _with_training_weights(state: States) -> set[torch.Tensor]:
+def evaluating_params(state: States) -> set[torch.Tensor]:
     return {key for key, entry in state.items() if isinstance(entry, dict) and TRAINING_WEIGHTS in entry}
 
 
@@ -144,7 +144,7 @@ def imported(
         with torch.inference_mode(False):
             owned = {name: own(value, present.get(name)) for name, value in entry.items() if value is not None}
         states[params[key]] = as_used(owned)
-    if resumed[0].get(EVALUATING) and not _with_training_weights(states):
+    if resumed[0].get(EVALUATING) and not evaluating_params(states):
         raise CheckpointError(
             "the checkpoint was saved after eval(), and its training weights were not loaded: with "
             "torch.distributed.checkpoint, call get_state_dict() and eval() first, then load, and then call train()"
@@ -200,7 +200,7 @@ def _is_schedule_mark(value: object) -> bool:
 
 def check_replaceable(attachment: Attachment | None, state: States, loaded: States) -> None:
     tensors = attachment.tensors if attachment else {}
-    evaluating = _with_training_weights(state) | {param for param, tensor in tensors.items() if tensor.is_evaluating}
+    evaluating = evaluating_params(state) | {param for param, tensor in tensors.items() if tensor.is_evaluating}
     check_training_weights(loaded.get(param, {}) for param in evaluating)
 
 

@@ -31,7 +31,8 @@ def load(spec: str | os.PathLike[str]) -> type[Optimizer]:
 
 def spec_class(spec: Spec) -> type[Optimizer]:
     """The optimizer class for a spec that may have no file."""
-    return _text_class(*_texts(spec))
+    libraries = tuple((name, source.text) for name, source in spec.libraries.items())
+    return _text_class(spec.source.text, spec.source.path, libraries, spec.language)
 
 
 def class_name(spec_name: str) -> str:
@@ -58,11 +59,6 @@ def _text_class(text: str, path: str, libraries: tuple[tuple[str, str], ...], la
     """Pickles call this, and those of optgen 0.1 give no language."""
     spec = spec_from_text(text, path, dict(libraries), language)
     return _make(spec, None, (_text_class, (text, path, libraries, language)))
-
-
-def _texts(spec: Spec) -> tuple[str, str, tuple[tuple[str, str], ...], int]:
-    libraries = tuple((name, source.text) for name, source in spec.libraries.items())
-    return spec.source.text, spec.source.path, libraries, spec.language
 
 
 def _make(spec: Spec, peer: type[torch.optim.Optimizer] | None, recipe: tuple[Any, ...]) -> type[Optimizer]:

@@ -61,8 +61,7 @@ class TorchTensor(Tensor):
             self.state[TRAINING_WEIGHTS] = self.backup
         for flag, is_set in self.hidden.items():
             array = self.get(flag.removesuffix(FLAG_SUFFIX))
-            is_readable = LIBRARY.is_addressable(array) and array.is_floating_point() and not LIBRARY.freed([array])
-            if is_readable and not array.any() and is_set:
+            if LIBRARY.is_reachable(array) and array.is_floating_point() and not array.any() and is_set:
                 # Zeros of one sign mean a state that has not started: -0.0 now, and 0.0 in release 0.1.0.
                 array.detach().zero_()
                 if array.numel() > 1:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from optgen.errors import SettingError, UsageError
-from optgen.runtime.tensor import TRAINING_WEIGHTS
+from optgen.torch.checkpoint import evaluating_params
 from optgen.torch.classes import load
 from optgen.torch.errors import UnsupportedError
 from optgen.torch.optimizer import Optimizer
@@ -139,7 +139,7 @@ class _Hooks(_Trainer):  # type: ignore[misc]
 
     def _load_best_model(self) -> None:
         super()._load_best_model()
-        if _is_evaluating(self.optimizer):
+        if evaluating_params(self.optimizer.state):
             # It would swap the last step's weights back in. Further training starts afresh from the best ones.
             self.optimizer = self.lr_scheduler = None
 
@@ -203,15 +203,11 @@ def _clips_in_step(trainer: Any) -> bool:
     return "max_grad_norm" in trainer.optimizer.defaults
 
 
-def _is_evaluating(optimizer: torch.optim.Optimizer) -> bool:
-    return any(TRAINING_WEIGHTS in state for state in optimizer.state.values())
-
-
 @contextlib.contextmanager
 def _evaluation_weights(trainer: Any) -> Iterator[None]:
     """Swaps them in, and then returns to the earlier mode: a callback may save between backward and the step."""
     optimizer = trainer.optimizer
-    if optimizer is None or _is_evaluating(optimizer):
+    if optimizer is None or evaluating_params(optimizer.state):
         yield
         return
     optimizer.eval()

@@ -32,12 +32,6 @@ class Field(NamedTuple):
     length: int | str | None = None  # of an array: a number, or a key of `Tables.lengths`
 
 
-def dtype_of(fields: Iterable[Field]) -> np.dtype[Any]:
-    return np.dtype(
-        [(f.name, "f8" if f.type == "double" else "i8", () if f.length is None else (f.length,)) for f in fields]
-    )
-
-
 STEP = (
     Field("Tensor*", "tensors"),
     Field("i64", "tensor_count"),
@@ -196,15 +190,18 @@ class Tables:
         return lengths | {"REPORTS": len(self.reports) or 1, "MODEL_STATES": len(self.model_states) or 1}
 
     @property
-    def step(self) -> list[Field]:
-        return self._sized(STEP)
+    def step(self) -> np.dtype[Any]:
+        return self._dtype_of(STEP)
 
     @property
-    def tensor(self) -> list[Field]:
-        return self._sized(TENSOR + SPARSE_TENSOR * self.is_sparse)
+    def tensor(self) -> np.dtype[Any]:
+        return self._dtype_of(TENSOR + SPARSE_TENSOR * self.is_sparse)
 
-    def _sized(self, fields: Iterable[Field]) -> list[Field]:
-        return [f._replace(length=self.lengths[f.length]) if isinstance(f.length, str) else f for f in fields]
+    def _dtype_of(self, fields: Iterable[Field]) -> np.dtype[Any]:
+        def shape(length: int | str | None) -> tuple[int, ...]:
+            return () if length is None else (self.lengths[length] if isinstance(length, str) else length,)
+
+        return np.dtype([(f.name, "f8" if f.type == "double" else "i8", shape(f.length)) for f in fields])
 
     def _most(self, kind: str) -> int:
         return max(1, *(len(getattr(slots, kind)) for slots in self.variants))

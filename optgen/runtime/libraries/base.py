@@ -94,6 +94,10 @@ class Library(ABC):
         """Whether it is an array whose elements a kernel may read and write where they lie."""
         return isinstance(value, self.array_type)
 
+    def is_reachable(self, value: object) -> bool:
+        """Whether it is addressable, and still has its memory."""
+        return self.is_addressable(value) and not self.freed([value])
+
     def is_sparse(self, array: Array) -> bool:
         return False
 
@@ -110,6 +114,9 @@ class Library(ABC):
 
     def layout(self, array: Array) -> Layout:
         return self.layout_from(self.signatures([array])[0])
+
+    def layouts(self, arrays: Sequence[Array]) -> list[Layout]:
+        return list(map(self.layout_from, self.signatures(arrays)))
 
     def copy(self, array: Array, order: Sequence[int] = ()) -> Array:
         layout = self.layout(array)

@@ -68,12 +68,6 @@ def _bits_of(number: str, dtype: torch.dtype) -> object:
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(signature: Any) -> Layout:
-    (shape, dtype, device), strides = signature
-    return Layout(tuple(shape), strides, str(dtype).removeprefix("torch."), str(device))
-
-
 class TorchLibrary(Library):
     name = "torch"
     array_type = torch.Tensor
@@ -82,8 +76,11 @@ class TorchLibrary(Library):
     def signatures(self, arrays: Sequence[Array]) -> list[Hashable]:
         return list(zip(map(_kind, arrays), map(torch.Tensor.stride, arrays), strict=True))
 
-    def layout_from(self, signature: Any) -> Layout:
-        return _layout(signature)
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def layout_from(signature: Any) -> Layout:
+        (shape, dtype, device), strides = signature
+        return Layout(tuple(shape), strides, str(dtype).removeprefix("torch."), str(device))
 
     def locator(self, arrays: Sequence[Array]) -> Locator:
         count, blocks = len(arrays), [slice(start, start + _BLOCK) for start in range(0, len(arrays), _BLOCK)]

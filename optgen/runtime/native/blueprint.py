@@ -16,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.dtypes import itemsize
-from optgen.emit.native.tables import dtype_of, tables_of
+from optgen.emit.native.tables import tables_of
 from optgen.ir.node import Node, Operand
 from optgen.ir.program import Access
 from optgen.ir.schedule import AllReduce
@@ -60,7 +60,7 @@ class Blueprint:
         hypers = (self.group_count + 1) * len(self.tables.hypers)
         self.hypers_at, self.hyper_sources_at, self.arrays_at = 0, hypers, 2 * hypers
         self.tensors_at = self.arrays_at + len(self.rows) * self.tables.arrays_per_tensor
-        self.tensors: npt.NDArray[Any] = np.zeros(len(self.rows), dtype_of(self.tables.tensor))
+        self.tensors: npt.NDArray[Any] = np.zeros(len(self.rows), self.tables.tensor)
         self.layouts: list[int] = []
         shape = functools.cache(self._shape)
         shapes = [shape(row.member.binding, row.variant, row.geometry) for row in self.rows]

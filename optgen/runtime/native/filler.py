@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from optgen.emit.native.tables import SparseArrays, dtype_of
+from optgen.emit.native.tables import SparseArrays
 from optgen.ir.node import Operand
 from optgen.ir.program import Access
 from optgen.plan.binding import Member
@@ -27,7 +27,7 @@ class Filler:
 
     def __init__(self, blueprint: Blueprint, base: int) -> None:
         self._blueprint, self._base = blueprint, base
-        self.step: npt.NDArray[Any] = np.zeros((), dtype_of(blueprint.tables.step))
+        self.step: npt.NDArray[Any] = np.zeros((), blueprint.tables.step)
         self.step["tensor_count"], self.step["group_count"] = len(blueprint.rows), blueprint.group_count
         for name in ("hypers", "hyper_sources", "arrays", "tensors", "owners", "model_values"):
             self.step[name] = base + WORD * getattr(blueprint, f"{name}_at")

@@ -144,7 +144,7 @@ def save(figure: Figure, path: Path) -> None:
 def _best_path(spec: Spec, landscape: Landscape, settings: Mapping[str, Any], steps: int) -> tuple[str, Points]:
     """With the rate whose loss is lowest over the last tenth of the steps, unless the settings give one."""
     rate = spec.settings.get("lr")
-    rates = [lr for lr in _RATES if rate and rate.kind == "hyper" and (rate.interval is None or lr in rate.interval)]
+    rates = [lr for lr in _RATES if rate and rate.kind == "hyper" and (rate.bounds is None or lr in rate.bounds)]
     if "lr" in settings or not rates:
         return spec.name, trace(spec, landscape, settings, steps)
     paths = {lr: trace(spec, landscape, {**settings, "lr": lr}, steps) for lr in rates}

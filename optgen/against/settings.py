@@ -101,4 +101,4 @@ def other_values(setting: Setting, value: Any) -> list[Any]:
         candidates = [0.1 if value == 0 else 0.03]
     else:
         candidates = [value + 1] * (value >= 2) + [float(f"{value * factor:.3g}") for factor in (0.7, 1.3)]
-    return [each for each in candidates if setting.interval is None or each in setting.interval][:1]
+    return [each for each in candidates if setting.bounds is None or each in setting.bounds][:1]

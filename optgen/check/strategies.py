@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from optgen.check.arrays import LAYOUTS, PARAM_LAYOUTS
 from optgen.check.case import CaseTensor
 from optgen.language.settings import all_settings
-from optgen.language.spec import Interval, Setting, Spec
+from optgen.language.spec import Bounds, Setting, Spec
 from optgen.plan.specialize import FLOATS
 
 Drawn = TypeVar("Drawn")
@@ -82,14 +82,14 @@ class Example:
     seed: int
 
 
-def numbers(interval: Interval | None, default: object) -> list[float]:
+def numbers(bounds: Bounds | None, default: object) -> list[float]:
     """Values for a hyper. Most are far above a usual rate, decay or epsilon, so that a misplaced one shows."""
     usual = default if isinstance(default, int | float) else 0.0
-    if interval is not None:
-        share = [interval.lower + (interval.upper - interval.lower) * x for x in (0.3, 0.5)]
-        beyond = [interval.lower + 1, interval.upper - 1]
+    if bounds is not None:
+        share = [bounds.lower + (bounds.upper - bounds.lower) * x for x in (0.3, 0.5)]
+        beyond = [bounds.lower + 1, bounds.upper - 1]
         candidates = [usual, *_NUMBERS, *(-x for x in _NUMBERS if x), *share, *beyond]
-        return [x for x in dict.fromkeys(candidates) if x in interval and (x == usual or abs(x) < float("inf"))]
+        return [x for x in dict.fromkeys(candidates) if x in bounds and (x == usual or abs(x) < float("inf"))]
     # Without a declared range, keep the default's sign, and a share below 1.
     return list(dict.fromkeys([usual, *(x if usual >= 0 else -x for x in _NUMBERS if x < 1 or abs(usual) >= 1)]))
 
@@ -98,14 +98,14 @@ def guesses(setting: Setting) -> list[Any]:
     """Values to try for a required setting, the likeliest first."""
     if setting.kind == "option":
         return list(setting.choices or (1, True, ("bias",)))
-    nearest = sorted(numbers(setting.interval, None), key=lambda x: abs(x - 0.1))[0]
-    return [nearest, (nearest, nearest), (nearest,) * 3, max(numbers(setting.interval, 1))]
+    nearest = sorted(numbers(setting.bounds, None), key=lambda x: abs(x - 0.1))[0]
+    return [nearest, (nearest, nearest), (nearest,) * 3, max(numbers(setting.bounds, 1))]
 
 
 def _like(setting: Setting, default: object) -> st.SearchStrategy[Any]:
     if isinstance(default, tuple):
         return st.tuples(*(_like(setting, item) for item in default))
-    number = st.sampled_from(numbers(setting.interval, default))
+    number = st.sampled_from(numbers(setting.bounds, default))
     return number if default is not None or setting.default is None else st.none() | number
 
 

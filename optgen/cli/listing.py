@@ -69,7 +69,7 @@ def _print_settings(title: str, settings: Iterable[Setting]) -> None:
             setting.name,
             f"input per {setting.level}" if setting.kind == "input" else setting.kind,
             "required" if setting.required else format_constant(setting.default),
-            str(setting.interval or ", ".join(map(format_constant, setting.choices or ()))),
+            str(setting.bounds or ", ".join(map(format_constant, setting.choices or ()))),
             setting.comment,
         )
         for setting in settings

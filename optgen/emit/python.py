@@ -20,7 +20,7 @@ from optgen.ir.program import Access
 from optgen.language import syntax
 from optgen.language.diagnostics import SpecError
 from optgen.language.settings import all_settings, input_names
-from optgen.language.spec import Interval, Spec
+from optgen.language.spec import Bounds, Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.locality import reads_whole_tensor
 from optgen.plan.binding import Member
@@ -83,12 +83,12 @@ def export_module(
         return f"{host.use('Choice')}({', '.join(fields)})"
 
     variants = {member.program: member for member in step.members}.values()
-    intervals = {name: x.interval for name, x in all_settings(spec, "hyper").items() if defaults[name] is not None}
+    ranges = {name: x.bounds for name, x in all_settings(spec, "hyper").items() if defaults[name] is not None}
     has_noise = bool(find(step.unit.roots, ["position", "place"]))
     arguments = {
         "choices": filled("[", list(map(choice, variants, suffixes(step.unit))), "]"),
         "dtypes": literal(dtypes),
-        "ranges": dict_text({name: _range(interval) for name, interval in intervals.items() if interval}),
+        "ranges": dict_text({name: _range(bounds) for name, bounds in ranges.items() if bounds}),
         "seed": literal(seed_word(check_runtime_settings(values).seed)) * has_noise,
         "model_inputs": literal(tuple(sorted(_per_model(spec)))),
         "input_shapes": _input_shapes(host, spec),
@@ -174,9 +174,9 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names) if len(", ".join(names)) < 72 else filled("(", names, ")", start=120)
 
 
-def _range(interval: Interval) -> str:
-    lower, upper = (describe_leaf(const(end)) for end in (interval.lower, interval.upper))
-    return quoted(f"{'(['[interval.includes_lower]}{lower}, {upper}{')]'[interval.includes_upper]}")
+def _range(bounds: Bounds) -> str:
+    lower, upper = (describe_leaf(const(end)) for end in (bounds.lower, bounds.upper))
+    return quoted(f"{'(['[bounds.includes_lower]}{lower}, {upper}{')]'[bounds.includes_upper]}")
 
 
 def _test(host: Printer, condition: Node, failure: str, unknown: str | None = None) -> list[str]:

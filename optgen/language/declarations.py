@@ -10,7 +10,7 @@ from dataclasses import replace
 from optgen.language import builtins, syntax
 from optgen.language.diagnostics import Faults, fault, suggest
 from optgen.language.lex import trailing_comment
-from optgen.language.spec import Constant, Interval, Setting
+from optgen.language.spec import Bounds, Constant, Setting
 
 SettingDeclaration = syntax.Hyper | syntax.Option | syntax.Input
 
@@ -58,9 +58,9 @@ def _bare_setting(node: SettingDeclaration) -> Setting:
 def _complete(setting: Setting, node: SettingDeclaration) -> Setting:
     match node:
         case syntax.Hyper():
-            interval = _interval(node.range) if node.range else None
-            default = _hyper_value(node.default, interval) if node.default else None
-            return replace(setting, default=default, interval=interval)
+            bounds = _bounds(node.range) if node.range else None
+            default = _hyper_value(node.default, bounds) if node.default else None
+            return replace(setting, default=default, bounds=bounds)
         case syntax.Option():
             choices = tuple(map(_option_value, node.choices.items)) if node.choices else None
             default = _option_value(node.default, choices) if node.default else None
@@ -69,22 +69,22 @@ def _complete(setting: Setting, node: SettingDeclaration) -> Setting:
             return replace(setting, level=node.level.text) if node.level else setting
 
 
-def _interval(node: syntax.Range) -> Interval:
+def _bounds(node: syntax.Range) -> Bounds:
     lower, upper = float(_number(node.lower)), float(_number(node.upper))
-    interval = Interval(lower, upper, node.includes_lower, node.includes_upper)
-    if lower >= upper and lower not in interval:
-        raise fault("bad-range", f"no number is in {interval}", node.span)
-    return interval
+    bounds = Bounds(lower, upper, node.includes_lower, node.includes_upper)
+    if lower >= upper and lower not in bounds:
+        raise fault("bad-range", f"no number is in {bounds}", node.span)
+    return bounds
 
 
-def _hyper_value(node: syntax.Expression, interval: Interval | None) -> Constant:
+def _hyper_value(node: syntax.Expression, bounds: Bounds | None) -> Constant:
     value = evaluate_constant(node)
     for item in value if isinstance(value, tuple) else (value,):
         if isinstance(item, bool | str | tuple):
             help = "" if isinstance(item, tuple) else "a boolean or a string makes an `option`"
             raise fault("wrong-type", "a hyper is a number, `none`, or a tuple of them", node.span, help)
-        if item is not None and interval and item not in interval:
-            raise fault("bad-default", f"the default {item:g} is not in {interval}", node.span)
+        if item is not None and bounds and item not in bounds:
+            raise fault("bad-default", f"the default {item:g} is not in {bounds}", node.span)
     return value
 
 

@@ -11,7 +11,7 @@ from optgen.language.builtins import LAYOUT_OPTIONS
 from optgen.language.declarations import read_settings
 from optgen.language.diagnostics import Diagnostic, Faults, SpecError, counted, fault, listing, suggest
 from optgen.language.limits import MAX_RULES
-from optgen.language.spec import Interval, Rule, Setting, format_constant
+from optgen.language.spec import Bounds, Rule, Setting, format_constant
 
 Namespace = Mapping[str, syntax.Function | syntax.Optimizer]  # what one file or body can call
 
@@ -172,11 +172,11 @@ def _inherited_defaults(own: syntax.Block, calls: Mapping[syntax.Call, Rule]) ->
 
 def _merged(first: Setting, second: Setting, at: syntax.Span | None) -> Setting:
     """One setting that suits both declarations. It has the first default that both accept."""
-    interval = _overlap(first.interval, second.interval)
+    bounds = _overlap(first.bounds, second.bounds)
     choices = first.choices or second.choices
     if first.choices and second.choices:
         choices = tuple(choice for choice in first.choices if choice in second.choices)
-    merged = replace(first, interval=interval, choices=choices, comment=first.comment or second.comment)
+    merged = replace(first, bounds=bounds, choices=choices, comment=first.comment or second.comment)
     defaults = [each.default for each in (first, second) if not each.required]
     forms = {_form(first.kind, default) for default in defaults if default is not None}
     accepted = [default for default in defaults if _accepts(merged, default)]
@@ -191,11 +191,11 @@ def _merged(first: Setting, second: Setting, at: syntax.Span | None) -> Setting:
     return replace(merged, default=accepted[0], required=False) if accepted else merged
 
 
-def _overlap(first: Interval | None, second: Interval | None) -> Interval | None:
+def _overlap(first: Bounds | None, second: Bounds | None) -> Bounds | None:
     if first is None or second is None:
         return first or second
     lower, upper = max(first.lower, second.lower), min(first.upper, second.upper)
-    return Interval(lower, upper, lower in first and lower in second, upper in first and upper in second)
+    return Bounds(lower, upper, lower in first and lower in second, upper in first and upper in second)
 
 
 def _form(kind: str, default: object) -> object:
@@ -208,13 +208,13 @@ def _accepts(setting: Setting, value: Any) -> bool:
     if setting.choices is not None:
         return value in setting.choices
     numbers = value if isinstance(value, tuple) else (value,)
-    return setting.interval is None or all(number is None or number in setting.interval for number in numbers)
+    return setting.bounds is None or all(number is None or number in setting.bounds for number in numbers)
 
 
 def _describe(setting: Setting) -> str:
     if setting.kind == "input":
         return f"an input per {setting.level}"
     kind = "a hyper" if setting.kind == "hyper" else "an option"
-    limits = listing(map(format_constant, setting.choices)) if setting.choices else setting.interval
+    limits = listing(map(format_constant, setting.choices)) if setting.choices else setting.bounds
     default = "" if setting.required else f" of {format_constant(setting.default)}"
     return f"{kind}{default}{f' in {limits}' if limits else ''}"

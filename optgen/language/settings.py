@@ -104,8 +104,8 @@ def _check_hyper(setting: Setting, value: object) -> Any:
             number = float(value)
         except OverflowError:
             raise SettingError(f"`{setting.name}` is too large for a float") from None
-        if setting.interval is not None and number not in setting.interval:
-            raise SettingError(f"`{setting.name}` must be in {setting.interval}, not {value}")
+        if setting.bounds is not None and number not in setting.bounds:
+            raise SettingError(f"`{setting.name}` must be in {setting.bounds}, not {value}")
         if math.isnan(number) and setting.kind == "hyper":
             raise SettingError(f"`{setting.name}` is NaN")
         return number

@@ -28,7 +28,7 @@ def format_constant(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Interval:
+class Bounds:
     lower: float
     upper: float
     includes_lower: bool
@@ -53,7 +53,7 @@ class Setting:
     span: syntax.Span
     default: Constant = None
     required: bool = False
-    interval: Interval | None = None
+    bounds: Bounds | None = None
     choices: tuple[Constant, ...] | None = None
     level: str = "element"  # of an input
     comment: str = ""  # the `#` comment that ends the declaration's line

@@ -41,7 +41,7 @@ def from_constant(value: Constant) -> Value:
 def nonnegative_hypers(spec: Spec) -> frozenset[str]:
     """Those whose ranges say so."""
     hypers = all_settings(spec, "hyper").values()
-    return frozenset(hyper.name for hyper in hypers if hyper.interval and hyper.interval.lower >= 0)
+    return frozenset(hyper.name for hyper in hypers if hyper.bounds and hyper.bounds.lower >= 0)
 
 
 def describe(value: Value) -> str:

@@ -108,7 +108,7 @@ def _sampled(setting: Setting, value: Any, count: Any) -> Any:
         return _sampled(setting, check_value(item, value), count)
     if value is None or isinstance(value, float):
         return value if value is None else np.float64(value)
-    if value.dtype in (jnp.bfloat16, jnp.float16) and setting.interval is not None and setting.interval.upper == 1:
+    if value.dtype in (jnp.bfloat16, jnp.float16) and setting.bounds is not None and setting.bounds.upper == 1:
         raise SettingError(
             f"`{setting.name}` arrived as {value.dtype}, in which a decay rate can round to 1: "
             "give inject_hyperparams hyperparam_dtype=jnp.float32"

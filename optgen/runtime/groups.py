@@ -21,7 +21,7 @@ from optgen.language.settings import (
     numbers_of,
     structure_of,
 )
-from optgen.language.spec import Interval, Setting, Spec
+from optgen.language.spec import Bounds, Setting, Spec
 from optgen.lowering.defaults import read_by_runtime_defaults, with_runtime_defaults
 from optgen.plan.settings import RuntimeSettings, Settings, check_runtime_settings, seed_word
 
@@ -54,7 +54,7 @@ class Groups(list[Group]):
         self._read = operator.itemgetter(*self._names)
         self._deciding = read_by_runtime_defaults(spec)
         self._scalars = {
-            index: (Hyper(name), setting.interval or Interval(-math.inf, math.inf, True, True))
+            index: (Hyper(name), setting.bounds or Bounds(-math.inf, math.inf, True, True))
             for index, (name, setting) in enumerate(self._settings.items())
             if setting.kind == "hyper" and name not in self._deciding
         }
@@ -72,8 +72,8 @@ class Groups(list[Group]):
             group, value = self[number], given[place]
             group.version += 1
             if type(value) is float and previous and type(previous[place]) is float and index in self._scalars:
-                hyper, interval = self._scalars[index]
-                if value in interval:  # as a scheduler leaves every group on every step
+                hyper, bounds = self._scalars[index]
+                if value in bounds:  # as a scheduler leaves every group on every step
                     group.values[hyper.name] = group.numbers[hyper] = group.known[hyper] = value
                     continue
             (self._volatile.discard if _is_frozen(value) else self._volatile.add)(place)

@@ -44,10 +44,10 @@ class LiveSettings:
 def scheduled_ranges(spec: Spec) -> Spec:
     """A rate that may be zero may also go below, as in torch: a linear scheduler's last value does."""
     rate = spec.settings.get("lr")
-    if rate is None or rate.interval is None or (rate.interval.lower, rate.interval.includes_lower) != (0, True):
+    if rate is None or rate.bounds is None or (rate.bounds.lower, rate.bounds.includes_lower) != (0, True):
         return spec
-    interval = replace(rate.interval, lower=-math.inf, includes_lower=False)
-    return replace(spec, settings={**spec.settings, "lr": replace(rate, interval=interval)})
+    bounds = replace(rate.bounds, lower=-math.inf, includes_lower=False)
+    return replace(spec, settings={**spec.settings, "lr": replace(rate, bounds=bounds)})
 
 
 @functools.lru_cache(maxsize=128)

@@ -58,7 +58,7 @@ def test_is_documented(name):
     assert re.search(r"\(.+, \d{4}\)", summary), "the first sentence cites the paper"
     assert "\n" not in summary
     assert re.search(r"[Ff]ollow|after the paper", spec.docstring), "the docstring names the upstream"
-    assert spec.settings["lr"].interval is not None
+    assert spec.settings["lr"].bounds is not None
 
 
 def test_every_spec_names_a_family():

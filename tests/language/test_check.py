@@ -5,7 +5,7 @@ import math
 import pytest
 
 from optgen.language.resolve import spec_from_text
-from optgen.language.spec import Interval
+from optgen.language.spec import Bounds
 
 COUNTER = "def count():\n state n = 0 per tensor\n n += 1\n return n\n"
 
@@ -63,7 +63,7 @@ def test_settings():
         "loss": ("input", None, False, ""),
         "hessian": ("input", None, False, ""),
     }
-    assert settings["lr"].interval == Interval(0, math.inf, False, True)
-    assert settings["limits"].interval == Interval(-1, 6, True, False)
+    assert settings["lr"].bounds == Bounds(0, math.inf, False, True)
+    assert settings["limits"].bounds == Bounds(-1, 6, True, False)
     assert settings["mode"].choices == ("a#b", "c")
     assert (settings["loss"].level, settings["hessian"].level) == ("model", "element")

@@ -112,7 +112,7 @@ def test_a_wrapper_has_the_settings_that_its_calls_do_not_give(save):
 def test_one_setting_has_the_range_that_both_rules_allow(save):
     narrow = save("narrow", "optimizer narrow:\n    hyper lr = 0.5 in (0.1, 1]\n    param -= lr * grad\n")
     rate = load_spec(f"graft(sgd, {narrow})").settings["lr"]
-    assert (rate.default, str(rate.interval)) == (0.5, "(0.1, 1]")
+    assert (rate.default, str(rate.bounds)) == (0.5, "(0.1, 1]")
 
 
 def test_a_wrappers_names_do_not_meet_its_rules_settings(save):

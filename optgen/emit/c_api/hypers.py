@@ -13,7 +13,7 @@ from optgen.emit.render import public_names
 from optgen.ir.node import Hyper, Level, find
 from optgen.ir.noise import SEED
 from optgen.language.settings import all_settings, numbers_of
-from optgen.language.spec import Interval, Spec, format_constant
+from optgen.language.spec import Bounds, Spec, format_constant
 from optgen.plan.settings import check_runtime_settings, seed_word
 
 # The keywords of C and C++, and the macros without capitals that their compilers and libraries define.
@@ -26,7 +26,7 @@ _RESERVED = """
     static_cast stderr stdin stdout struct switch template this thread_local throw true try typedef typeid typename
     typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq
 """
-_ANY = Interval(-math.inf, math.inf, True, True)
+_ANY = Bounds(-math.inf, math.inf, True, True)
 
 
 class Field(NamedTuple):
@@ -34,7 +34,7 @@ class Field(NamedTuple):
 
     name: str
     numbers: dict[Hyper, float]  # with their defaults; NaN where there is none
-    interval: Interval
+    bounds: Bounds
     remark: str
 
     @property
@@ -49,8 +49,8 @@ class Field(NamedTuple):
     def comment(self) -> str:
         values = tuple(self.numbers.values())
         default = "required" if math.isnan(values[0]) else format_constant(values if self.is_array else values[0])
-        interval = f", in {self.interval}" * (self.interval != _ANY)
-        return text.comment(default + interval + f": {self.remark}" * bool(self.remark))
+        bounds = f", in {self.bounds}" * (self.bounds != _ANY)
+        return text.comment(default + bounds + f": {self.remark}" * bool(self.remark))
 
     @property
     def places(self) -> dict[Hyper, str]:
@@ -60,25 +60,25 @@ class Field(NamedTuple):
 def fields_of(spec: Spec, values: Mapping[str, Any], tables: Tables) -> list[Field]:
     """Each hyper that is not none, each input of the model, and the seed if the kernels draw noise."""
 
-    def field(wanted: str, numbers: dict[Hyper, float], interval: Interval | None, remark: str) -> Field:
-        return Field(wanted, numbers, interval or _ANY, remark)
+    def field(wanted: str, numbers: dict[Hyper, float], bounds: Bounds | None, remark: str) -> Field:
+        return Field(wanted, numbers, bounds or _ANY, remark)
 
     fields = []
     for name, setting in all_settings(spec, "hyper").items():
         numbers = {hyper: x if isinstance(x, float) else math.nan for hyper, x in numbers_of(name, values[name])}
         value = values[name]
         if numbers and isinstance(value, tuple) and not any(isinstance(item, tuple | None) for item in value):
-            fields.append(field(name, numbers, setting.interval, setting.comment))
+            fields.append(field(name, numbers, setting.bounds, setting.comment))
         else:  # One number; or a tuple that is nested or holds a none, whose numbers each get a name.
             for hyper, number in numbers.items():
                 wanted = ".".join([name, *map(str, hyper.path)])
-                fields.append(field(wanted, {hyper: number}, setting.interval, setting.comment))
+                fields.append(field(wanted, {hyper: number}, setting.bounds, setting.comment))
     for name, setting in spec.settings.items():
         if setting.kind == "input" and setting.level == "model":
-            fields.append(field(name, {Hyper(name): math.nan}, setting.interval, setting.comment))
+            fields.append(field(name, {Hyper(name): math.nan}, setting.bounds, setting.comment))
     if SEED in tables.hypers or not fields:  # C has no empty struct
         seed = {SEED: seed_word(check_runtime_settings(values).seed)}
-        fields.append(field("seed", seed, Interval(0, 2**32, True, False), "a whole number, which keys the noise"))
+        fields.append(field("seed", seed, Bounds(0, 2**32, True, False), "a whole number, which keys the noise"))
     names = public_names((each.name for each in fields), _is_reserved)
     return [each._replace(name=names[each.name]) for each in fields]
 
@@ -92,8 +92,8 @@ def hyper_entries(fields: list[Field], tables: Tables) -> Iterator[str]:
     """A `HyperField` for each number of the struct, in order."""
     shared = {node.attribute for node in find(tables.schedule.unit.roots, ["hyper"]) if node.level == Level.MODEL}
     for field in fields:
-        limits = map(text.number, (field.interval.lower, field.interval.upper))
-        ranged = (*limits, text.string(str(field.interval)))
+        limits = map(text.number, (field.bounds.lower, field.bounds.upper))
+        ranged = (*limits, text.string(str(field.bounds)))
         for hyper, place in field.places.items():
             column, default = tables.hyper_names.get(hyper, -1), text.number(field.numbers[hyper])
             yield text.braced(text.string(place), column, hyper in shared, default, *ranged)

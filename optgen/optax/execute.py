@@ -1,4 +1,4 @@
-"""Runs a plan on flat lists of arrays."""
+"""Runs a planned step on flat lists of arrays."""
 
 from __future__ import annotations
 
@@ -52,21 +52,21 @@ def check_donatable(held: Held, given: Given) -> None:
         raise ArrayError("step() donates the params and the state, so the same array cannot be given twice: copy it")
 
 
-def _advance(plan: TreeStep, held: Held, given: Given, platform: str | None = None, may_loop: bool = True) -> Held:
-    if not plan.step.members:  # a step with nothing to do is not a skipped one
+def _advance(planned: TreeStep, held: Held, given: Given, platform: str | None = None, may_loop: bool = True) -> Held:
+    if not planned.step.members:  # a step with nothing to do is not a skipped one
         held = held._replace(model=held.model | {STEP.name: optax.safe_increment(held.model[STEP.name])})
-    return _run(plan, held, given, platform, may_loop)._replace(count=optax.safe_increment(held.count))
+    return _run(planned, held, given, platform, may_loop)._replace(count=optax.safe_increment(held.count))
 
 
-def _advance_by_kernels(plan: TreeStep, held: Held, given: Given) -> Held:
+def _advance_by_kernels(planned: TreeStep, held: Held, given: Given) -> Held:
     """By the CPU or CUDA kernels where they can run. They leave matrix products to their caller."""
-    if not plan.step.members or any(binding.program.has_products for binding in plan.step.bindings):
-        return _advance(plan, held, given)
-    return on_one_device(functools.partial(_advance, plan), held, given)
+    if not planned.step.members or any(binding.program.has_products for binding in planned.step.bindings):
+        return _advance(planned, held, given)
+    return on_one_device(functools.partial(_advance, planned), held, given)
 
 
-def _evaluate(plan: TreeStep, held: Held, given: Given) -> list[Any]:
-    return _run(plan, held, given).params
+def _evaluate(planned: TreeStep, held: Held, given: Given) -> list[Any]:
+    return _run(planned, held, given).params
 
 
 def _jitted(function: Callable[..., Any], plain: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -86,10 +86,10 @@ fused_step = _jitted(_advance_by_kernels, _reversible, donate_argnums=1)  # It m
 evaluation = _jitted(_evaluate, _evaluate)
 
 
-def _run(plan: TreeStep, held: Held, given: Given, platform: Any = None, may_loop: bool = True) -> Held:
-    if not (step := plan.step).members:
+def _run(planned: TreeStep, held: Held, given: Given, platform: Any = None, may_loop: bool = True) -> Held:
+    if not (step := planned.step).members:
         return held
-    rule = load_rule(step.unit, "jax", any(split.mesh_axes for split in plan.splits))
+    rule = load_rule(step.unit, "jax", any(split.mesh_axes for split in planned.splits))
     tensors = []
     for index, _, binding in step.members:
         param, variant = held.params[index], rule.variants[step.variant_of(binding)]
@@ -99,7 +99,7 @@ def _run(plan: TreeStep, held: Held, given: Given, platform: Any = None, may_loo
             for o in binding.program.tensor_states
         }
         arrays = param, given.grads[index], state, given.hypers, given.inputs[index]
-        tensors.append(Tensor(variant, index, param.shape, binding.viewed, *arrays, plan.splits[index].mesh_axes))
+        tensors.append(Tensor(variant, index, param.shape, binding.viewed, *arrays, planned.splits[index].mesh_axes))
     run: Any = rule.run if platform is None else functools.partial(ffi.run, replace(step, target=platform))
     results, model, _, reports = run(tensors, given.hypers, held.model)
     reports = {name: _report(step.members, reports.get(name), old) for name, old in held.reports.items()}

@@ -58,12 +58,12 @@ def initial_state(rule: Rule, tree: Any) -> State:
         leaf_settings = rule.leaf_settings(tree, numbers, inputs)
         leaves = tuple(map(describe, names, leaf_settings, params, params, [{}] * len(params), splits))
         try:
-            plan = tree_step(rule.spec, leaves, "step")
+            planned = tree_step(rule.spec, leaves, "step")
         except SpecError:
             if inputs:
                 raise
             continue  # the rule insists on an input
-        for member in plan.step.members:
+        for member in planned.step.members:
             operands += member.program.states
             reports += member.program.reports.items()
             computed |= {(name, member.position) for name in flags_of(member.program.states)}
@@ -87,9 +87,11 @@ def initial_state(rule: Rule, tree: Any) -> State:
     return State(count, tensors, model, zeros)
 
 
-def check_state(plan: TreeStep, names: Sequence[str], states: Sequence[dict[str, Any]], model: dict[str, Any]) -> None:
-    """Raises unless the state fits the plan. A scalar that the user set to a plain or whole number becomes a float."""
-    for index, _, binding in plan.step.members:
+def check_state(
+    planned: TreeStep, names: Sequence[str], states: Sequence[dict[str, Any]], model: dict[str, Any]
+) -> None:
+    """Raises unless the state fits the step. A scalar that the user set to a plain or whole number becomes a float."""
+    for index, _, binding in planned.step.members:
         state, name = states[index], names[index]
         for operand, (shape, *_), _ in own_buffers(binding):
             if operand.level == Level.TENSOR:
@@ -104,7 +106,7 @@ def check_state(plan: TreeStep, names: Sequence[str], states: Sequence[dict[str,
                     f"the state `{operand.name}` of {name!r} has scales, so it holds 8-bit codes that were cast to "
                     f"{operand.dtype}: restore it in its saved dtype, and give it to tx.convert_state(state, params)"
                 )
-    for operand in plan.shared_states:
+    for operand in planned.shared_states:
         if operand.name != STEP.name:
             model[operand.name] = _scalar(model.get(operand.name), f"`{operand.name}`")
     model[STEP.name] = as_count(model.get(STEP.name), STEP.name)

@@ -57,23 +57,23 @@ def transformation_of(rule: Rule) -> Transformation:
         tree = updates if params is None else without_absent(params, updates)
         # Such a wrapper's other branch returns zeros like the gradients. Elsewhere, deltas keep their precision.
         purpose: Purpose = "conditional update" if is_called_through(optax.apply_if_finite) else "update"
-        structure, plan, held, given = _prepare(rule, purpose, updates, state, tree, inputs, params is not None)
-        if params is None and plan.reads_params:
+        structure, planned, held, given = _prepare(rule, purpose, updates, state, tree, inputs, params is not None)
+        if params is None and planned.reads_params:
             raise UsageError(
                 f"{rule.spec.name} needs the params for this update, as any rule does that reads the weights or "
                 "rounds 16-bit ones: call update(grads, state, params)"
             )
-        return _rebuilt(structure, state, pure_step(plan, held, given))
+        return _rebuilt(structure, state, pure_step(planned, held, given))
 
     def step(grads: Any, state: State, params: Any, **inputs: Any) -> tuple[Any, State]:
         refuse_unknown(inputs, rule.inputs, "step()")
-        structure, plan, held, given = _prepare(rule, "step", grads, state, params, inputs)
+        structure, planned, held, given = _prepare(rule, "step", grads, state, params, inputs)
         check_donatable(held, given)
-        return _rebuilt(structure, state, fused_step(plan, held, given))
+        return _rebuilt(structure, state, fused_step(planned, held, given))
 
     def eval_params(state: State, params: Any) -> Any:
-        structure, plan, held, given = _prepare(rule, "evaluate", params, state, params, {})
-        return structure.unflatten(evaluation(plan, held, given))
+        structure, planned, held, given = _prepare(rule, "evaluate", params, state, params, {})
+        return structure.unflatten(evaluation(planned, held, given))
 
     def convert_state(state: State, params: Any) -> State:
         _check_is_state(state)
@@ -96,7 +96,7 @@ def _prepare(
     extra: Mapping[str, Any],
     has_params: bool = True,
 ) -> tuple[Any, TreeStep, Held, Given]:
-    """The params' structure, the plan, and the arrays in flat lists. Raises if anything does not fit."""
+    """The params' structure, the planned step, and the arrays in flat lists. Raises if anything does not fit."""
     _check_is_state(state)
     names, params, structure = flatten(tree)
     grads = list(map(as_gradient, leaves_like(structure, grad_tree, "the gradients"), names))
@@ -114,10 +114,10 @@ def _prepare(
         tree, numbers, input_names(rule.spec) if purpose == "evaluate" else given, has_params
     )
     splits = splits_of(rule.partition_specs, tree, params, grads)
-    plan = tree_step(rule.spec, tuple(map(describe, names, leaf_settings, params, grads, inputs, splits)), purpose)
+    planned = tree_step(rule.spec, tuple(map(describe, names, leaf_settings, params, grads, inputs, splits)), purpose)
     held = Held(params, by_leaf(structure, state.tensors), dict(state.model), dict(state.reports), count)
-    check_state(plan, names, held.states, held.model)
-    return structure, plan, held, Given(grads, inputs, numbers)
+    check_state(planned, names, held.states, held.model)
+    return structure, planned, held, Given(grads, inputs, numbers)
 
 
 def _rebuilt(structure: Any, state: State, held: Held) -> tuple[Any, State]:

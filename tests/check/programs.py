@@ -36,6 +36,26 @@ PRODUCTS = (
     "(rounded(0.5 * {0} + {1} @ transpose({1}) @ {0}) / norm({0}, per=matrix))",
     "transpose(tanh(transpose({0})) * transpose({1}))",
 )
+# A matrix state's first value, what it is refreshed to from a value {x}, and how it then acts on a value {y}.
+SQUARES = (
+    "{x} @ transpose({x})",
+    "eigh({x} @ transpose({x}))[1]",
+    "qr({m} + {x} @ transpose({x}))[0]",
+    "triu({m} @ {x} @ transpose({x}) / (1 + numel))",
+    "take({m}, argsort(diagonal({x} @ transpose({x}))))",
+    "solve_triangular(eye(rows) + {x} @ transpose({x}), {m}, transposed=true)",
+)
+THIN = "columns, min(2, rows, columns)"
+MATRICES = (
+    *((first, value, "{m} @ {y}") for first in ("eye(rows)", "uniform(rows, rows)") for value in SQUARES),
+    *(
+        (f"{first}({THIN})", value, "{y} @ {m} @ transpose({m})")
+        for first in ("zeros", "eye", "normal")
+        for value in ("svd({x}, 2)[2]", "tanh(transpose({x}) @ ({x} @ {m}) + eye(" + THIN + "))")
+    ),
+    ("1 + zeros(1, rows)", "eigh({x} @ transpose({x}))[0]", "transpose({m}) * {y}"),
+    ("zeros(1, rows)", "lerp({m}, diagonal({x} @ transpose({x})), 0.5)", "take({y}, argsort(transpose({m})))"),
+)
 HEAD = """\
 def average(x, rate=0.25):
     state kept = 0
@@ -172,7 +192,19 @@ class Writer:
                 self.emit(1, "else:")
                 self.assignment(2, under)
 
-    def program(self):
+    def matrix_state(self, number):
+        """A state with a shape of its own, which is refreshed under a condition, and a value that it has acted on."""
+        first, value, use = self.pick(MATRICES)
+        names = {"m": f"m{number}", "x": f"given{number}", "y": f"(param + {self.expression('element', 1)})"}
+        self.emit(1, f"state m{number} = {first}")
+        self.emit(1, f"given{number} = grad + {self.expression('element', 1)}")
+        periodic = ("step % 2 == 0", "step == 1 or step % 3 == 0", "true", "step > 1 and mean(grad) > 0")
+        self.emit(1, f"if {self.condition('tensor', 1, True) if self.one_in(4) else self.pick(periodic)}:")
+        self.emit(2, f"m{number} = {value.format(**names)}")
+        self.emit(1, f"acted{number} = {use.format(**names)}")
+        self.declare(f"acted{number}", "element")
+
+    def program(self, matrix_states):
         if self.one_in(3):
             level = self.pick(self.levels)
             self.emit(1, f"input extra per {level}")
@@ -182,15 +214,18 @@ class Writer:
             self.emit(2, f"view {self.pick(('(shape[0], -1)', '(-1, shape[-1])', '(-1,)', '(shape[0], 1, -1)'))}")
         for number in range(self.draw(st.integers(2, 6))):
             self.statement(number)
+            if number < matrix_states:
+                self.matrix_state(number)
         if "model" in self.levels and self.one_in(3):
             self.emit(1, f"report shown = {self.expression('model', 2)}")
             self.emit(1, "if shown > 50:")
             self.emit(2, "skip")
-        terms = " + ".join(list(self.writable)[-3:])
+        terms = " + ".join(dict.fromkeys([*list(self.writable)[-3:], *(f"acted{n}" for n in range(matrix_states))]))
         self.emit(1, f"param -= lr * ({terms} + {self.expression('element', 2)})")
         return HEAD + "\n".join(self.lines) + "\n"
 
 
 @st.composite
-def programs(draw):
-    return Writer(draw).program()
+def programs(draw, matrix_states=0):
+    """`matrix_states`, of at most 2, have shapes of their own, and most are refreshed by a decomposition."""
+    return Writer(draw).program(matrix_states)

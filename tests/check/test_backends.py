@@ -102,9 +102,9 @@ def varied_cases(name):
 
 
 @functools.cache
-def random_rule(index):
+def random_rule(index, matrix_states=0):
     """The rule, and an ordinary and a wild case from a drawn setup."""
-    spec = spec_from_text(sample(programs(), 1, index)[0])
+    spec = spec_from_text(sample(programs(matrix_states), 1, index)[0])
     return spec, draw_cases(spec, CASES_PER_SETUP + 2, index, {})[CASES_PER_SETUP:]
 
 
@@ -187,6 +187,13 @@ def test_every_pass_keeps_a_random_rule_valid(index):
 def test_random_rules(index, backend):
     spec, cases = random_rule(index)
     assert_agrees(spec, backend, cases)
+
+
+@pytest.mark.parametrize(("index", "backend"), [(2, "cpu"), (3, "xla"), *((index, "numpy") for index in range(22, 28))])
+def test_random_rules_with_a_matrix_state(index, backend):
+    """Each way through the branches costs a compile, so only the ordinary case is run."""
+    spec, cases = random_rule(index, matrix_states=1)
+    assert_agrees(spec, backend, cases[:1])
 
 
 def assert_agrees(spec, backend, cases):

@@ -90,6 +90,8 @@ def varied_cases(name):
     }
     for key in ("use_muon", "use_adamw", "polar_express"):  # Two turn the rule into another, and one excludes `gram`.
         options.pop(key, None)
+    if spec.name == "galore":
+        options["rank"] = (1,)  # Beyond a sparse gradient's own rank, any singular vectors are right.
     rows = in_turn(
         name, ({"lazy": (True,)}, {"lazy": (False,)}, {"lazy": (True,), "use_gradient_accumulation": (False,)})
     )

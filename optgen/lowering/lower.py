@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -72,16 +73,26 @@ class Lowered:
     every_row: Mapping[Operand, Node] = field(default_factory=dict)
 
 
-def lower(spec: Spec, configuration: Configuration, decide: Decide) -> Lowered:
-    """`decide` answers conditions on shapes, names and hypers; the program's guards record its answers."""
-    lowered = _Lowering(spec, configuration, decide).run()
+def lower(spec: Spec, configuration: Configuration, decide: Decide, flagged: frozenset[str] = frozenset()) -> Lowered:
+    """`decide` answers conditions on shapes, names and hypers; the program's guards record its answers.
+
+    The `flagged` states take their first value in a step even if it is a constant.
+    """
+    lowered = _Lowering(spec, configuration, decide, flagged).run()
     own = input_names(spec)
     siblings = []
     for inputs in (
         each for each in (configuration.inputs - own, configuration.inputs | own) if each != configuration.inputs
     ):
         with contextlib.suppress(SpecError):  # the rule may insist on an input
-            siblings.append(_Lowering(spec, replace(configuration, inputs=inputs), decide).run())
+            siblings.append(_Lowering(spec, replace(configuration, inputs=inputs), decide, flagged).run())
+    # A state is allocated before anyone knows which inputs its first step will have.
+    firsts = {(s.name, None if s in x.starts else s.fill) for x in (lowered, *siblings) for s in x.program.states}
+    if (
+        unsettled := frozenset(name for name, count in Counter(name for name, _ in firsts).items() if count > 1)
+        - flagged
+    ):
+        return lower(spec, configuration, decide, flagged | unsettled)
     guards = {guard: holds for each in (lowered, *siblings) for guard, holds in each.program.guards.items()}
     return replace(lowered, program=replace(lowered.program, guards=guards), siblings=tuple(siblings))
 
@@ -163,8 +174,9 @@ def _has_model_level(spec: Spec) -> bool:
 
 
 class _Lowering:
-    def __init__(self, spec: Spec, configuration: Configuration, decide: Decide) -> None:
+    def __init__(self, spec: Spec, configuration: Configuration, decide: Decide, flagged: frozenset[str]) -> None:
         self.spec = spec
+        self.flagged = flagged
         self.configuration = configuration
         self.scope = Scope(self._frame(step_options(), site=0), decide, configuration.dtype, spec.language)
         self.scope.recorders.append(self)
@@ -379,7 +391,7 @@ class _Lowering:
         level = level_named(statement.level, initial.level if has_own_shape else Level.ELEMENT)
         initial = self._fit(initial, level, f"`{name}`", statement.initial.span)
         operand = Operand("state", name, level, "float64" if level.within(Level.TENSOR) else scope.dtype)
-        if initial.op == "const" and initial.attribute == initial.attribute:
+        if initial.op == "const" and initial.attribute == initial.attribute and name not in self.flagged:
             operand = replace(operand, fill=initial.attribute)
         else:
             flag = Operand("flag", name + FLAG_SUFFIX, level.reduced(Level.TENSOR), "float64", of=name)

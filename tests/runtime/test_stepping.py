@@ -218,3 +218,14 @@ def test_dropping_an_optimizer_frees_its_state_at_once():
         assert state() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+@pytest.mark.parametrize(("given", "first"), [(None, 2), (5.0, 5)])
+@pytest.mark.parametrize("otherwise", ["h", "5"])
+def test_a_first_value_follows_the_inputs_of_the_first_step(otherwise, given, first, backend):
+    kind = rule(f"input h per model\nstate v = 2 if h is none else {otherwise}\nv *= 3\nparam -= v * grad")
+    opt = kind(ones(2), backend=backend)
+    opt.step(ones(2), h=given)
+    opt.step(ones(2), h=7.0)
+    assert opt.params[0].tolist() == [1 - 12 * first] * 2

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from optgen.rows import PADDING_ID, Bags
+from optgen.rows import BAD_OFFSETS, PADDING_ID, Bags
 from optgen.runtime.libraries.torch_pooled import PooledGradient, bag_of_each_id, starts_of
 
 
@@ -43,6 +43,8 @@ class EmbeddingBag(nn.EmbeddingBag):
 class _Pooling(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: torch.Tensor, weights: Any, ids: Any, offsets: Any, module: EmbeddingBag) -> Any:
+        if offsets is not None and ids.ndim == offsets.ndim == 1:  # torch names any other shape's fault
+            _check_offsets(offsets, len(ids), module.include_last_offset)
         pooled = nn.functional.embedding_bag(
             *(ids, table.detach(), offsets, module.max_norm, module.norm_type),
             mode=module.mode,
@@ -50,8 +52,6 @@ class _Pooling(torch.autograd.Function):
             include_last_offset=module.include_last_offset,
             padding_idx=module.padding_idx,
         )
-        if module.include_last_offset and offsets is not None:
-            torch._assert_async(offsets[-1] == len(ids), "the last offset must be the number of ids")
         # As in torch, the table may change before the backward pass unless the weights' gradient needs it.
         ctx.save_for_backward(table if ctx.needs_input_grad[1] else None, weights, ids, offsets)
         ctx.table, ctx.is_mean, ctx.padding_idx = table, module.mode == "mean", module.padding_idx
@@ -76,6 +76,13 @@ class _Pooling(torch.autograd.Function):
 
 
 _weights_backward = torch.ops.aten._embedding_bag_per_sample_weights_backward
+
+
+def _check_offsets(offsets: torch.Tensor, count: int, has_last: bool) -> None:
+    """torch lets some bad offsets pass, and the step cannot see them once gradients are joined or expanded."""
+    bounds = offsets if has_last else nn.functional.pad(offsets, (0, 1), value=count)
+    are_good = (bounds[:1] == 0).all() & (bounds.diff() >= 0).all() & (bounds[-1:] == count).all()
+    torch._assert_async(are_good, BAD_OFFSETS.format("an EmbeddingBag"))
 
 
 def _copy(tensor: torch.Tensor | None) -> Any:

@@ -197,9 +197,15 @@ def test_the_other_options_are_torchs(options):
     assert_same_step(*tables)
 
 
-def test_a_last_offset_that_leaves_ids_out_is_refused():
-    with pytest.raises(RuntimeError, match="the last offset"):
-        twins(include_last_offset=True)[0](IDS, OFFSETS[:-1])
+@pytest.mark.parametrize(
+    ("offsets", "has_last"),
+    [([0, 5, 2], False), ([0, -1, 3], False), ([0, 9], False), ([1, 2], False), ([], False), ([0, 5], True)],
+)
+def test_bad_offsets_are_refused_before_a_row_is_renormalized(offsets, has_last):
+    ours, theirs = twins(include_last_offset=has_last, max_norm=0.5)
+    with pytest.raises(RuntimeError, match="do not rise from 0 to the number of ids"):
+        ours(IDS, torch.tensor(offsets, dtype=torch.int64))
+    assert torch.equal(ours.weight, theirs.weight)
 
 
 def test_under_ddp_the_gradient_is_torchs_own():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,26 +19,52 @@ class EmbeddingBag(nn.EmbeddingBag):
     To all other code, that gradient is the sparse tensor that `nn.EmbeddingBag` gives.
     """
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    _has_run_in_ddp = False
+
     def forward(
         self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
+        # TorchScript has no `super()`, and reads no further than this branch.
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self._look_up(self.weight, input, offsets, per_sample_weights)
         if self._can_pool() and not input.is_nested:
-            return _Pooling.apply(self.weight, per_sample_weights, input, offsets, self)  # type: ignore[no-any-return, no-untyped-call]
-        return super().forward(input, offsets, per_sample_weights)
+            return _pool(self.weight, per_sample_weights, input, offsets, self)
+        return self._look_up(self.weight, input, offsets, per_sample_weights)
+
+    def _look_up(
+        self, table: torch.Tensor, ids: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        return nn.functional.embedding_bag(
+            ids,
+            table,
+            offsets,
+            max_norm=self.max_norm,
+            norm_type=self.norm_type,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+            mode=self.mode,
+            sparse=self.sparse,
+            per_sample_weights=weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
+        )
 
     def _can_pool(self) -> bool:
-        weight = self.weight
         if not self.sparse or self.mode == "max" or self.scale_grad_by_freq:
             return False
-        # Whatever computed the weight, a hook that returns another gradient, and DDP all need torch's own.
-        is_in_ddp = DistributedDataParallel._get_active_ddp_module() is not None  # type: ignore[no-untyped-call]
-        if type(weight) is not nn.Parameter or weight._backward_hooks or is_in_ddp:
+        # DDP needs torch's own gradient, also where activation checkpointing repeats this call outside of DDP's.
+        if DistributedDataParallel._active_ddp_module is not None:
+            self._has_run_in_ddp = True
+        if self._has_run_in_ddp or not torch.is_grad_enabled():
+            return False
+        # Whatever computed the weight needs torch's own gradient too.
+        if type(weight := self.weight) is not nn.Parameter or not weight.requires_grad:
+            return False
+        # Exports and `torch.func` take only torch's operators. In torch 2.11, `is_exporting()` also holds in `compile`.
+        is_exported = torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if is_exported or torch._C._are_functorch_transforms_active():
             return False
         # A graph's replay would write to tensors that a pooled gradient may have since joined, expanded or dropped.
-        if weight.is_cuda and torch.cuda.is_current_stream_capturing():
-            return False
-        return weight.requires_grad and torch.is_grad_enabled()
+        return not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 class _Pooling(torch.autograd.Function):
@@ -45,13 +72,7 @@ class _Pooling(torch.autograd.Function):
     def forward(ctx: Any, table: torch.Tensor, weights: Any, ids: Any, offsets: Any, module: EmbeddingBag) -> Any:
         if offsets is not None and ids.ndim == offsets.ndim == 1:  # torch names any other shape's fault
             _check_offsets(offsets, len(ids), module.include_last_offset)
-        pooled = nn.functional.embedding_bag(
-            *(ids, table.detach(), offsets, module.max_norm, module.norm_type),
-            mode=module.mode,
-            per_sample_weights=weights,
-            include_last_offset=module.include_last_offset,
-            padding_idx=module.padding_idx,
-        )
+        pooled = module._look_up(table.detach(), ids, offsets, weights)
         # As in torch, the table may change before the backward pass unless the weights' gradient needs it.
         ctx.save_for_backward(table if ctx.needs_input_grad[1] else None, weights, ids, offsets)
         ctx.table, ctx.is_mean, ctx.padding_idx = table, module.mode == "mean", module.padding_idx
@@ -72,9 +93,12 @@ class _Pooling(torch.autograd.Function):
             places = ids.reshape(-1).long(), starts_of(bags).long(), bag_of_each_id(bags)
             padding_idx = -1 if ctx.padding_idx is None else ctx.padding_idx
             weights_grad = _weights_backward(bags.values, table, *places, 0, padding_idx).view(ids.shape)
-        return PooledGradient(ctx.table, [bags]), weights_grad, None, None, None
+        table_grad = PooledGradient(ctx.table, [bags])
+        # A hook may return another gradient, which autograd takes only if both are of one type.
+        return table_grad.expanded() if ctx.table._backward_hooks else table_grad, weights_grad, None, None, None
 
 
+_pool: Callable[..., torch.Tensor] = torch.compiler.disable(_Pooling.apply)  # type: ignore[no-untyped-call]
 _weights_backward = torch.ops.aten._embedding_bag_per_sample_weights_backward
 
 

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import optgen
 from optgen.runtime.libraries.torch_pooled import PooledGradient
@@ -157,14 +158,14 @@ def test_a_grad_scaler_unscales_it_or_skips_the_step(fused, factor):
 def test_hooks_see_the_gradient_and_may_replace_it():
     for table in (tables := twins()):
         optimizer, kept = optgen.torch.Adagrad(table.parameters()), []
-        loss = loss_of(table)
-        table.weight.register_hook(kept.append)
         table.weight.register_post_accumulate_grad_hook(lambda _, optimizer=optimizer: optimizer.step())
-        loss.backward()
-        assert table is tables[1] or is_pooled(table)
-        table.weight.register_hook(lambda grad: 2 * grad)
         loss_of(table).backward()
-        assert torch.equal(kept[0].to_dense(), kept[1].to_dense())
+        assert table is tables[1] or is_pooled(table)
+        first, loss = table.weight.grad.to_dense(), loss_of(table)
+        table.weight.register_hook(kept.append)
+        table.weight.register_hook(lambda grad: 2 * grad)
+        loss.backward()
+        assert torch.equal(kept[0].to_dense(), first)
     torch.testing.assert_close(*(table.weight for table in tables))
 
 
@@ -208,12 +209,50 @@ def test_bad_offsets_are_refused_before_a_row_is_renormalized(offsets, has_last)
     assert torch.equal(ours.weight, theirs.weight)
 
 
-def test_under_ddp_the_gradient_is_torchs_own():
+class Checkpointed(nn.Module):
+    def __init__(self, table, use_reentrant):
+        super().__init__()
+        self.table, self.use_reentrant = table, use_reentrant
+
+    def forward(self, *arguments):
+        return checkpoint(self.table, *arguments, use_reentrant=self.use_reentrant)
+
+
+@pytest.mark.parametrize("use_reentrant", [None, False, True], ids=["plain", "checkpointed", "reentrant"])
+def test_under_ddp_the_gradient_is_torchs_own(use_reentrant):
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         for table in (tables := twins()):
-            loss_of(nn.parallel.DistributedDataParallel(table)).backward()
+            model = nn.parallel.DistributedDataParallel(
+                table if use_reentrant is None else Checkpointed(table, use_reentrant)
+            )
+            loss_of(model, IDS, OFFSETS, torch.ones(8, requires_grad=True)).backward()
     finally:
         torch.distributed.destroy_process_group()
     assert type(tables[0].weight.grad) is torch.Tensor
     assert_same_step(*tables)
+
+
+TRANSFORMS = {
+    "script": torch.jit.script,
+    "trace": lambda table: torch.jit.trace(table, IDS.view(2, 4)),
+    "export": lambda table: torch.export.export(table, (IDS.view(2, 4),), strict=True).module(),
+    "vmap": lambda table: lambda ids: torch.func.vmap(table)(ids[None])[0],
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore:There is a performance drop")
+def test_it_is_exported_and_transformed_as_torchs_is(transform):
+    ours, theirs = twins(padding_idx=4)
+    assert torch.equal(TRANSFORMS[transform](ours)(IDS.view(2, 4)), theirs(IDS.view(2, 4)))
+
+
+def test_a_compiled_model_keeps_it_pooled_and_is_one_graph_without_gradients():
+    ours, theirs = twins()
+    with torch.no_grad():
+        assert torch.compile(lambda: loss_of(ours), backend="eager", fullgraph=True)() == loss_of(theirs)
+    torch.compile(loss_of, backend="aot_eager")(ours).backward()
+    loss_of(theirs).backward()
+    assert_same_step(ours, theirs)
+    assert is_pooled(ours)

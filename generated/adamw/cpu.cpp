@@ -9,7 +9,7 @@ constexpr int ARRAYS = 1;
 constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_betas_0, HYPER_betas_1, HYPER_eps, HYPER_lr, HYPER_weight_decay, HYPERS };
 }
-#include "../_optgen_44740519/cpu_support.h"
+#include "../_optgen_b8caaefc/cpu_support.h"
 
 namespace optgen_adamw_cpu {
 
@@ -93,4 +93,4 @@ inline void run(const Step& step, const Launch& launch, i64 block) {
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: 966d4d0ff1a0bd69
+// optgen replaces this file only while it is unedited: 7c9fa827207f2733

@@ -11,7 +11,7 @@ constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_beta, HYPER_initial_accum, HYPER_initial_linear, HYPER_l1, HYPER_l2, HYPER_lr, HYPER_lr_power, HYPER_rows_valid, HYPERS };
 [[maybe_unused]] constexpr int ROWS_VALID = HYPER_rows_valid;
 }
-#include "../_optgen_44740519/cuda_support.h"
+#include "../_optgen_b8caaefc/cuda_support.h"
 
 namespace optgen_tpu_ftrl_cuda {
 
@@ -313,4 +313,4 @@ KERNEL(4) optgen_pass_4(const Step step, const Launch launch) { run_pass<ELEMENT
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: c09370717a089928
+// optgen replaces this file only while it is unedited: 2ecf75d6784a5244

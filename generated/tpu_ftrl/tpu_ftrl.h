@@ -55,6 +55,8 @@ int tpu_ftrl_cuda_step(tpu_ftrl_cuda *opt, const tpu_ftrl_hypers *hypers, void *
 int tpu_ftrl_cuda_step_groups(tpu_ftrl_cuda *opt, const tpu_ftrl_hypers *hypers, int64_t count, void *stream);
 int tpu_ftrl_cuda_set_grad(tpu_ftrl_cuda *opt, int64_t tensor, const void *grad);
 int tpu_ftrl_cuda_set_rows(tpu_ftrl_cuda *opt, int64_t tensor, const void *values, const void *ids, size_t id_size, int64_t count);
+int tpu_ftrl_cuda_set_bags(tpu_ftrl_cuda *opt, int64_t tensor, const void *values, const void *ids, size_t id_size, int64_t count,
+    const void *offsets, int64_t bags, const void *weights);
 const tpu_ftrl_state *tpu_ftrl_cuda_state(const tpu_ftrl_cuda *opt, int64_t tensor, const char *name);
 const tpu_ftrl_state *tpu_ftrl_cuda_states(const tpu_ftrl_cuda *opt, int64_t *count);
 int tpu_ftrl_cuda_updated(tpu_ftrl_cuda *opt, int *updated, void *stream); /* whether the last step was applied */
@@ -64,4 +66,4 @@ int tpu_ftrl_cuda_updated(tpu_ftrl_cuda *opt, int *updated, void *stream); /* wh
 #endif
 #endif
 
-// optgen replaces this file only while it is unedited: 3c9378b07001ef95
+// optgen replaces this file only while it is unedited: 4fefa1e2058b5633

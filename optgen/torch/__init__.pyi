@@ -758,7 +758,8 @@ class PsgdKron(Optimizer):
 
     Follows pytorch_optimizer.Kron. It departs in these things. A kernel is one matrix. The two factors' sizes are balanced
     at every fit, and not at random, which changes only the rounding. Vectors go to AdamW; with `use_adamw` false they have
-    a diagonal factor, as there.
+    a diagonal factor, as there. The fit sees noise of 1e-15, or else a long run of zero gradients would grow the factors
+    until the next gradient overflows.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0.9, weight_decay: _Hyper = 0,

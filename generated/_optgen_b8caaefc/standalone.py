@@ -55,6 +55,7 @@ class Standalone:
     ranges: dict[str, str] = field(default_factory=dict)
     seed: float = 0
     model_inputs: tuple[str, ...] = ()
+    input_shapes: Function = lambda shape, view: {}  # those of a tensor's own inputs
     model_layout: Layout = field(default_factory=dict)
     reports: tuple[str, ...] = ()
 
@@ -90,6 +91,9 @@ class Standalone:
                 raise ValueError(f"the rule depends on all of parameter {name or index}: call step() outside shard_map")
             variant, view, layout = self.choose(name, param, known, tuple(extra), isinstance(grad, tuple))
             own, read = self.held(own, layout), {key: array(items[index]) for key, items in inputs.items()}
+            for key, shape in self.input_shapes(param.shape, view).items():
+                if key in read and read[key].shape != shape:
+                    raise ValueError(f"`{key}` for parameter {name or index} must be an array of shape {shape}")
             tensors.append(Tensor(variant, index, param.shape, view, owned(param), grad, own, hypers, read))
         model = self.held(state["model"], self.model_layout)
         arrays, model, applied, reports = self.library.run(self.rule, tensors, hypers, model)
@@ -113,20 +117,16 @@ class Standalone:
         return param, whole["tensors"][0] | {f"model.{key}": x for key, x in whole["model"].items()}
 
     def gradient(self, what: str, grad: Any, shape: Shape) -> Any:
-        """As an array, or a pair of arrays. Under `jit` an id outside the table cannot raise, and skips the step."""
+        """As an array, or the tuple of a sparse gradient's."""
         if not isinstance(grad, tuple):
             if grad is None or np.shape(grad) != shape:
                 raise ValueError(f"{what} must be an array of shape {shape}")
             return self.library.array(grad)
         if not any(choice.is_sparse for choice in self.choices):
-            raise ValueError(f"{what} is a pair, but this module takes no sparse rows: compile it with --sparse")
-        ids, values = (x if self.library.is_traced(x) else np.asarray(x) for x in grad)
-        if not shape or ids.dtype.kind != "i" or values.shape != ids.shape + shape[1:]:
-            raise ValueError(f"{what} must be signed integer ids, and for each a row of shape {shape[1:]}")
-        padding_id = self.rule.variants[-1].padding_id
-        if not self.library.is_traced(ids) and ((ids < 0) & (ids != padding_id) | (ids >= shape[0])).any():
-            raise ValueError(f"{what} has an id outside [0, {shape[0]})")
-        return self.library.array(ids), self.library.array(values)
+            raise ValueError(f"{what} is a tuple, but this module takes no sparse rows: compile it with --sparse")
+        grad = [x if x is None or self.library.is_traced(x) else np.asarray(x) for x in grad]
+        self.rule.variants[-1].check(what, grad, shape, self.library.is_traced)
+        return tuple(None if x is None else self.library.array(x) for x in grad)
 
     def held(self, state: Arrays, layout: Layout) -> Arrays:
         """The state in the dtypes that `init` gives it. An integer put there would truncate what a step stores."""
@@ -136,11 +136,13 @@ class Standalone:
     def choose(
         self, name: Any, param: Array, known: Arrays, inputs: tuple[str, ...], is_sparse: bool = False
     ) -> tuple[Any, Shape, Layout]:
+        if param.dtype not in self.dtypes:
+            raise ValueError(f"this module takes {' or '.join(self.dtypes)}, not {param.dtype}: see compile's --dtype")
         for variant, (fit, *kind) in zip(self.rule.variants, self.choices, strict=True):
-            if param.dtype in self.dtypes and kind == [inputs, is_sparse] and (fitted := fit(param, name, known)):
+            if kind == [inputs, is_sparse] and (fitted := fit(param, name, known)):
                 return variant, *fitted
         raise ValueError(
-            f"this module was not compiled for a {param.dtype} tensor of shape {param.shape} with these hypers "
+            f"this module was not compiled for a tensor of shape {param.shape} with these hypers "
             "(a hyper that decides whether a state exists must stay a plain number, on its default's side)"
         )
 
@@ -180,4 +182,4 @@ def numbers(value: Any) -> list[Any]:
 def reduced(view: Shape, *from_end: int) -> Shape:
     return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
-# optgen replaces this file only while it is unedited: 9dc08d27b652c159
+# optgen replaces this file only while it is unedited: 8e5b32e65913cd9f

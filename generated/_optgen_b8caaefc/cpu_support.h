@@ -20,7 +20,11 @@
 #include "math.h"
 
 #define OPTGEN_CUDA 0
+#ifdef __clang__  // Unoptimized, GCC needs the C++ library unless it is told that nothing throws, and Clang if it is told.
 #define INLINE inline __attribute__((always_inline))
+#else
+#define INLINE inline __attribute__((always_inline, nothrow))
+#endif
 #define OUTLINE inline __attribute__((noinline))
 #define FLATTENED __attribute__((flatten, noinline))
 #ifndef OPTGEN_NAMESPACE  // optgen's runtime finds the entry points by their names
@@ -36,7 +40,8 @@
 #define SIDE_BY_SIDE _Pragma("GCC ivdep")
 #endif
 #define FOR_LANES(i, most, count) if (const int i##_end = (count); true) SIDE_BY_SIDE for (int i = 0; i < i##_end; ++i)
-#define FOR_REDUCTIONS(k, wanted) _Pragma("GCC unroll 64") for (int k = 0; k < Pass::REDUCTIONS; ++k) if (Pass::reduction(k).level == wanted)
+// Unrolling more of them would take the compiler many seconds.
+#define FOR_REDUCTIONS(k, wanted) _Pragma("GCC unroll 16") for (int k = 0; k < Pass::REDUCTIONS; ++k) if (Pass::reduction(k).level == wanted)
 #define REPEAT(rounds) _Pragma("GCC unroll 1000") for (int round = 0; round < rounds; ++round)
 #define CHUNK_LOCAL static thread_local
 #define IN_BATCHES
@@ -85,7 +90,11 @@ LINKAGE void optgen_run(const Step* step, const Launch* launches, i64 count, int
     }
 #pragma omp parallel num_threads(threads)
     for (const Launch* launch = launches; launch < launches + count; ++launch) {
+#if OPTGEN_SPARSE  // The chunks with common ids take much longer than the rest, and tend to lie together.
+        [[maybe_unused]] const i64 grain = 1 + launch->count / (256 * threads);
+#else
         [[maybe_unused]] const i64 grain = 1 + launch->count / (16 * threads);
+#endif
 #pragma omp for schedule(dynamic, grain)
         for (i64 block = 0; block < launch->count; ++block) run(*step, *launch, block);
     }
@@ -93,4 +102,4 @@ LINKAGE void optgen_run(const Step* step, const Launch* launches, i64 count, int
 
 }  // namespace OPTGEN_NAMESPACE
 
-// optgen replaces this file only while it is unedited: 2ef725f5b8ae893f
+// optgen replaces this file only while it is unedited: ded1a795377f46fc

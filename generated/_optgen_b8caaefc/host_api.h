@@ -128,6 +128,16 @@ PUBLIC int API(_set_rows)(API()* handle, int64_t tensor, const void* values, con
     // An empty batch still counts as a step, so it needs an address, which nothing reads.
     return member.set_grad(values ? values : opened(handle)->state_memory, ids, i64(id_size), count);
 }
+
+PUBLIC int API(_set_bags)(API()* handle, int64_t tensor, const void* values, const void* ids, size_t id_size, int64_t count,
+                          const void* offsets, int64_t bags, const void* weights) {
+    if (bags < (count > 0) || bags > MAX_IDS) return fail(BAD_ARGUMENT, "%lld ids cannot be in %lld bags", i64(count), i64(bags));
+    if (bags && (!offsets || u64(offsets) % max(id_size, 1))) return fail(BAD_ARGUMENT, "the offsets are null or misaligned");
+    if (u64(weights) % GRAD_BYTES) return fail(BAD_ARGUMENT, "the weights are misaligned");
+    TRY(API(_set_rows)(handle, tensor, values, ids, id_size, count));
+    Member& member = opened(handle)->members[tensor];
+    return member.offsets = offsets, member.bag_count = bags, member.weights = weights, 0;
+}
 #endif
 
 PUBLIC int API(_set_input)(API()* handle, int64_t tensor, const char* name, const void* values) {
@@ -164,4 +174,4 @@ PUBLIC int API(_updated)(API()* handle, int* updated AND_STREAM) {
 
 }  // namespace OPTGEN_NAMESPACE::host
 
-// optgen replaces this file only while it is unedited: 36c53bdb22987956
+// optgen replaces this file only while it is unedited: 03bc8799244a8609

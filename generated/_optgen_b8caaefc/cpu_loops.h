@@ -24,7 +24,7 @@ template <class Pass> struct Totals {
 template <class Pass, class Columns>
 INLINE void visit(const Pass& pass, const Tensor& tensor, void* const* arrays, Place at, Totals<Pass>& totals, Columns columns) {
     double* kept[SLOTS<Pass>];
-    _Pragma("GCC unroll 64") for (int k = 0; k < Pass::REDUCTIONS; ++k) kept[k] = Pass::reduction(k).level == COLUMN ? columns(k) : totals.of[k];
+    _Pragma("GCC unroll 16") for (int k = 0; k < Pass::REDUCTIONS; ++k) kept[k] = Pass::reduction(k).level == COLUMN ? columns(k) : totals.of[k];
     const auto add = [&](int k, int lane, double term) { kept[k][lane] = accumulate(Pass::reduction(k), kept[k][lane], term); };
     if constexpr (Pass::ACCESS == DENSE) {
         // The arithmetic would keep the core from running far enough ahead by itself. A whole page on, the lines evict one another.
@@ -77,4 +77,4 @@ template <class Pass> void fold_model(const Step& step) {
 
 template <Level LEVEL> INLINE i64 find_owner(const Step& step, i64 chunk) { return owner_of(step, LEVEL, chunk); }
 
-// optgen replaces this file only while it is unedited: 3b57b31b20083091
+// optgen replaces this file only while it is unedited: b074bed29ebfd700

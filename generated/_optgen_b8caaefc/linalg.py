@@ -40,7 +40,10 @@ def eigh(xp: Any, a: Array) -> list[Array]:
     """The eigenvalues of the symmetric part, as a row with the largest first, and the eigenvectors as columns."""
 
     def decompose(a: Array, scale: Array) -> list[Array]:
-        values, vectors = (xp.flip(part, axis=-1) for part in xp.linalg.eigh((a + a.mT) / 2))
+        # MKL often gives NaN for a float32 matrix with rows of zeros. A shift far below rounding prevents that.
+        shift = xp.finfo(a.dtype).eps ** 2 * xp.sum(xp.abs(diagonal(xp, a)), axis=-1, keepdims=True)
+        shifted = (a + a.mT) / 2 + shift * xp.triu(xp.tril(xp.ones_like(a)))
+        values, vectors = (xp.flip(part, axis=-1) for part in xp.linalg.eigh(shifted))
         return [values[..., None, :] * scale, vectors * column_signs(xp, vectors)]
 
     return decomposed(xp, decompose, a)
@@ -107,4 +110,4 @@ def places(xp: Any, shape: Shape, matrices: Array = None) -> Array:
         matrices = xp.arange(math.prod(batch), dtype=xp.uint32).reshape(*batch, 1, 1)
     return (matrices * m + xp.arange(m, dtype=xp.uint32)[:, None]) * n + xp.arange(n, dtype=xp.uint32)
 
-# optgen replaces this file only while it is unedited: 9b2d872965adead1
+# optgen replaces this file only while it is unedited: de225bdf748d4e44

@@ -31,7 +31,7 @@ struct Sorter {
     }
 
     INLINE void check_bags(const Launch& launch) const {
-        if (!shift) check_offsets(step, batch, block * THREADS + threadIdx.x, launch.arguments[0] * THREADS);
+        if (!shift && batch.tensor.id_bytes) check_offsets(step, batch, block * THREADS + threadIdx.x, launch.arguments[0] * THREADS);
     }
 };
 
@@ -180,4 +180,4 @@ KERNEL(4) optgen_scatter(const Step step, const Launch launch) {
     }
 }
 
-// optgen replaces this file only while it is unedited: da2c5a83aef3f769
+// optgen replaces this file only while it is unedited: 2d2d59ab2ebf9d42

@@ -191,10 +191,12 @@ struct Optimizer {
     int check_ids() {
         volatile i64& row = *device.status;
         if (!row) return 0;
+        const i64 status = row;
+        const char* const fault = status > 0 ? "a row id is negative or past the last row" : "the offsets do not rise from 0 to the number of ids";
+        row = 0;
         // A GPU reports it later, and the table may have been laid out anew since.
-        if (OPTGEN_CUDA) return row = 0, fail(BAD_ID, "a row id was negative or past its table's last row, so an earlier step changed nothing");
-        const i64 tensor = plan.rows[row - 1].member->index;
-        return row = 0, fail(BAD_ID, "a row id for tensor %lld is negative or past its last row, so the step changed nothing", tensor);
+        if (OPTGEN_CUDA) return fail(BAD_ID, "in some table %s, so an earlier step changed nothing", fault);
+        return fail(BAD_ID, "in tensor %lld %s, so the step changed nothing", plan.rows[max(status, -status) - 1].member->index, fault);
     }
 
     int run(const Hypers* given, i64 stride, void* stream) {
@@ -234,4 +236,4 @@ struct Optimizer {
     }
 };
 
-// optgen replaces this file only while it is unedited: 76848691696383e3
+// optgen replaces this file only while it is unedited: de390b1311c1f1f8

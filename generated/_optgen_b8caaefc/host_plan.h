@@ -4,6 +4,8 @@ struct Member : Subject {
     void* param;
     const void *grad, *ids, *inputs[INPUT_NAMES.size() + 1];
     i64 group, id_count, id_bytes;  // `id_bytes` is 0 for a dense gradient
+    const void *offsets, *weights;
+    i64 bag_count;  // 0 unless the gradient is pooled
     const Held* states;
     i64 state_count;
     // What the plan was made for. A tensor has no variant until it first has a gradient.
@@ -15,8 +17,9 @@ struct Member : Subject {
 
     int set_grad(const void* values, const void* new_ids, i64 size, i64 count) {
         if (u64(values) % GRAD_BYTES) return fail(BAD_ARGUMENT, "the gradient of tensor %lld is misaligned", index);
-        if (!size && overlaps(values, numel * GRAD_BYTES)) return fail(BAD_ARGUMENT, "the gradient of tensor %lld lies in its param", index);
-        return grad = values, ids = new_ids, id_bytes = size, id_count = count, 0;
+        // Bags may hold just one row of values for all their ids.
+        if (overlaps(values, (size ? min(count, 1) * slice() : numel) * GRAD_BYTES)) return fail(BAD_ARGUMENT, "the gradient of tensor %lld lies in its param", index);
+        return grad = values, ids = new_ids, id_bytes = size, id_count = count, offsets = weights = nullptr, bag_count = 0, 0;
     }
 
     i64 table_rows() const { return ndim ? shape[0] : 1; }
@@ -128,6 +131,7 @@ struct Plan {
         const SortBytes bytes = sort_bytes(OPTGEN_CUDA, variant.access, member.capacity, member.table_rows(), geometry.columns * REAL_BYTES);
         tensor.id_bytes = member.planned_id_bytes, tensor.table_rows = member.table_rows();
         for (const int half : {0, 1}) tensor.keys[half] = scratch.take<u32>(bytes.keys / 4), tensor.order[half] = scratch.take<u32>(bytes.order / 4);
+        tensor.sources = scratch.take<u32>(bytes.sources / 4);
         tensor.counts = scratch.take<u32>(bytes.counts / 4), tensor.sums = scratch.take<char>(bytes.sums);
         tensor.directory = bytes.directory ? scratch.take<u32>(bytes.directory / 4) : nullptr;
 #endif
@@ -176,10 +180,13 @@ struct Plan {
             *slot++ = row->member->grad;
             for (const int input : row->variant->inputs) *slot++ = row->member->inputs[input];
 #if OPTGEN_SPARSE
-            arrays[ARRAYS - 2] = row->member->ids, arrays[ARRAYS - 1] = (const void*)row->member->id_count;
+            const Member& member = *row->member;
+            arrays[IDS] = member.ids, arrays[OFFSETS] = member.offsets, arrays[WEIGHTS] = member.weights;
+            arrays[ID_COUNT] = (const void*)member.id_count, arrays[OFFSET_BYTES] = (const void*)member.id_bytes;
+            arrays[BAG_COUNT] = arrays[OFFSET_COUNT] = (const void*)member.bag_count;
 #endif
         }
     }
 };
 
-// optgen replaces this file only while it is unedited: 2a8989a0e642efd1
+// optgen replaces this file only while it is unedited: 407c1045e6dfebe6

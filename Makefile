@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint gpu gpu-docs generated images
+.PHONY: demo test thorough lint gpu gpu-docs generated images
 
 # Compiles a spec, imports it and trains a small model, with the base install alone.
 demo: .venv-demo/installed
@@ -9,6 +9,10 @@ demo: .venv-demo/installed
 
 test: lint
 	.venv/bin/pytest --numprocesses 2
+
+# The cases that `make test` has no time for.
+thorough: .venv/installed
+	.venv/bin/pytest --numprocesses 2 -m thorough
 
 lint: .venv/installed
 	.venv/bin/ruff check

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,10 @@ import pytest
 os.environ.setdefault("OPTGEN_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "test-cache"))
 # JAX would otherwise take most of a GPU that torch and CuPy also need.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Threads that spin while they wait would take the core of the other test process.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# With torch, JAX and every compiled rule in memory, the collector's default pace costs minutes.
+gc.set_threshold(50_000, 20)
 
 
 @functools.cache
@@ -16,6 +21,10 @@ def has_gpu():
     import torch
 
     return torch.cuda.is_available()
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -103,6 +103,12 @@ def varied_cases(name):
     return draw_cases(spec, 2, seed_of(name), {}, setup)
 
 
+def compiled_once(name):
+    """A compile takes seconds, so a rule gets one backend, and `make test` takes a quarter of the rules."""
+    backend = in_turn(name, ("cpu", "emulated", "optax", "torch", "xla", "emulated", "cpu"))
+    return pytest.param(name, backend, marks=pytest.mark.thorough if seed_of(name) // 1000 % 4 else ())
+
+
 @functools.cache
 def random_rule(index, matrix_states=0):
     """The rule, and an ordinary and a wild case from a drawn setup."""
@@ -133,11 +139,7 @@ def test_optaxs_own_rules(name, backend):
     ("name", "backend"),
     [
         *((name, "numpy") for name in EVERY_SPEC),
-        # Each of these costs a compile, so a rule gets one of them.
-        *(
-            (name, in_turn(name, ("cpu", "emulated", "optax", "torch", "xla", "emulated", "cpu")))
-            for name in EVERY_SPEC
-        ),
+        *map(compiled_once, EVERY_SPEC),
         *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in EVERY_SPEC[::8]),
     ],
 )

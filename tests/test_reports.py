@@ -10,7 +10,9 @@ from optgen.emit.python import export_module
 from optgen.emit.python_module import execute
 from optgen.language.resolve import load_spec
 from optgen.lowering.defaults import resolve_settings
-from optgen.plan.driver import plan, settings_of, typical_tensor
+from optgen.plan.driver import plan
+from optgen.plan.settings import settings_of
+from optgen.plan.tensors import typical_tensor
 
 SHAPES = {"w": (40, 33), "b": (5,), "empty": (0, 3), "scalar": ()}
 BACKENDS = ["numpy", "cpu", "emulated", "xla"]

@@ -222,6 +222,15 @@ def _sm3(entry: Entry, param: Any) -> Entry:
     return entry | {"row_max": rows, "column_max": jnp.broadcast_to(last, (*rows.shape[:-2], 1, last.size))}
 
 
+def _galore(entry: Entry, _: Any) -> Entry:
+    """optax has one pair of moments for all leaves, and an empty projector for those that go to AdamW."""
+    if entry.keys() != {"mu", "nu", "projector"}:
+        return {}
+    if entry["projector"].size == 0:
+        return {"adam_direction.m": entry["mu"], "adam_direction.v": entry["nu"]}
+    return {"low.exp_avg": entry["mu"], "low.exp_avg_sq": entry["nu"], "projector.P": entry["projector"]}
+
+
 def _negated_trace(entry: Entry, _: Any) -> Entry:
     """Where optax takes the momentum after the rate, it sums the changes, and the rules here what they subtract."""
     return {name: -x if name == "trace" else x for name, x in entry.items()}
@@ -230,6 +239,7 @@ def _negated_trace(entry: Entry, _: Any) -> Entry:
 # The fields that no state here is named after, and the function that makes a leaf's states from what optax has.
 _UNLIKE: dict[str, tuple[tuple[str, ...], Callable[[Entry, Any], Entry]]] = {
     "adafactor": (("v_row", "v_col"), _adafactor),
+    "galore": (("mu", "nu", "projector"), _galore),
     **dict.fromkeys(("lars", "rmsprop"), ((), _negated_trace)),
     "sm3": (("mu",), _sm3),
 }

@@ -32,7 +32,7 @@ def test_settings_have_torchs_order_and_defaults(name):
     parameters = inspect.signature(CLASSES[name]).parameters.values()
     expected = [(p.name, p.default) for p in parameters if p.name not in NOT_OF_THE_RULE]
     actual = [(setting.name, setting.default) for setting in load_spec(name).settings.values()]
-    extras = [("gram", False), ("stacked", None), ("stacked_names", ()), ("output_axis", 0)]
+    extras = [("gram", False), ("stacked", None), ("stacked_names", ()), ("output_axis", 0), ("polar_express", False)]
     assert actual == expected + extras * (name == "muon")
 
 

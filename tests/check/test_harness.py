@@ -117,7 +117,9 @@ def test_a_gpu_is_expected_to_multiply_in_bfloat16():
 def test_bfloat16_products_and_stacks_of_matrices_are_drawn():
     cases = draw_cases(load_spec("muon"), 5 * CASES_PER_SETUP, 0, {})
     assert {case.settings.get("matmul_dtype") for case in cases} >= {"bfloat16", None}
-    assert any(case.settings.get("stacked") and len(t.shape) > 2 for case in cases for t in case.tensors)
+    assert any(case.settings.get("stacked") for case in cases)
+    cases = draw_cases(load_spec("muon"), 2 * CASES_PER_SETUP, 0, {"stacked": True})
+    assert any(len(tensor.shape) > 2 for case in cases for tensor in case.tensors)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

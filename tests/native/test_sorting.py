@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import optgen
 from optgen import PADDING_ID, Rows
@@ -45,9 +46,7 @@ def test_both_devices_sum_repeats_in_the_same_order_at_any_width(dtype, lazy):
         np.testing.assert_allclose(table, expected, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"), [("sparse_adam", {}), ("rowwise_adagrad", {}), ("adam", {"lazy": False})]
-)
+@pytest.mark.parametrize(("name", "settings"), [("sparse_adam", {}), ("adam", {"lazy": False})])
 def test_a_small_batch_takes_at_most_8_launches(launched, name, settings):
     opt = optgen.load(name)(normal((300, 1)), backend="emulated", **settings)
     for count in (10, 10, 2**15 + 1, 2**15 + 1):  # The last two need room for 65,536 ids.
@@ -55,6 +54,19 @@ def test_a_small_batch_takes_at_most_8_launches(launched, name, settings):
         opt.step([Rows(np.where(np.arange(count) < 9, 5, PADDING_ID), np.ones((count, 1), "f4"))])
     assert "join_tiles" in launched
     assert len(launched) <= 8
+
+
+def test_a_computed_first_value_costs_two_more_launches_only_where_a_user_can_clear_its_flag(launched):
+    ids, values = np.arange(2**15 + 1) % 300, np.ones((2**15 + 1, 1), "f4")
+    core = optgen.load("rowwise_adagrad")(normal((300, 1)), backend="emulated")
+    table = torch.zeros(300, 1, requires_grad=True)
+    table.grad = torch.sparse_coo_tensor(ids[None], values, table.shape, check_invariants=True)
+    adapter = optgen.torch.load("rowwise_adagrad")([table], backend="emulated")
+    for step, count in ((adapter.step, 8), (lambda: core.step([Rows(ids, values)]), 10)):
+        for _ in range(3):
+            launched.clear()
+            step()
+        assert len(launched) == count
 
 
 @pytest.mark.parametrize("backend", NATIVE)

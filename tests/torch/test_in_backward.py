@@ -188,7 +188,8 @@ def test_an_earlier_optimizer_does_not_take_the_parameters_back():
 def test_the_buckets_of_a_matrix_rule_share_their_scratch():
     def tensor_bytes():
         gc.collect()
-        storages = [each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor]
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.layout == torch.strided]
+        storages = [each.untyped_storage() for each in tensors]
         return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
     model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(16)))

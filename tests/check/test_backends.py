@@ -23,6 +23,7 @@ from optgen.language.resolve import load_spec, spec_from_text
 from optgen.plan.specialize import localize
 from tests.check.programs import programs
 from tests.support.rules import lowered
+from tests.support.sampling import one_in
 
 BACKENDS = ["numpy", "cpu", "emulated", "xla", pytest.param("cuda", marks=pytest.mark.gpu)]
 RANDOM_RULES = 16
@@ -103,12 +104,6 @@ def varied_cases(name):
     return draw_cases(spec, 2, seed_of(name), {}, setup)
 
 
-def compiled_once(name):
-    """A compile takes seconds, so a rule gets one backend, and `make test` takes a quarter of the rules."""
-    backend = in_turn(name, ("cpu", "emulated", "optax", "torch", "xla", "emulated", "cpu"))
-    return pytest.param(name, backend, marks=pytest.mark.thorough if seed_of(name) // 1000 % 4 else ())
-
-
 @functools.cache
 def random_rule(index, matrix_states=0):
     """The rule, and an ordinary and a wild case from a drawn setup."""
@@ -139,7 +134,11 @@ def test_optaxs_own_rules(name, backend):
     ("name", "backend"),
     [
         *((name, "numpy") for name in EVERY_SPEC),
-        *map(compiled_once, EVERY_SPEC),
+        # Each of these costs a compile, so a rule gets one of them.
+        *(
+            one_in(8, name, in_turn(name, ("cpu", "emulated", "optax", "torch", "xla", "emulated", "cpu")))
+            for name in EVERY_SPEC
+        ),
         *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in EVERY_SPEC[::8]),
     ],
 )

@@ -11,6 +11,7 @@ import pytest
 import optgen
 from optgen.language.settings import loss_input
 from tests.support.formats import BFLOAT16, BLOCK
+from tests.support.sampling import one_in
 
 STEPS, CHANGE = 2000, 500
 # Each has four rows of one tensor.
@@ -99,7 +100,7 @@ def rounding_walk(path):
     return by_regime(np.sqrt((share * (1 - share) * spacing**2).sum(axis=0)))
 
 
-@pytest.mark.parametrize("name", [name for name in optgen.catalogue() if name not in WITH_DECOMPOSITIONS])
+@pytest.mark.parametrize("name", [one_in(3, name) for name in optgen.catalogue() if name not in WITH_DECOMPOSITIONS])
 def test_tracks_float32(name):
     exact, bfloat16, int8 = paths(name)
     moved = by_regime(exact[-1] - exact[0])

@@ -12,7 +12,7 @@ os.environ.setdefault("OPTGEN_CACHE_DIR", str(Path(__file__).parent.parent / "bu
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Threads that spin while they wait would take the core of the other test process.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-# With torch, JAX and every compiled rule in memory, the collector's default pace costs minutes.
+# With torch, JAX and every compiled rule in memory, each full collection is slow, so they are made rare.
 gc.set_threshold(50_000, 20)
 
 

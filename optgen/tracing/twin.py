@@ -81,23 +81,24 @@ def _of_core(optimizer: Optimizer, grads: Any, arguments: Mapping[str, Any]) -> 
 
 
 def _of_torch(optimizer: Any, grads: Any, arguments: Mapping[str, Any]) -> _Request:
+    from optgen.torch.inputs import read_inputs
     from optgen.torch.settings import scheduled_ranges
 
     if grads is not None:
         raise UsageError("a torch optimizer's gradients are its parameters' `.grad`: give trace() none")
-    groups = optimizer._run.settings(optimizer.param_groups)
-    attachment = optimizer._attach(groups)
+    groups = optimizer._stepper.settings(optimizer.param_groups)
+    attachment = optimizer._stepper.attach(optimizer, groups)
     tensors = list(attachment.tensors.values())
     if any(tensor.shard is not None or tensor.source.is_complex() for tensor in tensors):
         raise UsageError("trace() needs whole, real tensors, and these are sharded or complex")
     levels = {name: setting.level for name, setting in all_settings(optimizer.spec, "input").items()}
     inputs = {
         name: value if levels[name] == "model" else [value.get(tensor.source) for tensor in tensors]
-        for name, value in optimizer._read_inputs(arguments).items()
+        for name, value in read_inputs(optimizer.spec, optimizer.param_groups, arguments).items()
     }
     keys = [tensor.index if tensor.name is None else tensor.name for tensor in tensors]
     grads = [tensor.source.grad for tensor in tensors]
-    calls, ranges = optimizer._run.calls, scheduled_ranges(optimizer.spec)
+    calls, ranges = optimizer._stepper.calls, scheduled_ranges(optimizer.spec)
     return _Request(tensors, attachment.model, keys, grads, groups, inputs, calls, ranges)
 
 

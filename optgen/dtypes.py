@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+FLOATS = ("float64", "float32", "bfloat16", "float16")  # what a parameter, a gradient or an input may be
+
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -31,3 +33,7 @@ def named_dtypes(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def itemsize(name: str) -> int:
     return 2 if name == "bfloat16" else np.dtype(name).itemsize
+
+
+def working_dtype(param_dtype: str) -> str:
+    return "float64" if param_dtype == "float64" else "float32"

@@ -16,8 +16,9 @@ from optgen.ir.cut import Sweep, bytes_per_element
 from optgen.ir.node import TRUE, Level, Operand, find, in_order
 from optgen.ir.ops import DECOMPOSITIONS, SOLVES
 from optgen.ir.printer import format_condition
-from optgen.ir.program import STEP, Program, level_shape
-from optgen.ir.schedule import MODEL, Pass, Schedule, Stage, element_traffic
+from optgen.ir.program import STEP, Program
+from optgen.ir.shapes import level_shape
+from optgen.ir.stages import MODEL, Pass, Schedule, Stage, element_traffic
 from optgen.language.spec import Spec
 from optgen.plan.binding import Member
 from optgen.plan.driver import plan_one_group

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from optgen import checkpoint
+from optgen import checkpoint, checkpoint_file
 from optgen.errors import ArrayError, SettingError, UsageError
 from optgen.language.diagnostics import suggest
 from optgen.language.resolve import load_spec
@@ -139,10 +139,10 @@ class Optimizer:
             group.update(resumed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        checkpoint.write(path, self._snapshot(lambda array: array))
+        checkpoint_file.write(path, self._snapshot(lambda array: array))
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        self.load_state_dict(checkpoint.read(path))
+        self.load_state_dict(checkpoint_file.read(path))
 
     def __reduce__(self) -> Any:
         raise UsageError("an optimizer holds compiled kernels and raw addresses: copy or pickle its state_dict()")

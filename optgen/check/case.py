@@ -21,8 +21,8 @@ from optgen.check.arrays import (
     draw_weights,
 )
 from optgen.check.intervals import Array
+from optgen.dtypes import FLOATS
 from optgen.errors import UsageError
-from optgen.plan.specialize import FLOATS
 from optgen.plan.tensors import Layout
 
 IDS, OFFSETS, POOLED, WEIGHTS = "row ids", "offsets", "pooled grad", "weights of the ids"

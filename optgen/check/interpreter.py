@@ -12,10 +12,11 @@ from optgen.check import intervals
 from optgen.check.arithmetic import Arithmetic
 from optgen.check.intervals import Array, Grid, Interval, grid_of, point
 from optgen.check.sensitivity import Sensitivity
+from optgen.dtypes import working_dtype
 from optgen.ir.node import BATCH_AXIS, Level, Node, argument_levels, factors, in_order, scalar
 from optgen.ir.ops import DECOMPOSITIONS, MATRIX_OPS, OPS, REDUCTIONS, WITNESSED_OPS, Type
-from optgen.ir.program import Program, level_shape
-from optgen.plan.specialize import working_dtype
+from optgen.ir.program import Program
+from optgen.ir.shapes import level_shape
 
 Extents = tuple[int, int, int]
 _MOVES: dict[str, Callable[[Array], Array]] = {

@@ -13,13 +13,14 @@ from optgen.check import intervals, storage
 from optgen.check.arithmetic import Arithmetic
 from optgen.check.interpreter import Extents, Interpreter, combine
 from optgen.check.intervals import Array, Interval, grid_of, point
+from optgen.dtypes import working_dtype
 from optgen.ir.codecs import Codec
 from optgen.ir.node import ROW_AXIS, Level, Node, Operand
-from optgen.ir.program import Access, level_shape
+from optgen.ir.program import Access
+from optgen.ir.shapes import level_shape
 from optgen.lowering.lazy import lazy_program, row_starts
 from optgen.plan.binding import Binding
 from optgen.plan.geometry import matrices_of
-from optgen.plan.specialize import working_dtype
 from optgen.rows import PADDING_ID, Bags, Rows, Sparse
 
 

@@ -22,13 +22,13 @@ from optgen.check.drivers import CoreDriver, InterfaceDriver, gradient
 from optgen.check.intervals import Array, grid_of
 from optgen.check.oracle import JudgedTensor, Oracle, codec_of
 from optgen.check.perturbation import Perturbed
+from optgen.dtypes import working_dtype
 from optgen.ir.codecs import Codec
 from optgen.ir.node import Level
 from optgen.ir.program import STEP
 from optgen.language.diagnostics import counted
 from optgen.language.spec import Spec
 from optgen.plan.binding import Binding
-from optgen.plan.specialize import working_dtype
 from optgen.runtime.libraries import to_numpy
 
 MARGIN = 2

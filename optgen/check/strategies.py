@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from optgen.check.arrays import LAYOUTS, PARAM_LAYOUTS
 from optgen.check.case import CaseTensor
+from optgen.dtypes import FLOATS
 from optgen.language.settings import all_settings
 from optgen.language.spec import Bounds, Setting, Spec
-from optgen.plan.specialize import FLOATS
 
 Drawn = TypeVar("Drawn")
 Alternatives = Mapping[str, tuple[Any, ...]]  # for each setting, values to try in turn

@@ -20,7 +20,8 @@ from optgen.check.oracle import TensorOracle
 from optgen.ir.branches import as_condition, needed_when
 from optgen.ir.node import ONE, Level, Node, Operand, apply, argument_levels, factors, load, make
 from optgen.ir.ops import DECOMPOSITIONS, WITNESSED_OPS
-from optgen.ir.program import Program, level_shape
+from optgen.ir.program import Program
+from optgen.ir.shapes import level_shape
 from optgen.language.spec import Spec
 
 WITNESS_PREFIX = "the "  # No name in a spec has a space.

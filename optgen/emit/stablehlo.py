@@ -18,7 +18,7 @@ from optgen.emit.python_module import load_rule
 from optgen.emit.render import ascii_identifier, comment_text
 from optgen.emit.support.core import Tensor
 from optgen.errors import ExportError, SettingError
-from optgen.ir.evaluate import Known
+from optgen.ir.known import Known
 from optgen.ir.node import Level, Node, Operand, const, find, in_order, rewrite
 from optgen.ir.noise import SEED
 from optgen.ir.ops import DECOMPOSITIONS, SOLVES, Type

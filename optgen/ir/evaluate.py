@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import functools
-import math
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from optgen.errors import SettingError
-from optgen.ir.node import Hyper, Node, Operand, in_order, scalar
+from optgen.ir.node import Node, Operand, in_order, scalar
 from optgen.ir.ops import BLOCK, OPS, Type
-
-if TYPE_CHECKING:
-    from optgen.ir.program import Program
 
 Meaning = Callable[[Node], Callable[..., Any]]  # gives the function that computes a node from its arguments' values
 
@@ -65,45 +58,6 @@ def evaluate_elements(roots: Sequence[Node], arrays: Mapping[Operand, npt.NDArra
         for operand, array in arrays.items()
     }
     return evaluate(roots, lambda node: loaded[node.attribute])
-
-
-@dataclass(frozen=True)
-class Known:
-    """One tensor as the host sees it. Scheduled, traced and device hypers are absent from `hypers`."""
-
-    shape: tuple[int, ...]
-    name: str | None = None
-    hypers: Mapping[Hyper, float] = field(default_factory=dict)
-    index: int = 0
-
-    def value(self, root: Node) -> Any:
-        """The node's value, or None where it depends on something unknown."""
-        return evaluate([root], self.leaf)[0]
-
-    def decide(self, condition: Node) -> bool | None:
-        value = self.value(condition)
-        return None if value is None else bool(value)
-
-    def selects(self, program: Program) -> bool:
-        return all(self.decide(guard) is outcome for guard, outcome in program.guards.items())
-
-    def viewed(self, program: Program) -> tuple[int, ...]:
-        return self.shape if program.view is None else tuple(int(self.value(length)) for length in program.view)
-
-    def leaf(self, node: Node) -> Any:
-        if node.op == "hyper":
-            return self.hypers.get(node.attribute)
-        if node.op == "named":
-            if self.name is None:
-                raise SettingError(
-                    f"the name patterns {list(node.attribute)} need tensors with names: "
-                    "give a dict of parameters, or named_parameters()"
-                )
-            return any(re.search(pattern, self.name) for pattern in node.attribute)
-        kind, axis = node.attribute
-        if kind == "extent":
-            return float(self.shape[axis] if -len(self.shape) <= axis < len(self.shape) else 1)
-        return float({"ndim": len(self.shape), "numel": math.prod(self.shape), "index": self.index}[kind])
 
 
 def _operation(op: str, *arguments: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from optgen.ir.node import Level
-from optgen.ir.schedule import MODEL, Chain, Pass, Stage, Work
+from optgen.ir.stages import MODEL, Chain, Pass, Stage, Work
 
 # For each level that a chunk may hold whole values of: the passes that it can then run by itself.
 _CHAINABLE = {

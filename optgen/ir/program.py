@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from optgen.dtypes import itemsize
-from optgen.ir.evaluate import evaluate
 from optgen.ir.labels import Labels, relabelled
 from optgen.ir.node import (
-    BATCH_AXIS,
-    COLUMNS,
-    ROWS,
     TRUE,
     Level,
     Node,
     Operand,
-    apply,
-    const,
-    fact,
     find,
     in_order,
     rewrite,
@@ -151,50 +143,3 @@ class Program:
             contributions={gather: new[share] for gather, share in self.contributions.items()},
             labels=relabelled(self.labels, new),
         )
-
-
-def whole_length(view: tuple[Node, ...] | None, length: Node | None) -> Node:
-    """One of a level's lengths as a value of the program, for the whole tensor."""
-    if length is None:
-        return const(1)
-    return rewrite([length], lambda node: node, {ROWS: _from_end(view, -2), COLUMNS: _from_end(view, -1)})[length]
-
-
-def _from_end(view: tuple[Node, ...] | None, index: int) -> Node:
-    if view is None:
-        return fact("extent", index)
-    return view[index] if len(view) >= -index else const(1)
-
-
-def elements_per_value(view: tuple[Node, ...] | None, source: Level, target: Level) -> Node:
-    """How many values of the source level lie behind each value of the target level."""
-    if (source, target) == (Level.ELEMENT, Level.TENSOR):
-        return fact("numel")
-    area = apply("mul", _from_end(view, -2), _from_end(view, -1))
-    lengths = [apply("div", fact("numel"), apply("max", area, 1))] if source & ~target & BATCH_AXIS else []
-    pairs = ((source.down, target.down), (source.across, target.across))
-    lengths += [whole_length(view, length) for length, kept in pairs if length and not kept]
-    return functools.reduce(lambda a, b: b if a is const(1) else apply("mul", a, b), lengths, const(1))
-
-
-def level_shape(level: Level, viewed: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of one tensor's values at a level. It has two axes or more, and reduced ones have length 1."""
-    *batch, rows, columns = (1,) * (2 - len(viewed)) + viewed
-    known = {None: 1, ROWS: rows, COLUMNS: columns}
-
-    def evaluated(length: Node | None) -> int:
-        return known[length] if length is None or length in known else int(evaluate([length], known.get)[0])
-
-    return (*(length if level & BATCH_AXIS else 1 for length in batch), evaluated(level.down), evaluated(level.across))
-
-
-def operand_shape(operand: Operand, shape: tuple[int, ...], viewed: tuple[int, ...]) -> tuple[int, ...]:
-    """For a tensor of this shape and view. Reduced axes stay, with length 1."""
-    level = operand.level
-    if operand.block > 1:
-        return (shape[0], math.prod(shape[1:]) // operand.block)
-    if level == Level.ELEMENT:
-        return shape
-    if level.within(Level.TENSOR):
-        return ()
-    return level_shape(level, viewed)[0 if level.has_own_shape else max(2 - len(viewed), 0) :]

@@ -1,140 +1,23 @@
-"""Orders a unit's work into passes, each over the values of one level.
+"""Orders a unit's work into the stages of `stages.py`.
 
-An element pass streams the tensors. A pass of any other level folds the partial results that finer passes left,
-computes its own values in float64, and exports those that another level reads. Nothing is stored until the step is
-known to apply, and a state is stored in or after the last pass that loads it.
+Nothing is stored until the step is known to apply, and a state is stored in or after the last pass that loads it.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from optgen.ir.cut import Sweep, bytes_per_element, cut, decides_first, is_element_reduction, is_product
+from optgen.ir.cut import cut, decides_first, is_element_reduction, is_product
 from optgen.ir.link import NOT_REPORTED, Unit
-from optgen.ir.node import TRUE, Level, Node, Operand, apply, in_order, load
+from optgen.ir.node import TRUE, Level, Node, Operand, apply, load
 from optgen.ir.ops import REDUCTIONS
-from optgen.ir.periodic import quiet_form
+from optgen.ir.stages import MODEL, AllReduce, Fold, MatrixProducts, Pass, Stage, Work, nodes_of_pass
 
-MODEL = -1  # in place of a variant's index, for what belongs to no tensor
 _FOLDS = (Level.ROW, Level.COLUMN, Level.MATRIX, Level.TENSOR, Level.MODEL)
-
-
-@dataclass(frozen=True)
-class Fold:
-    """One variant's work in one pass of a level coarser than the element."""
-
-    level: Level
-    exports: tuple[Node, ...]
-    reductions: tuple[Node, ...]  # those whose arguments are at this level
-    stores: Mapping[Operand, Node]
-    outputs: Mapping[str | None, Node] = field(default_factory=dict)  # the reports, and for None the decision
-    applied: Node = TRUE  # the condition on its stores to state
-
-    @property
-    def roots(self) -> list[Node]:
-        arguments = (reduction.arguments[0] for reduction in self.reductions)
-        return [*self.exports, *arguments, *self.stores.values(), *self.outputs.values(), self.applied]
-
-    def nodes(self) -> list[Node]:
-        return _nodes(self.roots, self.level)
-
-    def loads(self) -> dict[Node, Operand]:
-        return {node: node.attribute for node in self.nodes() if node.op == "load" and node.level == self.level}
-
-    @property
-    def links(self) -> tuple[Fold]:
-        return (self,)
-
-
-@dataclass(frozen=True)
-class Chain:
-    """Sweeps and folds that each chunk of elements runs one after another, in one pass: see `fuse.py`."""
-
-    links: tuple[Sweep | Fold, ...]
-
-    @property
-    def stores(self) -> dict[Operand, Node]:
-        return {operand: value for link in self.links for operand, value in link.stores.items()}
-
-
-Work = Sweep | Fold | Chain
-
-
-def element_traffic(work: Work, is_quiet: bool = False) -> tuple[list[Operand], list[Operand]]:
-    """The element-level arrays that it reads from memory, and writes. What an earlier link touched is in the cache."""
-    reads: list[Operand] = []
-    writes: list[Operand] = []
-    for whole in (link for link in work.links if isinstance(link, Sweep)):
-        sweep = quiet.sweep if is_quiet and (quiet := quiet_form(whole)) else whole
-        reads += [operand for operand in sweep.loads().values() if operand not in (*reads, *writes)]
-        writes += sweep.stores
-    return reads, writes
-
-
-@dataclass(frozen=True)
-class Pass:
-    level: Level
-    work: dict[int, Work]  # by variant
-
-    @property
-    def reads(self) -> set[Operand]:
-        links = (link for work in self.work.values() for link in work.links)
-        return {operand for link in links for operand in link.loads().values()}
-
-    @property
-    def writes(self) -> set[Operand]:
-        return {operand for work in self.work.values() for operand in work.stores}
-
-
-@dataclass(frozen=True)
-class AllReduce:
-    nodes: Mapping[int, tuple[Node, ...]]  # by variant; each combines its argument's export in place
-
-
-@dataclass(frozen=True)
-class MatrixProducts:
-    """The host library runs one stage of every variant's `Program.products`."""
-
-    stage: int
-
-
-Stage = Pass | AllReduce | MatrixProducts
-
-
-@dataclass(frozen=True, eq=False)
-class Schedule:
-    unit: Unit
-    stages: tuple[Stage, ...]
-    scopes: tuple[Level, ...]  # those that `fuse` was given
-    has_layouts: bool  # whether arrays may be strided: the code for that costs a GPU registers even when unused
-    columns: tuple[int, ...]  # for each variant, the length of its rows if the kernels are built for just one; or 0
-
-    @property
-    def passes(self) -> list[Pass]:
-        return [stage for stage in self.stages if isinstance(stage, Pass)]
-
-    def when(self, stage: Stage) -> Node:
-        """A condition on a tensor, without which the stage has nothing to do for it."""
-        if not isinstance(stage, Pass) or MODEL in stage.work:
-            return TRUE
-        return functools.reduce(functools.partial(apply, "or"), (self.unit.variants[v].when for v in stage.work))
-
-    def work_of(self, variant: int) -> list[Sweep | Fold]:
-        return [link for stage in self.passes if variant in stage.work for link in stage.work[variant].links]
-
-    def bytes_per_element(self, variant: int, is_quiet: bool = False) -> float:
-        """What the element passes load and store for each element. A quiet step takes no periodic branch."""
-        work = (stage.work[variant] for stage in self.passes if variant in stage.work)
-        traffic = (operands for each in work for operands in element_traffic(each, is_quiet))
-        return sum(map(bytes_per_element, itertools.chain.from_iterable(traffic)))
-
-
-def _nodes(roots: Iterable[Node], level: Level) -> list[Node]:
-    return in_order(roots, stop=lambda node: node.level != level or node.op in (*REDUCTIONS, "all_reduce"))
 
 
 class _Task(NamedTuple):
@@ -299,7 +182,7 @@ class _Scheduler:
         applied = self._unit.applied
         decision = [] if applied.op == "const" else [_Task("export", MODEL, applied), _Task("decide")]
         if kind == "decide":
-            return self._reads(MODEL, _nodes(self._outputs().values(), Level.MODEL), Level.MODEL)
+            return self._reads(MODEL, nodes_of_pass(self._outputs().values(), Level.MODEL), Level.MODEL)
         if kind == "products":
             assert isinstance(subject, int)
             factors = [(v, o) for v, stores in self._stores.items() for o in stores if o.role == "scratch"]
@@ -315,13 +198,13 @@ class _Scheduler:
             return reads + (decision if any(self._decides_first or o.role != "scratch" for o in stores) else [])
         if isinstance(subject, Operand):
             roots = [self._stores[variant][subject], *([applied] if variant == MODEL else [])]
-            reads = self._reads(variant, _nodes(roots, subject.level), subject.level)
+            reads = self._reads(variant, nodes_of_pass(roots, subject.level), subject.level)
             return reads + (decision if subject.role == "state" and variant != MODEL else [])
         assert isinstance(subject, Node)
         if kind == "all_reduce":
             return [_Task("export", variant, subject.arguments[0])]
         root, level = (subject, subject.level) if kind == "export" else (subject.arguments[0], subject.attribute)
-        return self._reads(variant, _nodes([root], level), level)
+        return self._reads(variant, nodes_of_pass([root], level), level)
 
     def _reads(self, variant: int, nodes: Iterable[Node], level: Level | None) -> list[_Task]:
         """What must be done before a pass of this level can compute these nodes."""

@@ -8,7 +8,8 @@ import math
 
 from optgen.ir.node import Level, Node, apply, const, make
 from optgen.ir.ops import IDENTITIES, REDUCTIONS
-from optgen.ir.program import Program, elements_per_value
+from optgen.ir.program import Program
+from optgen.ir.shapes import elements_per_value
 
 
 @functools.lru_cache(maxsize=512)

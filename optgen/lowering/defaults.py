@@ -5,12 +5,26 @@ from typing import Any
 
 from optgen.dtypes import named_dtypes
 from optgen.errors import UsageError
+from optgen.ir.node import (
+    Node,
+)
 from optgen.language import builtins, syntax
-from optgen.language.settings import all_settings, check_value, numbers_of, refuse_unknown
-from optgen.language.spec import Spec
-from optgen.lowering.lazy import EXCEPT_EMA
-from optgen.lowering.lower import evaluate_default
-from optgen.lowering.values import Unusable, Value, from_constant
+from optgen.language.settings import (
+    all_settings,
+    check_value,
+    numbers_of,
+    refuse_unknown,
+)
+from optgen.language.spec import Constant, Spec
+from optgen.lowering.expressions import Expressions
+from optgen.lowering.scope import Frame, Scope
+from optgen.lowering.values import (
+    Shape,
+    Unusable,
+    Value,
+    from_constant,
+)
+from optgen.lowering.weight_average import EXCEPT_EMA
 
 
 def resolve_settings(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,7 +45,7 @@ def resolve_live_settings(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any
         if name not in given:
             if name in settings:
                 readable = {key: _readable(key, values[key], name) for key in settings}
-                values[name] = check_value(settings[name], evaluate_default(spec, default, readable))
+                values[name] = check_value(settings[name], _evaluate(spec, default, readable))
             else:
                 values[name] = None
     return with_runtime_defaults(spec, values, ["backend", "seed"])
@@ -49,7 +63,7 @@ def with_runtime_defaults(
             values.pop(name, None)
             # Where it reads a schedule, the runtime's own default applies: that suits every rule.
             if not any(isinstance(value, Unusable) for value in read.values()):
-                values[name] = evaluate_default(spec, default, read)
+                values[name] = _evaluate(spec, default, read)
             # The average is no part of the rule, so the rule's laziness does not hold it back.
             if name == "lazy" and values.get(name) is True and values.get("ema_decay") is not None:
                 values[name] = EXCEPT_EMA
@@ -69,3 +83,16 @@ def _readable(name: str, value: Any, wanted: str) -> Value:
     if all(isinstance(item, float | int | str) for _, item in numbers_of(name, value)):
         return from_constant(value)
     return Unusable(f"`{name}` is not a plain number, so give `{wanted}` a value yourself")
+
+
+def _evaluate(spec: Spec, default: syntax.Default, settings: Mapping[str, Value]) -> Constant:
+    def constant(value: Value) -> Constant:
+        if isinstance(value, tuple):
+            return tuple(map(constant, value))
+        if isinstance(value, Node):
+            return value.attribute  # type: ignore[no-any-return]
+        assert not isinstance(value, Shape | Unusable)
+        return value
+
+    scope = Scope(Frame(spec, spec.body, settings), lambda _: None, "float64")
+    return constant(Expressions(scope, lambda _: None).value(default.value))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from optgen.ir.node import COLUMNS, FALSE, LEVELS, ROWS, TRUE, Level, Node, Operand, const, fact
-from optgen.ir.program import whole_length
+from optgen.ir.shapes import whole_length
 from optgen.language import builtins, syntax
 from optgen.language.diagnostics import fault
 from optgen.language.spec import OWN_NAMES, Rule, Spec

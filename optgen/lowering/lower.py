@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from optgen.ir.codecs import SCALE_SUFFIX
-from optgen.ir.evaluate import Known, evaluate
 from optgen.ir.labels import Label
 from optgen.ir.node import (
     FALSE,
@@ -27,7 +26,6 @@ from optgen.ir.node import (
     const,
     fact,
     find,
-    in_order,
     load,
     make,
 )
@@ -36,8 +34,8 @@ from optgen.language import syntax
 from optgen.language.diagnostics import SpecError, fault
 from optgen.language.resolve import step_options
 from optgen.language.settings import Configuration, Structure, all_settings, input_names, numbers_of
-from optgen.language.spec import Constant, Spec
-from optgen.lowering.expressions import MAX_EXPRESSIONS, Expressions, level_named
+from optgen.language.spec import Spec
+from optgen.lowering.expressions import Expressions, level_named
 from optgen.lowering.scope import EVALUATE, Decide, Frame, Provisional, Requirement, Scope
 from optgen.lowering.shapes import bare, broadcast
 from optgen.lowering.values import (
@@ -53,8 +51,6 @@ from optgen.lowering.values import (
 )
 
 MAX_ROUNDS = 1000  # of one loop
-MAX_VARIANTS = 64  # that `lower_every_shape` returns
-_MOST_AXES = 64  # of an array, in NumPy and torch
 _EVERY_TENSOR = apply("le", 0, fact("ndim"))
 
 
@@ -95,65 +91,6 @@ def lower(spec: Spec, configuration: Configuration, decide: Decide, flagged: fro
         return lower(spec, configuration, decide, flagged | unsettled)
     guards = {guard: holds for each in (lowered, *siblings) for guard, holds in each.program.guards.items()}
     return replace(lowered, program=replace(lowered.program, guards=guards), siblings=tuple(siblings))
-
-
-def lower_every_shape(spec: Spec, configuration: Configuration, hypers: Mapping[Hyper, float]) -> list[Lowered]:
-    """One variant for each way that a tensor's shape and name can settle the rule's conditions."""
-    known = Known((), hypers=hypers)
-    results: list[Lowered] = []
-    refusals: list[SpecError] = []
-    pending: list[dict[Node, bool]] = [{}]
-
-    def decide(answers: dict[Node, bool], condition: Node) -> bool | None:
-        if not find([condition], ["fact", "named"]):
-            return known.decide(condition)
-        if condition.op == "not":
-            return not decide(answers, condition.arguments[0])
-        if condition not in answers:
-            answers[condition] = _has_some_ndim({**answers, condition: True})
-            if answers[condition] and _has_some_ndim(otherwise := {**answers, condition: False}):
-                pending.append(otherwise)
-        return answers[condition]
-
-    while pending:
-        if len(results) + len(refusals) >= MAX_VARIANTS:
-            message = f"conditions on shapes and names split the rule into more than {MAX_VARIANTS} variants"
-            raise fault("too-large", message, spec.body[0].span)
-        if sum(len(in_order(each.program.roots)) for each in results) > MAX_EXPRESSIONS:
-            message = f"the rule's variants for shapes and names have more than {MAX_EXPRESSIONS:,} operations in all"
-            raise fault("too-large", message, spec.body[0].span)
-        try:
-            results.append(lower(spec, configuration, functools.partial(decide, pending.pop())))
-        except SpecError as error:
-            refusals.append(error)
-    # A shape that the rule refuses just has no variant; any other fault is the spec's.
-    for refusal in refusals:
-        if not results or refusal.diagnostics[0].code != "no-such-axis":
-            raise refusal
-    return results
-
-
-def _has_some_ndim(answers: Mapping[Node, bool]) -> bool:
-    """Whether a tensor can give these answers, as far as its number of axes tells."""
-
-    def fits(ndim: int) -> bool:
-        values = evaluate(list(answers), lambda leaf: float(ndim) if leaf is fact("ndim") else None)
-        return all(x is None or bool(x) is answer for x, answer in zip(values, answers.values(), strict=True))
-
-    return any(map(fits, range(_MOST_AXES + 1)))
-
-
-def evaluate_default(spec: Spec, default: syntax.Default, settings: Mapping[str, Value]) -> Constant:
-    def constant(value: Value) -> Constant:
-        if isinstance(value, tuple):
-            return tuple(map(constant, value))
-        if isinstance(value, Node):
-            return value.attribute  # type: ignore[no-any-return]
-        assert not isinstance(value, Shape | Unusable)
-        return value
-
-    scope = Scope(Frame(spec, spec.body, settings), lambda _: None, "float64")
-    return constant(Expressions(scope, lambda _: None).value(default.value))
 
 
 def _hyper(name: str, structure: Structure, path: tuple[int, ...] = ()) -> Value:

@@ -4,7 +4,7 @@ import functools
 
 from optgen.ir.node import TRUE, Gather, Level, Node, const, in_order, make
 from optgen.ir.ops import IDENTITIES, PRODUCT_OPS, REDUCTIONS
-from optgen.ir.program import elements_per_value
+from optgen.ir.shapes import elements_per_value
 from optgen.language.diagnostics import fault
 from optgen.language.syntax import Span
 from optgen.lowering.scope import Scope

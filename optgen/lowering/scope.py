@@ -22,7 +22,8 @@ from optgen.ir.node import (
     length_text,
     load,
 )
-from optgen.ir.program import STEP, whole_length
+from optgen.ir.program import STEP
+from optgen.ir.shapes import whole_length
 from optgen.language import syntax
 from optgen.language.diagnostics import SpecError, fault
 from optgen.language.spec import LANGUAGE, Spec

@@ -3,7 +3,7 @@
 import functools
 
 from optgen.ir.node import COLUMNS, ONE, ROWS, TRUE, Level, Node, apply, const, fact, in_order, length_text, rewrite
-from optgen.ir.program import whole_length
+from optgen.ir.shapes import whole_length
 from optgen.language.diagnostics import fault
 from optgen.language.syntax import Span
 from optgen.lowering.scope import Requirement, Scope

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from optgen.bundled import bundled
+from optgen.dtypes import FLOATS
 from optgen.errors import SettingError
 from optgen.language.resolve import load_spec
 from optgen.language.spec import Spec
@@ -22,7 +23,6 @@ from optgen.optax.rule import Mask, Rule
 from optgen.optax.switching import switchable
 from optgen.optax.transformation import Transformation, transformation_of
 from optgen.optax.wrappers import with_hessian_estimates, with_longest_axes_last, with_loss_as_value, with_shared_bounds
-from optgen.plan.specialize import FLOATS
 
 Arguments = dict[str, Any]
 Wrapper = Callable[[Transformation], Transformation] | None

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from optgen.dtypes import working_dtype
 from optgen.errors import SettingError
 from optgen.ir.node import Hyper, Level, Node, Operand, find
 from optgen.ir.program import STEP, Program
@@ -19,7 +20,6 @@ from optgen.optax.shards import Split, check_split
 from optgen.plan.binding import Binding, Buffer, Member
 from optgen.plan.driver import plan
 from optgen.plan.settings import Settings
-from optgen.plan.specialize import working_dtype
 from optgen.plan.step import Step
 from optgen.plan.tensors import TensorType, typical_tensor
 

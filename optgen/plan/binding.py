@@ -8,16 +8,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from optgen.dtypes import itemsize
+from optgen.dtypes import FLOATS, itemsize
 from optgen.errors import ArrayError
-from optgen.ir.evaluate import Known
+from optgen.ir.known import Known
 from optgen.ir.node import BATCH_AXIS, COLUMN_AXIS, ROW_AXIS, Level, Operand
-from optgen.ir.program import Access, Program, level_shape, operand_shape
-from optgen.lowering.lazy import EXCEPT_EMA, averaging_every_row, sparse_access
+from optgen.ir.program import Access, Program
+from optgen.ir.shapes import level_shape, operand_shape
+from optgen.lowering.access import sparse_access
 from optgen.lowering.lower import Lowered
+from optgen.lowering.weight_average import EXCEPT_EMA, averaging_every_row
 from optgen.plan.settings import RuntimeSettings
 from optgen.plan.sorting import MAX_TABLE_ROWS
-from optgen.plan.specialize import FLOATS, Specialized, Storage, has_blocks, specialize
+from optgen.plan.specialize import Specialized, Storage, has_blocks, specialize
 from optgen.plan.tensors import HOST, Layout, Ranks, RowsSignature, Shard, TensorType, dense_strides, row_major
 
 

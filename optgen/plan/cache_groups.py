@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from optgen.ir.node import TRUE, Level
-from optgen.ir.schedule import MODEL, Pass, Schedule
+from optgen.ir.stages import MODEL, Pass, Schedule
 
 # A few arrays of this many elements fit a last-level cache. Smaller groups would leave threads waiting for each other.
 CACHED_ELEMENTS = 2**20

@@ -13,15 +13,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from optgen.dtypes import FLOATS, working_dtype
 from optgen.errors import ArrayError
-from optgen.ir.evaluate import Known
+from optgen.ir.known import Known
 from optgen.ir.node import Node, find
 from optgen.language.settings import input_names
 from optgen.language.spec import Spec
 from optgen.lowering.variants import every_variant, select_variant
 from optgen.plan.binding import Binding, Member, bind
 from optgen.plan.settings import Settings, settings_of
-from optgen.plan.specialize import FLOATS, working_dtype
 from optgen.plan.step import Step, Target
 from optgen.plan.tensors import TensorType
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from optgen.errors import ExportError, SettingError
-from optgen.ir.evaluate import Known
+from optgen.ir.known import Known
 from optgen.ir.node import Node, apply, fact, find
 from optgen.ir.program import Access
 from optgen.language.diagnostics import SpecError

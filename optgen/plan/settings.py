@@ -11,7 +11,7 @@ from optgen.errors import SettingError
 from optgen.ir.node import Hyper
 from optgen.language.settings import Configuration, configuration_of, known_hypers
 from optgen.language.spec import Spec
-from optgen.lowering.lazy import EXCEPT_EMA
+from optgen.lowering.weight_average import EXCEPT_EMA
 
 
 class RuntimeSettings(NamedTuple):

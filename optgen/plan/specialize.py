@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from optgen.dtypes import FLOATS
 from optgen.ir.codecs import Blocks, Codec, MasterWeights
 from optgen.ir.collapse import collapse
 from optgen.ir.formats import Format, choose_formats
@@ -19,12 +20,6 @@ from optgen.ir.simplify import simplify
 from optgen.lowering.lazy import split_lazy
 from optgen.lowering.lower import Lowered
 from optgen.plan.geometry import fits_blocks
-
-FLOATS = ("float64", "float32", "bfloat16", "float16")
-
-
-def working_dtype(param_dtype: str) -> str:
-    return "float64" if param_dtype == "float64" else "float32"
 
 
 @dataclass(frozen=True)

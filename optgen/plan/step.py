@@ -14,8 +14,9 @@ from optgen.ir.fuse import fuse
 from optgen.ir.link import Unit, link
 from optgen.ir.node import Hyper, Level, Node, Operand, apply, make
 from optgen.ir.program import Access, Program
-from optgen.ir.schedule import MODEL, Pass, Schedule, Stage, schedule
+from optgen.ir.schedule import schedule
 from optgen.ir.simplify import simplify
+from optgen.ir.stages import MODEL, Pass, Schedule, Stage
 from optgen.plan.binding import Binding, Member
 from optgen.plan.cache_groups import cached_groups, ranges_of, rereading_stages
 from optgen.plan.geometry import Geometry, geometry_of, known_columns, matrices_of, scope_of, walk_of

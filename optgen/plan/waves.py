@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from optgen.dtypes import itemsize
 from optgen.ir.node import Level
-from optgen.ir.program import Program, level_shape
-from optgen.ir.schedule import MatrixProducts, Pass, Schedule, Stage
+from optgen.ir.program import Program
+from optgen.ir.shapes import level_shape
+from optgen.ir.stages import MatrixProducts, Pass, Schedule, Stage
 from optgen.plan.binding import Binding, Member
 
 # Of the factors and results that the kernels and the library hand each other. A larger matrix is a wave by itself.

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from optgen.errors import SettingError
-from optgen.ir.evaluate import Known
+from optgen.ir.known import Known
 from optgen.ir.link import Unit
 from optgen.ir.node import Hyper, Level, Node, find
 from optgen.ir.program import Program

@@ -14,7 +14,8 @@ from optgen.ir.codecs import HALF, SCALE_SUFFIX, Blocks, Codec
 from optgen.ir.evaluate import evaluate_elements
 from optgen.ir.node import Operand
 from optgen.ir.ops import BLOCK
-from optgen.ir.program import FLAG_SUFFIX, operand_shape
+from optgen.ir.program import FLAG_SUFFIX
+from optgen.ir.shapes import operand_shape
 from optgen.plan.binding import Binding, Buffer
 from optgen.plan.placeholders import flags_of
 from optgen.plan.tensors import row_major

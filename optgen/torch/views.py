@@ -13,7 +13,7 @@ import torch
 
 from optgen.errors import ArrayError
 from optgen.ir.node import Level, Operand
-from optgen.ir.program import level_shape, operand_shape
+from optgen.ir.shapes import level_shape, operand_shape
 from optgen.language import syntax
 from optgen.language.spec import Spec
 from optgen.lowering.matrices import MATRIX_FUNCTIONS

@@ -11,7 +11,7 @@ import numpy as np
 from optgen.ir.labels import Label
 from optgen.ir.node import Level, Node, Operand, in_order, load
 from optgen.ir.ops import OPS, Type
-from optgen.ir.program import level_shape, operand_shape
+from optgen.ir.shapes import level_shape, operand_shape
 from optgen.plan.binding import Member
 from optgen.tracing.values import Values
 

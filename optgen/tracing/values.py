@@ -17,7 +17,7 @@ from optgen.ir.codecs import Codec
 from optgen.ir.evaluate import calls_of, evaluate_elements, run
 from optgen.ir.node import ONE, Level, Node, Operand, argument_levels, in_order, scalar
 from optgen.ir.ops import DECOMPOSITIONS, IDENTITIES, OPS, REDUCTIONS, SOLVES, Type
-from optgen.ir.program import level_shape
+from optgen.ir.shapes import level_shape
 from optgen.plan.binding import Member
 from optgen.rows import PADDING_ID, Sparse
 from optgen.runtime.runner import Call

@@ -11,10 +11,10 @@ from optgen.check.admission import admit, kernels
 from optgen.check.arrays import LAYOUTS, PARAM_LAYOUTS, VALUES, Placed
 from optgen.check.case import IDS, OFFSETS, POOLED, WEIGHTS, Case, CaseTensor, decode, encode
 from optgen.check.cases import CASES_PER_SETUP, draw_cases
+from optgen.dtypes import FLOATS
 from optgen.ir.cut import MAX_PASSES
 from optgen.ir.program import Access
 from optgen.language.resolve import load_spec, spec_from_text
-from optgen.plan.specialize import FLOATS
 from optgen.rows import PADDING_ID
 
 

@@ -13,7 +13,7 @@ from optgen.check.harness import check_cases
 from optgen.emit import python_module
 from optgen.emit.support_folder import shared_files
 from optgen.language.resolve import load_spec, spec_from_text
-from optgen.lowering import lazy as laziness
+from optgen.lowering import access
 from optgen.runtime.native import cpu, emulated
 from optgen.torch.optimizer import Optimizer as TorchOptimizer
 from tests.support.matrix_rules import LOW_RANK, ROTATED, TRIANGULAR
@@ -250,7 +250,7 @@ def test_stochastic_rounding_that_is_biased(plant, noise, way):
 
 
 def test_a_rule_that_turns_lazy_where_that_changes_the_result(monkeypatch):
-    monkeypatch.setattr(laziness, "_ignores_untouched_rows", lambda *_: True)
+    monkeypatch.setattr(access, "_ignores_untouched_rows", lambda *_: True)
     case = Case((CaseTensor((30, 2), id_dtype="int64"),), {"weight_decay_factor": 0.01})
     assert "with lazy rows, layer0.weight's param[" in replayed(case)
 

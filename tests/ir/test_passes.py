@@ -9,8 +9,9 @@ from optgen.ir.node import ROW_AXIS, Level, apply, const, find, in_order, load
 from optgen.ir.ops import OPS
 from optgen.ir.printer import format_program
 from optgen.ir.program import STEP
-from optgen.ir.schedule import AllReduce, schedule
+from optgen.ir.schedule import schedule
 from optgen.ir.simplify import simplify
+from optgen.ir.stages import AllReduce
 from optgen.ir.verify import InvalidProgram, verify
 from optgen.plan.specialize import Storage, localize, specialize
 from tests.support.rules import lowered, native_step, spec_of

@@ -7,11 +7,11 @@ import pytest
 
 import optgen
 from optgen import Rows
-from optgen.ir.evaluate import Known
+from optgen.ir.known import Known
 from optgen.language.resolve import load_spec, spec_from_text
 from optgen.language.settings import configuration_of, known_hypers
+from optgen.lowering.access import sparse_access
 from optgen.lowering.defaults import resolve_settings
-from optgen.lowering.lazy import sparse_access
 from optgen.lowering.variants import select_variant
 from optgen.optimizer import optimizer_class
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.ir.schedule import MatrixProducts, Pass
+from optgen.ir.stages import MatrixProducts, Pass
 from optgen.plan import waves
 from tests.support.rules import NATIVE, contents, native_step, normal, rule, spec_of
 from tests.support.staged_rules import CLIPPED_BETWEEN, ROTATED_ADAM

@@ -8,7 +8,7 @@ import numpy as np
 from optgen.language.resolve import load_spec, spec_from_text
 from optgen.language.settings import configuration_of, known_hypers, loss_input
 from optgen.lowering.defaults import resolve_settings
-from optgen.lowering.lower import lower_every_shape
+from optgen.lowering.variants import lower_every_shape
 from optgen.optimizer import optimizer_class
 from optgen.plan.driver import plan
 from optgen.plan.settings import settings_of

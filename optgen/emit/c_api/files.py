@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optgen.dtypes import itemsize, numpy_dtype
+from optgen.dtypes import itemsize, numpy_dtype, working_dtype
 from optgen.emit.c_api import text
 from optgen.emit.c_api.branches import choice_lines, fact_text, patterns_of
 from optgen.emit.c_api.hypers import Field, fields_of, hyper_entries
@@ -15,11 +15,10 @@ from optgen.emit.native.expressions import declared
 from optgen.emit.native.tables import Tables, tables_of
 from optgen.emit.render import render
 from optgen.ir.node import TRUE, Level, Operand
-from optgen.ir.schedule import Schedule
+from optgen.ir.stages import Schedule
 from optgen.language.spec import Spec
 from optgen.plan.every_shape import MOST_AXES, EveryShape
 from optgen.plan.geometry import SELDOM_BLOCKS, walk_of
-from optgen.plan.specialize import working_dtype
 
 HOST_FILE = "host.hpp"
 SHARED_FILES = ("host_rule.h", "host_api.h", "package.cmake")  # that these files include

@@ -11,7 +11,7 @@ from optgen.emit.render import Names
 from optgen.emit.statements import described
 from optgen.ir.node import TRUE, Level, Node, Operand, const, load
 from optgen.ir.ops import IDENTITIES, REDUCTIONS, Type
-from optgen.ir.schedule import MODEL, Fold
+from optgen.ir.stages import MODEL, Fold
 
 
 @dataclass(kw_only=True)

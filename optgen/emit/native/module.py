@@ -18,7 +18,7 @@ from optgen.ir.cut import Sweep
 from optgen.ir.node import TRUE, Level
 from optgen.ir.printer import format_case
 from optgen.ir.program import Access, Program
-from optgen.ir.schedule import Pass, Schedule, Work
+from optgen.ir.stages import Pass, Schedule, Work
 from optgen.plan import geometry
 from optgen.plan.step import ROWS_VALID
 

@@ -15,7 +15,7 @@ import numpy as np
 from optgen.emit.render import Names
 from optgen.ir.node import Hyper, Level, Node, Operand, find
 from optgen.ir.program import Access
-from optgen.ir.schedule import MODEL, AllReduce, Chain, Fold, Schedule
+from optgen.ir.stages import MODEL, AllReduce, Chain, Fold, Schedule
 from optgen.plan.geometry import CHUNKED, FOLDED, LOCAL_BUFFERS
 from optgen.plan.strides import laid_out
 

@@ -19,7 +19,7 @@ from optgen.dtypes import itemsize
 from optgen.emit.native.tables import tables_of
 from optgen.ir.node import Node, Operand
 from optgen.ir.program import Access
-from optgen.ir.schedule import AllReduce
+from optgen.ir.stages import AllReduce
 from optgen.plan.binding import Binding
 from optgen.plan.geometry import CHUNKED, FOLDED, Geometry, ceil_div
 from optgen.plan.sorting import sort_bytes

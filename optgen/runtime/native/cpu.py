@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from optgen.emit.native.module import emit_cpp
-from optgen.ir.schedule import Schedule
+from optgen.ir.stages import Schedule
 from optgen.plan.geometry import most_threads
 from optgen.plan.step import Target
 from optgen.process import is_forked

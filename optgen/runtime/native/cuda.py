@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from optgen.emit.native.module import UPLOAD_WORDS, emit_cuda, without_spills
 from optgen.errors import BackendError
-from optgen.ir.schedule import Schedule
+from optgen.ir.stages import Schedule
 from optgen.plan.geometry import THREADS, ceil_div
 from optgen.plan.step import Target
 from optgen.runtime.libraries.base import Array, Library

@@ -14,7 +14,7 @@ from optgen.emit.native.headers import pasted
 from optgen.emit.native.module import emit_cuda
 from optgen.emit.render import render
 from optgen.errors import BackendError
-from optgen.ir.schedule import Schedule
+from optgen.ir.stages import Schedule
 from optgen.plan import geometry
 from optgen.plan.step import Target
 from optgen.runtime.libraries.base import Array

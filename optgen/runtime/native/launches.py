@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from optgen.ir.node import TRUE, Level
 from optgen.ir.program import Access
-from optgen.ir.schedule import AllReduce, Pass
+from optgen.ir.stages import AllReduce, Pass
 from optgen.plan.geometry import CHUNKED, SELDOM_BLOCKS, THREADS, ceil_div
 from optgen.plan.sorting import merge_launches, sort_bytes, sort_launches
 from optgen.plan.step import Run

@@ -12,11 +12,12 @@ from typing import NamedTuple
 from optgen.emit.support import linalg
 from optgen.errors import UsageError
 from optgen.ir.calls import as_calls
-from optgen.ir.evaluate import Known, calls_of, run
+from optgen.ir.evaluate import calls_of, run
+from optgen.ir.known import Known
 from optgen.ir.node import BATCH_AXIS, ONE, Node, Operand, find
 from optgen.ir.ops import DECOMPOSITIONS, REDUCTIONS, SOLVES
 from optgen.ir.products import first_stages
-from optgen.ir.program import level_shape
+from optgen.ir.shapes import level_shape
 from optgen.plan.binding import Member
 from optgen.plan.geometry import ceil_div
 from optgen.plan.waves import Batch, Waves

@@ -14,7 +14,7 @@ import numpy.typing as npt
 from optgen.emit.native.tables import SCALAR_TYPES
 from optgen.errors import ArrayError, UsageError
 from optgen.ir.node import Hyper, Operand
-from optgen.ir.schedule import Schedule
+from optgen.ir.stages import Schedule
 from optgen.plan.binding import Member
 from optgen.plan.step import ROWS_VALID, Run, Step
 from optgen.plan.tensors import HOST

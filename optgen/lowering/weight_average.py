@@ -1,0 +1,39 @@
+"""Keeps the step option `ema_decay` exact for a table that is stepped lazily, by averaging every row in each step."""
+
+import functools
+from dataclasses import replace
+
+from optgen.ir.node import (
+    Hyper,
+    Level,
+    Node,
+    Operand,
+    apply,
+    in_order,
+    load,
+    make,
+)
+from optgen.lowering.lower import Lowered
+
+EXCEPT_EMA = "except_ema"  # a value of `lazy`: the touched rows are stepped, and every row is averaged
+
+
+@functools.lru_cache(maxsize=128)
+def averaging_every_row(lowered: Lowered) -> Lowered:
+    """For a lazy step, with the average of `ema_decay` split in two parts that add up to its usual update.
+
+    A pass over the table moves it towards the old weights, and the step adds a share of each touched row's change.
+    """
+    stores = lowered.program.stores
+    share = apply("sub", 1, make("hyper", (), Hyper("ema_decay"), Level.TENSOR))
+    if share not in in_order(stores.values()):  # `ema_decay` is not set
+        return lowered
+    average = next(state for state in lowered.starts if state.name == "param_ema")
+    param = next(operand for operand in stores if operand.role == "param")
+
+    def moved(value: Node, new: Node, old: Node) -> dict[Operand, Node]:
+        return {average: apply("add", value, apply("mul", share, apply("sub", new, old)))}
+
+    start = lowered.starts[average]
+    program = replace(lowered.program, stores={**stores, **moved(load(average), stores[param], load(param))})
+    return replace(lowered, program=program, every_row=moved(start, load(param), start))

@@ -88,10 +88,8 @@ def _unused_settings(spec: Spec, body: syntax.Block) -> Iterator[Diagnostic]:
     read = _reads(body)
     if not spec.callees.keys().isdisjoint(syntax.walk(body)):
         read.update(builtins.LAYOUT_OPTIONS)  # they pass through every call
-    for call in spec.wrapped.intersection(syntax.walk(body)):
-        rule = spec.callees[call]
-        assert isinstance(rule, Rule)
-        read |= rule.settings.keys() - {keyword.name.text for keyword in call.keywords}
+    for call in spec.wrapped.keys() & syntax.walk(body):
+        read.update(spec.wrapped[call].values())
     for node in body:
         if isinstance(node, SettingDeclaration) and node.name.text not in read and not node.name.text.startswith("_"):
             message = f"the {type(node).__name__.lower()} `{node.name.text}` is never used"

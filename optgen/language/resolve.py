@@ -113,8 +113,9 @@ def _resolve(source: Source, importer: Importer, step_settings: Mapping[str, Set
 def _checked(rule: Rule | None, rules: Rules, source: Source, importer: Importer) -> Spec:
     callees = check(rule, rules)
     assert rule is not None
-    name, wrapped = rule.name.text, frozenset(rules.wrapped)
-    return Spec(name, rule.docstring, rule.body, rule.settings, callees, wrapped, source, importer.sources)
+    return Spec(
+        rule.name.text, rule.docstring, rule.body, rule.settings, callees, rules.wrapped, source, importer.sources
+    )
 
 
 def _load_combination(text: str) -> Spec:

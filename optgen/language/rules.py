@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 from optgen.language import combinations, syntax
 from optgen.language.builtins import LAYOUT_OPTIONS
 from optgen.language.declarations import read_settings
-from optgen.language.diagnostics import Diagnostic, Faults, SpecError, counted, fault, listing, suggest
+from optgen.language.diagnostics import Faults, counted, fault, suggest
+from optgen.language.inheritance import Passed, inherited_defaults, inherited_settings
 from optgen.language.limits import MAX_RULES
-from optgen.language.spec import Bounds, Rule, Setting, format_constant
+from optgen.language.spec import Rule, Setting
 
 Namespace = Mapping[str, syntax.Function | syntax.Optimizer]  # what one file or body can call
 
@@ -28,7 +29,7 @@ class Rules:
         self.faults = Faults()
         self.visible: dict[Rule, Namespace] = {}  # what each rule can call
         self.called: dict[syntax.Call, Rule] = {}
-        self.wrapped: set[syntax.Call] = set()  # the wrappers' calls of their rules
+        self.wrapped: dict[syntax.Call, Passed] = {}  # the wrappers' calls of their rules
         self.inherited: set[syntax.Statement] = set()  # the wrappers' copies of their rules' `default` lines
         self._made: dict[tuple[syntax.Optimizer, tuple[Rule, ...]], Rule] = {}
         self._started = 0
@@ -56,14 +57,14 @@ class Rules:
             for call, rule in self.resolve_calls(body, names).items()
             if not syntax.names_in((call.function, call.rules)).isdisjoint(given)
         }
-        self.wrapped.update(calls)
         offered = {
             call: {name: each for name, each in rule.settings.items() if call in calls or name in LAYOUT_OPTIONS}
             for call, rule in self._reached(body, names).items()
         }
         own = read_settings(optimizer, self.step_options or (), self.faults)
-        settings = _with_inherited(own, offered, at, self.faults)
-        defaults = tuple(map(replace, _inherited_defaults(body, calls)))
+        settings, passed = inherited_settings(own, offered, at, self.faults)
+        self.wrapped |= {call: passed[call] for call in calls}
+        defaults = tuple(map(replace, inherited_defaults(body, ((rule, passed[call]) for call, rule in calls.items()))))
         self.inherited.update(defaults)
         rule = Rule(
             optimizer.span, optimizer.name, optimizer.parameters, optimizer.docstring, body + defaults, settings
@@ -138,83 +139,3 @@ def optimizer_named(name: syntax.Name, count: int, names: Namespace) -> syntax.O
     message = f"`{name.text}` wraps {counted(len(wanted), 'rule')}, but is given {count}"
     call = "" if name.span.source.path == combinations.PATH else "(grad)"
     raise fault("arity", message, name.span, f"the form is `{name.text}({', '.join(wanted)}){call}`")
-
-
-def _with_inherited(
-    own: Mapping[str, Setting],
-    offered: Mapping[syntax.Call, Mapping[str, Setting]],
-    at: syntax.Span | None,
-    faults: Faults,
-) -> dict[str, Setting]:
-    """An optimizer's own settings, and then those that its callees offer and its calls do not give."""
-    settings = dict(own)
-    for call, theirs in offered.items():
-        given = {keyword.name.text for keyword in call.keywords}
-        for name, setting in theirs.items():
-            first = settings.get(name)
-            # `hyper lr` with no default stands for the rule's, even where the call gives the rule another value.
-            if name not in given or (first and first.required):
-                with faults.catching():
-                    settings[name] = _merged(first, setting, at) if first else setting
-    return settings
-
-
-def _inherited_defaults(own: syntax.Block, calls: Mapping[syntax.Call, Rule]) -> Iterator[syntax.Default]:
-    """The `default` lines of a wrapper's rules. The first for a name holds, unless the call gives what it reads."""
-    taken = {statement.name.text for statement in own if isinstance(statement, syntax.Default)}
-    for call, rule in calls.items():
-        given = {keyword.name.text for keyword in call.keywords}
-        for default in (statement for statement in rule.body if isinstance(statement, syntax.Default)):
-            if default.name.text not in taken and not syntax.names_in(default.value) & given:
-                taken.add(default.name.text)
-                yield default
-
-
-def _merged(first: Setting, second: Setting, at: syntax.Span | None) -> Setting:
-    """One setting that suits both declarations. It has the first default that both accept."""
-    bounds = _overlap(first.bounds, second.bounds)
-    choices = first.choices or second.choices
-    if first.choices and second.choices:
-        choices = tuple(choice for choice in first.choices if choice in second.choices)
-    merged = replace(first, bounds=bounds, choices=choices, comment=first.comment or second.comment)
-    defaults = [each.default for each in (first, second) if not each.required]
-    forms = {_form(first.kind, default) for default in defaults if default is not None}
-    accepted = [default for default in defaults if _accepts(merged, default)]
-    if (first.kind, first.level) != (second.kind, second.level) or len(forms) > 1 or (defaults and not accepted):
-        message = f"`{first.name}` cannot be one setting: it is {_describe(first)}, and also {_describe(second)}"
-        help = "write an optimizer that calls one of the rules and gives it this setting under another name"
-        raise SpecError(
-            Diagnostic(
-                "clashing-settings", message, replace(second.span, call=at), help, ((first.span, "the first is here"),)
-            )
-        )
-    return replace(merged, default=accepted[0], required=False) if accepted else merged
-
-
-def _overlap(first: Bounds | None, second: Bounds | None) -> Bounds | None:
-    if first is None or second is None:
-        return first or second
-    lower, upper = max(first.lower, second.lower), min(first.upper, second.upper)
-    return Bounds(lower, upper, lower in first and lower in second, upper in first and upper in second)
-
-
-def _form(kind: str, default: object) -> object:
-    if kind == "option":
-        return type(default)
-    return len(default) if isinstance(default, tuple) else None
-
-
-def _accepts(setting: Setting, value: Any) -> bool:
-    if setting.choices is not None:
-        return value in setting.choices
-    numbers = value if isinstance(value, tuple) else (value,)
-    return setting.bounds is None or all(number is None or number in setting.bounds for number in numbers)
-
-
-def _describe(setting: Setting) -> str:
-    if setting.kind == "input":
-        return f"an input per {setting.level}"
-    kind = "a hyper" if setting.kind == "hyper" else "an option"
-    limits = listing(map(format_constant, setting.choices)) if setting.choices else setting.bounds
-    default = "" if setting.required else f" of {format_constant(setting.default)}"
-    return f"{kind}{default}{f' in {limits}' if limits else ''}"

@@ -12,7 +12,7 @@ from optgen.language import syntax
 # Version 1, of optgen 0.1, broadcast a reduction's argument to the whole tensor. Its compiled packages still do.
 LANGUAGE = 2
 
-OWN_NAMES = "self"  # `f(...) as self` saves the states of a call under their own names
+OWN_NAMES = "self"
 
 Constant = bool | int | float | str | tuple["Constant", ...] | None
 
@@ -72,17 +72,26 @@ class Spec:
     body: syntax.Block
     settings: Mapping[str, Setting]
     callees: Mapping[syntax.Call, syntax.Function | Rule]  # in every file; the other calls are of built-in functions
-    wrapped: frozenset[syntax.Call]  # the wrappers' calls of their rules, which pass on the settings not given
+    # For each call that a wrapper makes of one of its rules: the wrapper's name for each setting that it passes on.
+    wrapped: Mapping[syntax.Call, Mapping[str, str]]
     source: syntax.Source
     libraries: Mapping[str, syntax.Source]  # every imported file, by module name
     language: int = LANGUAGE  # the version that it was written in
     instrument: Callable[[Program], Program] | None = None  # adds stores to each lowered program, for `optgen check`
 
 
+def keeps_own_names(call: syntax.Call, callee: syntax.Function | syntax.Optimizer | None) -> bool:
+    """Whether the call's states are saved without a prefix, as those of an optimizer that is called `as self` are.
+
+    For a def, `self` is a prefix like any other, as it is in the checkpoints of optgen 0.1.
+    """
+    return isinstance(callee, syntax.Optimizer) and call.alias is not None and call.alias.text == OWN_NAMES
+
+
 def own_states(spec: Spec, body: syntax.Block) -> Iterator[syntax.State]:
-    """Those that are saved under their own names, in the body and in what it calls `as self`."""
+    """Yields the states that are saved without a prefix: the body's, and those of the optimizers called `as self`."""
     for node in syntax.walk(body):
         if isinstance(node, syntax.State):
             yield node
-        elif isinstance(node, syntax.Call) and node.alias and node.alias.text == OWN_NAMES:
+        elif isinstance(node, syntax.Call) and keeps_own_names(node, spec.callees.get(node)):
             yield from own_states(spec, spec.callees[node].body)

@@ -48,7 +48,8 @@ def call_rule(
     """The change that the rule would make to the weights. Its state moves on, while `param` and `grad` stay."""
     for keyword in call.keywords:
         _check_constant(rule.settings[keyword.name.text], given[keyword.name.text], keyword.value.span)
-    passed = scope.frame.settings if call in scope.frame.spec.wrapped else layout_options(scope.frame)
+    inherited = scope.frame.spec.wrapped.get(call, {})
+    passed = layout_options(scope.frame) | {name: scope.frame.settings[outer] for name, outer in inherited.items()}
     defaults = {name: from_constant(setting.default) for name, setting in rule.settings.items()}
     callee.settings = defaults | {name: passed[name] for name in defaults if name in passed} | dict(given)
 

@@ -11,7 +11,7 @@ from optgen.ir.node import COLUMNS, FALSE, LEVELS, ROWS, TRUE, Level, Node, Oper
 from optgen.ir.shapes import whole_length
 from optgen.language import builtins, syntax
 from optgen.language.diagnostics import fault
-from optgen.language.spec import OWN_NAMES, Rule, Spec
+from optgen.language.spec import Rule, Spec, keeps_own_names
 from optgen.lowering.calls import call_rule, inline, layout_options
 from optgen.lowering.functions import call_builtin
 from optgen.lowering.matrices import matmul
@@ -206,8 +206,7 @@ class Expressions:
             return call_builtin(self.scope, name, arguments, level_named(per, Level.TENSOR), site)
 
         saved_as = tree.alias.text if tree.alias else name if ordinal == 1 else f"{name}.{ordinal}"
-        has_own_names = tree.alias and saved_as == OWN_NAMES and self.scope.language > 1
-        prefix = frame.prefix if has_own_names else f"{frame.prefix}{saved_as}."
+        prefix = frame.prefix if keeps_own_names(tree, function) else f"{frame.prefix}{saved_as}."
         callee = Frame(frame.spec, function.body, layout_options(frame), prefix=prefix, site=site)
         if isinstance(function, Rule):
             gradient = self.number(tree.arguments[0])

@@ -69,7 +69,6 @@ def test_the_wrappers_own_settings_are_not_a_rules():
         ("cautious()", "expected a name or a path"),
         ("cautious(lion", "expected `,` or `)`"),
         ("cautious(lion))", "expected nothing more"),
-        ("graft(adam, adafactor)", "`eps` cannot be one setting"),
         ("mechanic(" * 17 + "sgd" + ")" * 17, "nested more than 16 deep"),
         ("agc(" * 30_000, "longer than 100,000"),
         ("agc(" + " " * 90_000, "expected a name or a path"),

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import optgen
-from optgen.language.resolve import load_spec, spec_from_text
-from optgen.optimizer import optimizer_class
+from optgen.language.resolve import load_spec
 
 SHAPES = {"w": (6, 4), "b": (5,)}
 
@@ -113,6 +112,27 @@ def test_one_setting_has_the_range_that_both_rules_allow(save):
     narrow = save("narrow", "optimizer narrow:\n    hyper lr = 0.5 in (0.1, 1]\n    param -= lr * grad\n")
     rate = load_spec(f"graft(sgd, {narrow})").settings["lr"]
     assert (rate.default, str(rate.bounds)) == (0.5, "(0.1, 1]")
+
+
+@pytest.mark.parametrize(
+    ("second", "name", "value"), [("adan", "betas", (0.5, 0.6, 0.7)), ("adafactor", "eps", (0.5, 0.25))]
+)
+def test_settings_of_different_forms_stay_apart(second, name, value):
+    first = {"betas": (0.8, 0.9), "eps": 0.1}[name]
+    opt = run(f"graft(adam, {second})", **{name: first, f"direction_{name}": value})
+    shared = "eps=1e-8" if name == "betas" else "lr=1e-3"
+    body = f"size, way = adam(grad, {name}={first}), {second}(grad, {name}={value}, {shared})\n"
+    by_hand = run(calling("adam", second, body=body + "param += norm(size) / norm(way) * way"))
+    np.testing.assert_allclose(opt.params["w"], by_hand.params["w"], rtol=1e-12)
+    assert load_spec(f"graft(adam, {second})").settings[f"direction_{name}"].default == (
+        load_spec(second).settings[name].default
+    )
+
+
+def test_a_wrappers_own_setting_must_suit_its_rule(save):
+    wrapper = save("single", "optimizer single(rule):\n    hyper betas = 0.9\n    param += betas * rule(grad)\n")
+    with pytest.raises(optgen.SpecError, match="`betas` cannot be one setting"):
+        load_spec(f"{wrapper}(adam)")
 
 
 def test_a_wrappers_names_do_not_meet_its_rules_settings(save):
@@ -243,9 +263,9 @@ def test_same_sign():
     np.testing.assert_array_equal(opt.params[0], expected)
 
 
-def test_as_self_is_an_ordinary_prefix_in_version_1():
+def test_as_self_is_an_ordinary_prefix_for_a_def_as_in_old_checkpoints():
     text = "def f(g):\n    state m = 0\n    m += g\n    return m\noptimizer old:\n    param -= f(grad) as self\n"
-    opt = optimizer_class(spec_from_text(text, "old.opt", {}))(arrays(0), backend="numpy")
+    opt = optgen.load(text)(arrays(0), backend="numpy")
     opt.step(arrays(1))
     assert set(opt.state["w"]) == {"self.m", "step"}
 

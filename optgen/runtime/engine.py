@@ -97,8 +97,7 @@ class Engine:
             prepared = self._fitting(arrays, per_tensor, numbers, is_captured)
         shared = prepared.shared.numbers(self._groups, numbers)
         if prepared.unstarted and not is_captured:
-            for start in self._reached(prepared, arrays):
-                unstarted.settle(self.library, start, self._groups)
+            unstarted.settle_for_step(self.library, self._reached(prepared, arrays), self._groups)
             prepared.unstarted = [start for start in prepared.unstarted if start.name in start.owner.unstarted]
         has_started = not prepared.unstarted and self.tensors[0].HIDES_FLAGS  # a user may clear a flag that is shown
         call = Call(

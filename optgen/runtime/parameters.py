@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from optgen.errors import ArrayError, UsageError
@@ -22,7 +23,7 @@ from optgen.runtime.overlap import Occupied, overlaps_itself, reaches_of
 from optgen.runtime.runner import create_backend
 from optgen.runtime.state import is_complete, model_state, tensor_state
 from optgen.runtime.tensor import Owner, Tensor
-from optgen.runtime.unstarted import BLANK
+from optgen.runtime.unstarted import BLANK, outdated
 
 
 class Parameters:
@@ -81,17 +82,22 @@ class Parameters:
         tensors = {member.position: self.tensors[member.position] for member in step.members}
         refuse_freed(library, [tensor.param for tensor in tensors.values()], lambda at: step.members[at].tensor.label)
         operands = step.model_states
-        changes = [(model, operands, model_state(library, self.tensors[0].param, operands, model.state))]
+        changes = {model: _changes(model, operands, partial(model_state, library, self.tensors[0].param, operands))}
         alike: dict[Binding, list[Tensor]] = {}
         for member in step.members:
             alike.setdefault(member.binding, []).append(tensors[member.position])
-        complete = {binding for binding, each in alike.items() if is_complete(library, binding, each)}
+        complete = set()
         for binding, each in alike.items():
+            states = binding.program.tensor_states
+            if is_complete(library, binding, each) and not any(outdated(tensor, states) for tensor in each):
+                complete.add(binding)
             for tensor in () if binding in complete else each:
-                added = tensor_state(library, tensor.param, binding, {**tensor.flags, **tensor.state}, tensor.label)
-                changes.append((tensor, binding.program.tensor_states, added))
-        for owner, states, added in changes:
-            _apply(owner, states, added)
+                completed = partial(tensor_state, library, tensor.param, binding, label=tensor.label)
+                changes[tensor] = _changes(tensor, states, completed)
+        _apply(model, operands, changes[model])
+        for binding, each in alike.items():
+            for tensor in each:
+                _apply(tensor, binding.program.tensor_states, changes.get(tensor, {}))
         names = {model: tuple(operand.name for operand in operands)}
         layouts = [member.binding.param for member in step.members] + library.layouts(states_of(names))
         for binding, each in alike.items():
@@ -122,7 +128,19 @@ class Parameters:
         return found
 
 
+def _changes(
+    owner: Owner, states: Sequence[Operand], completed: Callable[[Mapping[str, Any]], dict[str, Array]]
+) -> dict[str, Array]:
+    """The entries to add or replace, and None for those to remove. An outdated state is made anew."""
+    stale = outdated(owner, states)
+    kept = {name: value for name, value in {**owner.flags, **owner.state}.items() if name not in stale}
+    return dict.fromkeys(stale) | completed(kept)
+
+
 def _apply(owner: Owner, states: Sequence[Operand], changes: Mapping[str, Array]) -> None:
+    owner.made_for = states
+    if not changes:
+        return
     flags = {flag.name: flag.of for flag in states if flag.kind == "flag" and flag.name in changes}
     for flag, name in flags.items():
         if owner.get(name) is None or owner.get(flag) is None:
@@ -130,7 +148,7 @@ def _apply(owner: Owner, states: Sequence[Operand], changes: Mapping[str, Array]
         owner.state.pop(flag, None)  # Where flags are hidden, one that was loaded without its state is still here.
     for name, array in changes.items():
         if array is None:
-            del owner.state[name]
+            (owner.flags if name in owner.flags else owner.state).pop(name, None)
         else:
             (owner.flags if name in flags else owner.state)[name] = array
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from optgen.ir.node import Operand
 from optgen.plan.tensors import Shard, label_of
 from optgen.runtime.libraries.base import Array
 
@@ -24,6 +25,7 @@ class Owner:
     state: State = field(default_factory=dict)
     # The states that are not known to have started, and the placeholder that each was given: see `unstarted`.
     unstarted: dict[str, float] = field(default_factory=dict)
+    made_for: Sequence[Operand] = ()  # the states of the program that it was last planned with
 
     @property
     def flags(self) -> State:

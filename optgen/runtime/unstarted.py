@@ -6,6 +6,7 @@ ordinary write leaves: whatever a user has loaded or filled in is found before e
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,11 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optgen.ir.codecs import SCALE_SUFFIX
-from optgen.ir.node import Node, find
+from optgen.ir.node import Node, Operand, find
 from optgen.ir.ops import MATRIX_OPS
-from optgen.ir.program import FLAG_SUFFIX
+from optgen.ir.program import FLAG_SUFFIX, STEP
 from optgen.plan.binding import Member
+from optgen.plan.placeholders import flags_of
 from optgen.plan.step import Step
+from optgen.plan.tensors import Ranks
 from optgen.runtime.groups import Group
 from optgen.runtime.libraries import dtype_of, library_of, to_numpy
 from optgen.runtime.libraries.base import Array, Library, same_bits
@@ -41,7 +44,7 @@ def is_blank(state: Mapping[str, Any], name: str, placeholder: float = BLANK) ->
     value, scale = state[name], state.get(name + SCALE_SUFFIX)
     if scale is not None and _is_8_bit(value):
         value, placeholder = scale, BLANK_SCALE
-    return (library_of(value) or NUMPY).holds_only(value, placeholder)
+    return _holds_only(value, placeholder)
 
 
 def loaded(owner: Owner, flags: Mapping[str, Any]) -> None:
@@ -51,10 +54,41 @@ def loaded(owner: Owner, flags: Mapping[str, Any]) -> None:
         if name == flag or is_set is None:
             continue
         owner.flags[flag] = is_set
-        if owner.state.get(name) is not None and not to_numpy(is_set).any():
+        if owner.state.get(name) is None:
+            continue
+        is_waiting = not to_numpy(is_set).any()
+        if is_waiting or (isinstance(owner, Tensor) and owner.shard):  # Another rank's flag may be unset.
             owner.unstarted[name] = BLANK
-            if not to_numpy(owner.state[name]).any():
-                _blank(owner.state, name)
+        if is_waiting and not to_numpy(owner.state[name]).any():
+            _blank(owner.state, name)
+
+
+def outdated(owner: Owner, states: Sequence[Operand]) -> set[str]:
+    """The arrays that nothing has touched since they were made, for settings that gave them another first value."""
+    if not owner.made_for or owner.made_for is states:
+        return set()
+    before, now = _first_values(owner.made_for), _first_values(states)
+    changed = [name for name in before.keys() & now.keys() if before[name] != now[name]]
+    if not changed or owner.get(STEP.name) is None or to_numpy(owner.get(STEP.name)).any():
+        return set()
+
+    def is_untouched(name: str) -> bool:
+        if any(library_of(owner.state.get(key)) is None for key in before[name] or [name]):
+            return False
+        if not before[name]:
+            return is_blank(owner.state, name, owner.unstarted.get(name, BLANK))
+        return all(_holds_only(owner.state[key], fill) for key, fill in before[name].items())
+
+    names = set(filter(is_untouched, changed))
+    return {each.name for each in owner.made_for if (each.of or each.name) in names}
+
+
+def _first_values(states: Sequence[Operand]) -> dict[str, dict[str, float]]:
+    """For each state, what its arrays are filled with. That is empty if its first value is computed."""
+    fills: dict[str, dict[str, float]] = {}
+    for operand in states:
+        fills.setdefault(operand.of or operand.name, {})[operand.name] = operand.fill
+    return fills | {name: {} for name in flags_of(states)}
 
 
 def starts_of(step: Step, tensors: Sequence[Tensor], model: Owner) -> list[Start]:
@@ -70,20 +104,58 @@ def starts_of(step: Step, tensors: Sequence[Tensor], model: Owner) -> list[Start
 
 def settle(library: Library, start: Start, groups: Sequence[Group]) -> None:
     """Sets the flag of a state that has been written to. Elements that were left alone get their first value."""
+    if _is_at_hand(library, start) and _is_written(start):
+        _keep(start, groups)
+        if not _needs_agreement(start):
+            del start.owner.unstarted[start.name]
+
+
+def settle_for_step(library: Library, starts: Sequence[Start], groups: Sequence[Group]) -> None:
+    """As `settle`. But the ranks that share a matrix must take the same branches, so a write on one counts for all."""
+    shared: dict[tuple[Ranks, ...], list[Start]] = {}
+    for start in starts:
+        if not _needs_agreement(start):
+            settle(library, start, groups)
+        elif start.tensor.shard and _is_at_hand(library, start):
+            shared.setdefault(tuple(ranks for _, ranks in start.tensor.shard.splits), []).append(start)
+    for meshes, each in shared.items():
+        written = library.full(each[0].tensor.param, (len(each),), "float64", None)
+        library.assign(written, np.array(list(map(_is_written, each)), float))
+        for ranks in meshes:
+            ranks.all_reduce(written, "max")
+        for start in itertools.compress(each, to_numpy(written)):
+            _keep(start, groups)
+            del start.owner.unstarted[start.name]
+
+
+def _needs_agreement(start: Start) -> bool:
+    return start.owner is start.tensor and start.tensor.shard is not None and start.member.program.has_products
+
+
+def _is_at_hand(library: Library, start: Start) -> bool:
     owner, name = start.owner, start.name
-    flag = name + FLAG_SUFFIX
-    if name not in owner.unstarted or not library.is_reachable(owner.get(name)) or library_of(owner.get(flag)) is None:
+    has_flag = library_of(owner.get(name + FLAG_SUFFIX)) is not None
+    return name in owner.unstarted and library.is_reachable(owner.get(name)) and has_flag
+
+
+def _is_flagged(start: Start) -> bool:
+    return bool(to_numpy(start.owner.get(start.name + FLAG_SUFFIX)).any())
+
+
+def _is_written(start: Start) -> bool:
+    return _is_flagged(start) or not is_blank(start.owner.state, start.name, start.owner.unstarted[start.name])
+
+
+def _keep(start: Start, groups: Sequence[Group]) -> None:
+    """Makes what the state holds its value."""
+    if _is_flagged(start):
         return
-    array, placeholder = owner.get(name), owner.unstarted[name]
-    if not to_numpy(owner.get(flag)).any():
-        if is_blank(owner.state, name, placeholder):
-            return
-        if not _is_8_bit(array) and (first := _first_value(start, groups)) is not None:
-            values = to_numpy(array)
-            if (untouched := same_bits(values, placeholder)).any():
-                _assign(owner.state, name, np.where(untouched, np.asarray(first).astype(values.dtype), values))
-        _assign(owner.flags, flag, np.ones(()))
-    del owner.unstarted[name]
+    owner, name = start.owner, start.name
+    if not _is_8_bit(array := owner.get(name)) and (first := _first_value(start, groups)) is not None:
+        values = to_numpy(array)
+        if (untouched := same_bits(values, owner.unstarted[name])).any():
+            _assign(owner.state, name, np.where(untouched, np.asarray(first).astype(values.dtype), values))
+    _assign(owner.flags, name + FLAG_SUFFIX, np.ones(()))
 
 
 def is_sure_to_start(start: Start) -> bool:
@@ -96,7 +168,7 @@ def show_first_value(library: Library, start: Start, groups: Sequence[Group]) ->
     """Makes the placeholder the first value as of now, where that is one number, for a reader that knows no flags."""
     owner, name = start.owner, start.name
     array = owner.get(name)
-    if name not in owner.unstarted or not library.is_reachable(array) or _is_8_bit(array):
+    if not _is_at_hand(library, start) or _is_flagged(start) or _is_8_bit(array):
         return
     if _initial(start).op != "load" and (first := _first_value(start, groups)) is not None:
         layout = library.layout(array)
@@ -139,6 +211,10 @@ def _assign(state: MutableMapping[str, Any], name: str, values: Any) -> None:
     result = library.assign(array, values)
     if not library.is_mutable:
         state[name] = result
+
+
+def _holds_only(value: Array, number: float) -> bool:
+    return (library_of(value) or NUMPY).holds_only(value, number)
 
 
 def _is_8_bit(value: Array) -> bool:

@@ -229,3 +229,24 @@ def test_a_first_value_follows_the_inputs_of_the_first_step(otherwise, given, fi
     opt.step(ones(2), h=given)
     opt.step(ones(2), h=7.0)
     assert opt.params[0].tolist() == [1 - 12 * first] * 2
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+@pytest.mark.parametrize(("before", "after", "first"), [(None, 5.0, 5), (5.0, None, 2)])
+@pytest.mark.parametrize("otherwise", ["h", "5"])
+def test_a_first_value_follows_the_hypers_of_the_first_step(otherwise, before, after, first, backend):
+    kind = rule(f"hyper h = none\nstate v = 2 if h is none else {otherwise}\nv *= 3\nparam -= v * grad")
+    opt = kind(ones(2, 2), h=before, backend=backend)
+    opt.state[1]["v"][...] = 10
+    opt.groups[0]["h"] = after
+    opt.step(ones(2, 2))
+    opt.groups[0]["h"] = before
+    opt.step(ones(2, 2))
+    assert [param.tolist() for param in opt.params] == [[1 - 12 * first] * 2, [-119] * 2]
+
+
+def test_a_state_that_steps_have_left_at_its_first_value_is_kept():
+    opt = rule("hyper h = none\nstate v = 2 if h is none else 5\nparam -= v * grad")(ones(2), backend="numpy")
+    opt.step(ones(2))
+    opt.step(ones(2), h=1.0)
+    assert opt.params[0].tolist() == [-3] * 2

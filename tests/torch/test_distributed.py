@@ -353,6 +353,20 @@ def each_preconditioner_lives_on_one_rank(folder):
     assert sizes == [[49, 0, 0, 0, 49], [0, 49, 4, 0, 0], [0, 0, 0, 49, 0]]
 
 
+@scenario(3)
+def a_preconditioner_can_be_set_on_its_owner_before_the_first_step(folder):
+    kind = spec_class(spec_of("state Q = qr(grad @ transpose(grad) + eye(rows))[0]\nparam -= Q @ grad"))
+
+    def stepped(place):
+        params = [nn.Parameter(place(param.detach())) for param in make_params(MATRICES[:2], torch.float64)]
+        optimizer = kind(params)
+        if dist.get_rank() == 0 or not isinstance(params[0], DTensor):
+            optimizer.state[params[0]]["Q"] = random((7, 7), 0, torch.float64)
+        return run(optimizer, range(2))
+
+    assert_same(stepped(by_rows()), stepped(lambda tensor: tensor), 1e-12)
+
+
 STACKS = ((5, 4, 6), (2, 7, 3), (5, 4, 6), (7, 5))
 OWN_SHAPES = """
     state size = 0 per matrix

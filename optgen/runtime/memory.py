@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from optgen.ir.node import Operand
 from optgen.ir.program import FLAG_SUFFIX, companions
@@ -16,6 +16,15 @@ from optgen.runtime.overlap import Occupied, reaches_of
 from optgen.runtime.tensor import Owner, Tensor
 
 Names = Mapping[Owner, tuple[str, ...]]  # of each one's states
+
+
+class _Cohort(NamedTuple):
+    """Owners whose states have the same names, so that one `map` fetches a state from all of them."""
+
+    owners: list[Owner]
+    state_of: Callable[[Owner], Any]
+    sizes: list[int]  # of their dicts
+    entries: list[Callable[[Any], Any]]
 
 
 class Memory:
@@ -30,12 +39,10 @@ class Memory:
         self._param_indices = {tensor: index for index, tensor in enumerate(self._tensors)}
         starts = itertools.accumulate(map(len, names.values()), initial=len(tensors))
         self._state_starts = dict(zip(names, starts, strict=False))
-        self._param_fields = [tensor.PARAM_FIELD for tensor in self._tensors]
-        held = {owner: _unflagged(each) if owner.HIDES_FLAGS else each for owner, each in names.items()}
-        self._owners = [owner for owner, each in held.items() if each]
-        self._state_fields = [owner.STATE_FIELD for owner in self._owners]
-        self._getters = [_getter(held[owner]) for owner in self._owners]
-        self._sizes = list(map(len, self._dicts()))
+        self._kept_params: list[Any] | None = None
+        if library.is_mutable:  # Only a library without in-place updates gives a tensor a new param.
+            self._kept_params = self.held_params()
+        self._cohorts = _cohorts(names)
         self._layouts = layouts
         self._reaches = reaches_of(self._layouts)
         self.addresses: list[int]
@@ -45,14 +52,9 @@ class Memory:
 
     def follow(self) -> bool:
         """Takes up new addresses, and says whether every array is still of the kind that the plan was made for."""
-        dicts = self._dicts()
-        # An entry that appears may change the meaning of the others, as a scale or the training weights do.
-        if list(map(len, dicts)) != self._sizes:
+        if (held := self._held()) is None:
             return False
-        try:
-            seen = self._watch(self._held(dicts))
-        except KeyError:
-            return False
+        seen = self._watch(held)
         if seen is not None and seen == self._seen:
             return True
         library, arrays = self._library, self.arrays()
@@ -74,17 +76,25 @@ class Memory:
         return [self.addresses[self._state_starts[owner] + self._names[owner].index(operand.name)] for owner in owners]
 
     def held_params(self) -> list[Any]:
-        return list(map(getattr, self._tensors, self._param_fields))
+        return self._kept_params or [getattr(tensor, tensor.PARAM_FIELD) for tensor in self._tensors]
 
-    def _dicts(self) -> list[Any]:
-        return list(map(getattr, self._owners, self._state_fields))
-
-    def _held(self, dicts: Sequence[Any]) -> list[Any]:
-        """The user's own objects. This runs on every step, so it has no loop in Python."""
-        return functools.reduce(operator.iadd, map(operator.call, self._getters, dicts), self.held_params())
+    def _held(self) -> list[Any] | None:
+        """The user's own objects, or None if an entry has come or gone. No tensor costs a line of Python here."""
+        held = self.held_params().copy()
+        for cohort in self._cohorts:
+            dicts = list(map(cohort.state_of, cohort.owners))
+            # An entry that appears may change the meaning of the others, as a scale or the training weights do.
+            if list(map(len, dicts)) != cohort.sizes:
+                return None
+            try:
+                for entry_of in cohort.entries:
+                    held += map(entry_of, dicts)
+            except KeyError:
+                return None
+        return held
 
     def _take_up(self, arrays: Sequence[Array], is_watched: bool) -> None:
-        library, held = self._library, self._held(self._dicts())
+        library, held = self._library, self._held() or []
         addresses = library.addresses(arrays)
         occupied = Occupied(addresses, self._layouts, self._reaches) if library.is_mutable else None
         if occupied is not None:
@@ -107,13 +117,20 @@ def states_of(names: Names) -> list[Any]:
     return states
 
 
+def _cohorts(names: Names) -> list[_Cohort]:
+    alike: dict[tuple[str, tuple[str, ...]], list[Owner]] = {}
+    for owner, each in names.items():
+        if shown := _unflagged(each) if owner.HIDES_FLAGS else each:
+            alike.setdefault((owner.STATE_FIELD, shown), []).append(owner)
+    cohorts = []
+    for (field, shown), owners in alike.items():
+        state_of = operator.attrgetter(field)
+        sizes = list(map(len, map(state_of, owners)))
+        cohorts.append(_Cohort(owners, state_of, sizes, list(map(operator.itemgetter, shown))))
+    return cohorts
+
+
 @functools.lru_cache(maxsize=128)
 def _unflagged(names: tuple[str, ...]) -> tuple[str, ...]:
     flags = companions(names, FLAG_SUFFIX)
     return tuple(name for name in names if name not in flags)
-
-
-@functools.lru_cache(maxsize=128)
-def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
-    """With one name, `itemgetter` would give no tuple."""
-    return operator.itemgetter(*(names if len(names) > 1 else names * 2))

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.utils.checkpoint import checkpoint
 
 import optgen
+from optgen.runtime.memory import Memory
 from optgen.runtime.native.products import MatrixProducts
 from optgen.runtime.native.runner import NativeRunner
 from optgen.torch import SGD, AdamW
@@ -477,3 +478,17 @@ def test_what_release_0_1_0_saved_goes_on_as_it_did_there(tmp_path, name, form):
         load_distributed(model, optimizer, tmp_path)
     optimizer.train()
     torch.testing.assert_close(released_runs.advance(optimizer, range(steps, steps + 2)), record["later"])
+
+
+@pytest.mark.parametrize("rule", ["sgd", "adamw", "prodigy"])
+def test_a_steady_step_passes_the_quick_check(rule, monkeypatch):
+    params = [torch.nn.Parameter(torch.ones(3)) for _ in range(4)]
+    for param in params:
+        param.grad = torch.ones(3)
+    optimizer = optgen.torch.load(rule)(params)
+    for _ in range(3):
+        optimizer.step()
+    monkeypatch.setattr(Memory, "arrays", lambda _: pytest.fail("the step looked at each array by itself"))
+    before = params[0].detach().clone()
+    optimizer.step()
+    assert not torch.equal(params[0], before)

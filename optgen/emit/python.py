@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,19 +11,18 @@ from optgen.emit.python_plain import PlainEmitter
 from optgen.emit.python_printer import Printer, literal, quoted
 from optgen.emit.render import ascii_identifier, render
 from optgen.emit.support_folder import homes
-from optgen.errors import SettingError
 from optgen.ir.node import LEVELS, Level, Node, Operand, const, find
 from optgen.ir.ops import BLOCK
 from optgen.ir.printer import describe_leaf, settled
 from optgen.ir.program import Access
 from optgen.language import syntax
-from optgen.language.diagnostics import SpecError
-from optgen.language.settings import all_settings, input_names
+from optgen.language.settings import all_settings, input_names, model_input_names
 from optgen.language.spec import Bounds, Spec
 from optgen.lowering.defaults import resolve_settings
 from optgen.lowering.locality import reads_whole_tensor
 from optgen.plan.binding import Member
 from optgen.plan.driver import plan
+from optgen.plan.every_shape import with_optional_inputs
 from optgen.plan.placeholders import first_fill
 from optgen.plan.settings import check_runtime_settings, seed_word, settings_of
 from optgen.plan.step import Step
@@ -90,7 +88,7 @@ def export_module(
         "dtypes": literal(dtypes),
         "ranges": dict_text({name: _range(bounds) for name, bounds in ranges.items() if bounds}),
         "seed": literal(seed_word(check_runtime_settings(values).seed)) * has_noise,
-        "model_inputs": literal(tuple(sorted(_per_model(spec)))),
+        "model_inputs": literal(tuple(sorted(model_input_names(spec)))),
         "input_shapes": _input_shapes(host, spec),
         "model_layout": _layout(host, step.unit.model_states, follows_param),
         "reports": literal(tuple(step.unit.reports)),
@@ -123,12 +121,8 @@ def support_of(flavor: Flavor, is_sparse: bool) -> list[str]:
     return [f"{flavor}_{part}.py" for part in ("standalone", "sparse" if is_sparse else "dense")]
 
 
-def _per_model(spec: Spec) -> frozenset[str]:
-    return frozenset(name for name in input_names(spec) if spec.settings[name].level == "model")
-
-
 def _input_shapes(host: Printer, spec: Spec) -> str:
-    levels = {name: LEVELS[spec.settings[name].level] for name in sorted(input_names(spec) - _per_model(spec))}
+    levels = {name: LEVELS[spec.settings[name].level] for name in sorted(input_names(spec) - model_input_names(spec))}
     shapes = {name: _level_shape(host, level, "shape", "view") for name, level in levels.items()}
     return f"lambda shape, view: {dict_text(shapes)}" if shapes else ""
 
@@ -154,11 +148,7 @@ def _plan(
         step.unit  # noqa: B018  # Linking raises if the variants disagree about the model.
         return step, choices
 
-    if input_names(spec) != _per_model(spec):
-        # Unless the rule insists on them, or its model-level values depend on it, a step may leave the others out.
-        with contextlib.suppress(SpecError, SettingError):
-            return planned(input_names(spec), _per_model(spec))
-    return planned(input_names(spec))
+    return with_optional_inputs(spec, planned)
 
 
 def _follows_param(spec: Spec, step: Step, dtype: str) -> bool:

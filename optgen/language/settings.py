@@ -40,9 +40,14 @@ def input_names(spec: Spec) -> frozenset[str]:
     return frozenset(name for name, setting in spec.settings.items() if setting.kind == "input")
 
 
+def model_input_names(spec: Spec) -> frozenset[str]:
+    """Returns the names of the rule's own inputs that are one value for the whole model."""
+    return frozenset(name for name in input_names(spec) if spec.settings[name].level == "model")
+
+
 def loss_input(spec: Spec, loss: Any) -> dict[str, Any]:
     """What gives `step` the loss, for a rule such as Polyak's that has the input `loss per model`."""
-    return {"loss": loss} if "loss" in input_names(spec) and spec.settings["loss"].level == "model" else {}
+    return {"loss": loss} if "loss" in model_input_names(spec) else {}
 
 
 def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> None:

@@ -3,11 +3,11 @@
 Each chunk does the same work as before, in another order, so the results do not change.
 """
 
-import itertools
 from collections.abc import Sequence
 
 from optgen.ir.node import TRUE, Level
 from optgen.ir.stages import MODEL, Pass, Schedule
+from optgen.plan.packing import pack, ranges_of
 
 # A few arrays of this many elements fit a last-level cache. Smaller groups would leave threads waiting for each other.
 CACHED_ELEMENTS = 2**20
@@ -28,17 +28,5 @@ def rereading_stages(schedule: Schedule) -> range:
 
 
 def cached_groups(sizes: Sequence[int]) -> list[range]:
-    """Of consecutive tensors, which have these numbers of elements. A larger tensor is a group by itself."""
-    numbers, number, used = [], 0, 0
-    for size in sizes:
-        if used and used + size > CACHED_ELEMENTS:
-            number, used = number + 1, 0
-        used += size
-        numbers.append(number)
-    return ranges_of(numbers)
-
-
-def ranges_of(numbers: Sequence[int]) -> list[range]:
-    """Where each run of equal numbers lies."""
-    ends = itertools.accumulate(len(list(run)) for _, run in itertools.groupby(numbers))
-    return list(itertools.starmap(range, itertools.pairwise([0, *ends])))
+    """Groups consecutive tensors, which have these numbers of elements, so that each group fits the cache."""
+    return ranges_of(pack(sizes, CACHED_ELEMENTS))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from optgen.errors import ExportError, SettingError
 from optgen.ir.known import Known
 from optgen.ir.node import Node, apply, fact, find
 from optgen.ir.program import Access
 from optgen.language.diagnostics import SpecError
-from optgen.language.settings import input_names
+from optgen.language.settings import input_names, model_input_names
 from optgen.language.spec import Spec
 from optgen.lowering.lower import Lowered
 from optgen.plan.binding import Member
@@ -20,6 +20,8 @@ from optgen.plan.settings import settings_of
 from optgen.plan.specialize import has_blocks
 from optgen.plan.step import Step
 from optgen.plan.tensors import HOST, Layout, RowsSignature, TensorType, row_major
+
+Planned = TypeVar("Planned")
 
 MOST_AXES = 8
 # Between them these take every path that a shape decides: 1 x 1 matrices, then matrices, rows and neither held whole
@@ -60,8 +62,6 @@ class EveryShape(NamedTuple):
 
 def every_shape(spec: Spec, values: Mapping[str, Any], dtype: str, grad_dtype: str, is_sparse: bool) -> EveryShape:
     """For row-major tensors and these resolved settings. `is_sparse` adds the variants for sparse gradients."""
-    every = input_names(spec)
-    per_model = frozenset(name for name in every if spec.settings[name].level == "model")
     grads: list[tuple[tuple[int, ...], Layout | RowsSignature]] = [(s, row_major(s, grad_dtype)) for s in _SHAPES]
     grads += [(s, RowsSignature(256, "int64", grad_dtype, HOST)) for s in _SHAPES if is_sparse and len(s) == 2]
 
@@ -74,13 +74,22 @@ def every_shape(spec: Spec, values: Mapping[str, Any], dtype: str, grad_dtype: s
         # Without strides, one schedule serves both devices.
         members = plan(spec, [settings_of(spec, values, each) for each in choices], tensors, "cuda").members
         is_8_bit = values.get("state_dtype") == "int8"
-        return _sorted_out(list(filter(_is_possible, members)), is_8_bit, has_inputs=every != per_model)
+        has_inputs = input_names(spec) != model_input_names(spec)
+        return _with_purposes(list(filter(_is_possible, members)), is_8_bit, has_inputs)
 
-    if every != per_model:
-        # Unless the rule insists on them, or its model-level values depend on it, a step may leave the others out.
+    return with_optional_inputs(spec, planned)
+
+
+def with_optional_inputs(spec: Spec, planned: Callable[..., Planned]) -> Planned:
+    """Calls `planned` with each set of inputs that an export's step may be given, the full set first.
+
+    A step may leave out the inputs that each tensor has its own of, unless planning for that fails: the rule may
+    require them, or compute its model-level values differently without them.
+    """
+    if input_names(spec) != model_input_names(spec):
         with contextlib.suppress(SpecError, SettingError, ExportError):
-            return planned(every, per_model)
-    return planned(every)
+            return planned(input_names(spec), model_input_names(spec))
+    return planned(input_names(spec))
 
 
 def _is_possible(member: Member) -> bool:
@@ -97,7 +106,7 @@ def _is_possible(member: Member) -> bool:
     return any(all(stack.decide(guard) is holds for guard, holds in on_ndim.items()) for stack in stacks)
 
 
-def _sorted_out(members: list[Member], is_8_bit: bool, has_inputs: bool) -> EveryShape:
+def _with_purposes(members: list[Member], is_8_bit: bool, has_inputs: bool) -> EveryShape:
     def fits_blocks(member: Member) -> bool:
         shape = member.tensor.param.shape
         return is_8_bit and has_blocks(member.binding.lowered.program, shape, shape)

@@ -18,8 +18,9 @@ from optgen.ir.schedule import schedule
 from optgen.ir.simplify import simplify
 from optgen.ir.stages import MODEL, Pass, Schedule, Stage
 from optgen.plan.binding import Binding, Member
-from optgen.plan.cache_groups import cached_groups, ranges_of, rereading_stages
+from optgen.plan.cache_groups import cached_groups, rereading_stages
 from optgen.plan.geometry import Geometry, geometry_of, known_columns, matrices_of, scope_of, walk_of
+from optgen.plan.packing import ranges_of
 from optgen.plan.placeholders import keeping_edits
 from optgen.plan.specialize import localize
 from optgen.plan.strides import has_layouts
@@ -45,6 +46,10 @@ class TableRow(NamedTuple):
     variant: int
     geometry: Geometry
     wave: int
+
+    @property
+    def elements(self) -> int:
+        return self.geometry.batch * self.geometry.rows * self.geometry.columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,8 +186,7 @@ class Step:
         """Which stages repeat, and for which rows: the waves of the products, or else what fits a CPU's cache."""
         if self.waves.stages or self.target != "cpu":
             return self.waves.stages, ranges_of([row.wave for row in self.rows])
-        sizes = [row.geometry.batch * row.geometry.rows * row.geometry.columns for row in self.rows]
-        return rereading_stages(self.schedule), cached_groups(sizes)
+        return rereading_stages(self.schedule), cached_groups([row.elements for row in self.rows])
 
     @property
     def runs_once_started(self) -> list[Run]:

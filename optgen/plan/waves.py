@@ -16,7 +16,7 @@ from optgen.plan.binding import Binding, Member
 # Of the factors and results that the kernels and the library hand each other. A larger matrix is a wave by itself.
 SCRATCH_LIMIT = 512 * 2**20
 # A CPU gains nothing from batching matrices with more elements, and reads a lone one where it lies.
-_LARGEST_CPU_BATCHED = 128 * 128
+LARGEST_CPU_BATCHED = 128 * 128
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,11 @@ def plan_waves(schedule: Schedule, members: Sequence[Member], programs: Sequence
     limit = SCRATCH_LIMIT if is_cuda else SCRATCH_LIMIT // 16  # a CPU gains nothing from waves beyond its cache
     of_members, batches = [0] * len(members), list[Batch]()
     wave, used = 0, 0.0
-    for indices in alike.values():
+    # On a CPU the small matrices come first, so that their batches are the same with or without the others.
+    for indices in sorted(alike.values(), key=lambda each: not is_cuda and _is_large(members[each[0]].binding)):
         program, binding = programs[indices[0]], members[indices[0]].binding
         size, ranks = _scratch_bytes(program, binding), math.prod(ranks.size for _, ranks in binding.matrix_splits)
-        is_alone = not is_cuda and ranks == 1 and math.prod(binding.whole) > _LARGEST_CPU_BATCHED
+        is_alone = not is_cuda and ranks == 1 and _is_large(binding)
         for place, index in enumerate(indices):
             if place % ranks == 0:  # Each rank has room for one more matrix.
                 if is_divisible and used and used + size > limit:
@@ -67,6 +68,10 @@ def plan_waves(schedule: Schedule, members: Sequence[Member], programs: Sequence
     for batch in batches:
         batch.members.sort(key=lambda member: member.binding.owner)
     return Waves(stages, wave + 1, of_members, batches)
+
+
+def _is_large(binding: Binding) -> bool:
+    return math.prod(binding.whole) > LARGEST_CPU_BATCHED
 
 
 def _scratch_bytes(program: Program, binding: Binding) -> int:

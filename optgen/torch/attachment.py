@@ -19,7 +19,7 @@ from optgen.runtime import unstarted
 from optgen.runtime.collector import collector_paused
 from optgen.runtime.tensor import Owner
 from optgen.torch.arguments import MODEL_STATE, is_trainable, named_params
-from optgen.torch.buckets import Bucket, buckets_of, gradient_bytes
+from optgen.torch.buckets import Place, buckets_of, places_in
 from optgen.torch.settings import ParamGroups, logged_names
 from optgen.torch.views import ShardView, deal_matrices, tensor_of
 
@@ -89,10 +89,9 @@ class Attachment:
         return not any(self._frozen_entries) and self._present_places() == self._places
 
     @functools.cached_property
-    def bucket_places(self) -> dict[int, tuple[Bucket, int, int]]:
-        """By a parameter's id: its bucket, its place there, and the bytes of its gradient."""
-        tensors = ((bucket, place, tensor) for bucket in self.buckets for place, tensor in enumerate(bucket.tensors))
-        return {id(tensor.source): (bucket, place, gradient_bytes(tensor)) for bucket, place, tensor in tensors}
+    def bucket_places(self) -> dict[int, Place]:
+        """By a parameter's id."""
+        return places_in(self.buckets, self._params)
 
     @property
     def can_evaluate(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,9 +14,9 @@ from torch.utils.hooks import RemovableHandle
 from optgen.errors import UsageError
 from optgen.runtime.interrupts import Integrity, Uninterrupted
 from optgen.runtime.runner import Outcome
-from optgen.torch import buckets
+from optgen.torch import buckets, marks
 from optgen.torch.attachment import Attachment
-from optgen.torch.buckets import Bucket
+from optgen.torch.buckets import Bucket, count_holders
 from optgen.torch.passes import Passes, refuse_unfinished_gradients, untraced
 from optgen.torch.settings import ParamGroups
 
@@ -30,6 +31,11 @@ _TWICE = (
 _TAKEN = (
     "a later optimizer with in_backward=True has taken the gradients of some of these parameters: give each parameter "
     "to one optimizer, or run this one's backward passes within the other's `accumulating()`"
+)
+_ALIASED = (
+    "in_backward=True keeps the gradient of {} until step(), with those of all parameters whose memory another tensor "
+    "shares, since the backward pass could still read that. To save the memory, drop or copy such tensors: a "
+    "model's state_dict(), results of detach(), a retained graph, or a flat buffer that spans several layers"
 )
 _living: weakref.WeakSet[Hooks] = weakref.WeakSet()
 
@@ -61,9 +67,12 @@ class BegunStep:
         self.outcomes: list[tuple[Bucket, Outcome]] = []  # of the buckets that have been stepped
         self._calls, self._integrity = calls, integrity
         self._versions = _versions(settings)
-        self._taken: set[int] = set()  # the parameters' ids
+        self._taken: dict[int, torch.Tensor] = {}  # the parameters, by id
         self._held: dict[Bucket, dict[int, torch.Tensor]] = {}  # gradients by their place in the bucket
         self._held_bytes = 0
+        self._postponed: dict[int, torch.Tensor] = {}  # gradients that wait for `step()`, by the parameter's id
+        self._postponed_bytes = 0
+        self.unmark = weakref.finalize(self, marks.unmark, self._taken.values())
 
     def take(self, param: torch.Tensor, is_accumulating: bool) -> None:
         if is_accumulating or not self.passes.is_same() or id(param) in self._taken:
@@ -72,24 +81,30 @@ class BegunStep:
             raise UsageError(f"{self.attachment.tensors[param].label} {_TWICE}" if is_twice else _SECOND_PASS)
         if (found := self.attachment.bucket_places.get(id(param))) is None or (grad := param.grad) is None:
             return
-        bucket, place, size = found
+        bucket, place, size, holders = found
+        is_aliased = count_holders(param) > holders
+        param.grad, self._taken[id(param)] = None, param
+        marks.mark(param, is_stepped=False)
+        if is_aliased:  # The rest of the pass may read the weights through the other tensor, where no mark sees it.
+            self._postpone(param, grad, size)
+            return
         held = self._held.setdefault(bucket, {})
-        held[place], param.grad = grad, None
-        self._taken.add(id(param))
+        held[place] = grad
         self._held_bytes += size
         if len(held) == len(bucket.params):
             self._apply(bucket)
         while self._held_bytes > buckets.BUCKET_BYTES:  # as when a bucket waits for a parameter that was not used
-            self._apply(next(iter(self._held)))
+            self._apply(next(each for each in self._held if each.is_divisible))
 
     def remaining(self) -> dict[Bucket, Callable[[], Outcome]]:
         """Prepares the rest: what is still held, and the gradients that only earlier passes gave."""
+        self.unmark()
         for bucket in self.attachment.buckets:
             for place, param in enumerate(bucket.params):
-                if param.grad is not None and id(param) in self._taken:
+                if (grad := param.grad) is not None and id(param) in self._taken:
                     raise UsageError(f"{bucket.tensors[place].label} was stepped in backward, but has a .grad again")
-                if param.grad is not None:
-                    self._held.setdefault(bucket, {})[place] = param.grad
+                if (grad := self._postponed.get(id(param), grad)) is not None:
+                    self._held.setdefault(bucket, {})[place] = grad
         return {bucket: self._prepare(bucket) for bucket in self._held}
 
     def changed_setting(self, settings: Sequence[Mapping[str, Any]], names: Iterable[str]) -> str | None:
@@ -98,15 +113,25 @@ class BegunStep:
         changed = (f"`{name}`" for name in names if any(_differ(old[name], new[name]) for old, new in pairs))
         return next(changed, None if _versions(self.settings) == self._versions else "a tensor among the settings")
 
+    def _postpone(self, param: torch.Tensor, grad: torch.Tensor, size: int) -> None:
+        self._postponed[id(param)] = grad
+        self._postponed_bytes += size
+        if self._postponed_bytes - size <= buckets.BUCKET_BYTES < self._postponed_bytes:
+            warnings.warn(_ALIASED.format(self.attachment.tensors[param].label), RuntimeWarning, stacklevel=1)
+
     def _prepare(self, bucket: Bucket) -> Callable[[], Outcome]:
         grads = map(self._held[bucket].get, range(len(bucket.params)))
         return bucket.prepare(self.settings, {}, self._calls, grads)
 
     def _apply(self, bucket: Bucket) -> None:
+        marks.unmark(bucket.params)  # The engine checks their types.
         apply, places = self._prepare(bucket), self.attachment.bucket_places
         with Uninterrupted():
-            self._held_bytes -= sum(places[id(bucket.params[place])][2] for place in self._held.pop(bucket))
+            self._held_bytes -= sum(places[id(bucket.params[place])].size for place in self._held.pop(bucket))
             self.outcomes.append((bucket, self._integrity.apply([apply])[0]))
+        for param in bucket.params:
+            if id(param) in self._taken:
+                marks.mark(param, is_stepped=id(param) not in self._postponed)
 
 
 class Hooks:

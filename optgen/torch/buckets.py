@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +17,10 @@ from optgen.ir.node import find
 from optgen.ir.ops import REDUCTIONS
 from optgen.language.spec import Spec
 from optgen.plan.step import Step
+from optgen.plan.waves import LARGEST_CPU_BATCHED
 from optgen.runtime.engine import Engine
 from optgen.runtime.gradients import Viewed
+from optgen.runtime.libraries.torch import LIBRARY
 from optgen.runtime.parameters import Parameters
 from optgen.runtime.runner import Outcome
 from optgen.runtime.tensor import Owner
@@ -24,7 +28,7 @@ from optgen.torch.distributed import is_flattened
 from optgen.torch.errors import UnsupportedError
 from optgen.torch.settings import ParamGroups, scheduled_ranges
 from optgen.torch.tensors import TorchTensor
-from optgen.torch.views import ShardView, View, reads_geometry
+from optgen.torch.views import ShardView, View, has_matrix_work, reads_geometry
 
 BUCKET_BYTES = 32 * 2**20  # of gradients; more would hold memory, and less would cost launches
 IN_BACKWARD = (
@@ -38,6 +42,8 @@ _shard_of = operator.attrgetter("_local_tensor")
 
 class Bucket:
     """Parameters on one device that are stepped together."""
+
+    is_divisible = True  # whether a step in backward may take some of them before the others
 
     def __init__(self, spec: Spec, tensors: list[TorchTensor], backend: str | None, model: Owner, hidden: str) -> None:
         """`hidden` says why the engine does not see the whole model, if it does not."""
@@ -81,6 +87,15 @@ class Bucket:
         return list(viewed) if self._has_shards else viewed  # a DTensor has no address, and may need a collective
 
 
+class Place(NamedTuple):
+    """What a step in backward needs to know about a parameter."""
+
+    bucket: Bucket
+    position: int
+    size: int  # the bytes of its gradient that count against `BUCKET_BYTES`
+    holders: int  # what `count_holders` gives while only the optimizer's parameters share its memory
+
+
 def buckets_of(
     spec: Spec, tensors: Sequence[TorchTensor], backend: str | None, model: Owner, zero: Any, in_backward: bool
 ) -> list[Bucket]:
@@ -95,8 +110,12 @@ def buckets_of(
         buckets = []
         for each in by_device.values():
             whole = Parameters(spec, each, model, backend)  # It refuses tensors that share memory, in any buckets.
-            for part in _parts(each):
+            # The library rounds a matrix according to its place in a batch, so the batches must be the ordinary step's.
+            batched = list(filter(_is_batched, each)) if has_matrix_work(spec) else []
+            others = [tensor for tensor in each if not (batched and _is_batched(tensor))]
+            for part in filter(None, [batched, *_parts(others)]):
                 buckets.append(Bucket(spec, part, backend, model, IN_BACKWARD))
+                buckets[-1].is_divisible = part is not batched
                 buckets[-1].engine.parameters.backend.pools = whole.backend.pools
         return buckets
     hidden, remedy = "", "use DDP or fully_shard on one device a process, or clip before the step"
@@ -107,7 +126,34 @@ def buckets_of(
     return [Bucket(spec, each, backend, model, hidden) for each in by_device.values()]
 
 
-def gradient_bytes(tensor: TorchTensor) -> int:
+def places_in(buckets: Sequence[Bucket], params: Iterable[torch.Tensor]) -> dict[int, Place]:
+    """By a parameter's id. `params` are all of the optimizer's, with the frozen ones."""
+    sharers = Counter(map(_storage_of, filter(LIBRARY.is_addressable, params)))
+    places = {}
+    for bucket in buckets:
+        for index, tensor in enumerate(bucket.tensors):
+            # FSDP computes with gathered copies, so whatever shares a shard's memory is harmless.
+            holders = sys.maxsize if isinstance(tensor, ShardView) else 1 + sharers[_storage_of(tensor.source)]
+            size = _gradient_bytes(tensor) if bucket.is_divisible else 0
+            places[id(tensor.source)] = Place(bucket, index, size, holders)
+    return places
+
+
+def count_holders(param: torch.Tensor) -> int:
+    """How many tensors use its memory, plus one for the storage's Python object."""
+    storage = param.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def _storage_of(param: torch.Tensor) -> int:
+    return param.untyped_storage()._cdata
+
+
+def _is_batched(tensor: TorchTensor) -> bool:
+    return bool(tensor.source.is_cpu and tensor.source.numel() <= LARGEST_CPU_BATCHED)
+
+
+def _gradient_bytes(tensor: TorchTensor) -> int:
     """The same on every rank, so that all make the same collectives."""
     parts = math.prod(ranks.size for _, ranks in tensor.shard.splits) if tensor.shard else 1
     return int(tensor.source.numel() * tensor.source.element_size() // parts)
@@ -118,7 +164,7 @@ def _parts(tensors: Sequence[TorchTensor]) -> list[list[TorchTensor]]:
     parts: list[list[TorchTensor]] = []
     room = 0
     for tensor in reversed(tensors):
-        if (size := gradient_bytes(tensor)) > room or not parts:
+        if (size := _gradient_bytes(tensor)) > room or not parts:
             parts.append([])
             room = BUCKET_BYTES
         parts[-1].append(tensor)

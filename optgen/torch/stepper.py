@@ -175,6 +175,7 @@ class Stepper:
         self.calls += counts
         if self.hooks is not None and (begun := self.hooks.begun) is not None:
             self.hooks.begun = None
+            begun.unmark()
             begun.attachment.publish(optimizer.param_groups, optimizer.state)
 
     def _answer_probe(self, optimizer: torch.optim.Optimizer) -> None:

@@ -24,7 +24,7 @@ from optgen.runtime.native.owners import Owners
 from optgen.torch.distributed import ProcessRanks, is_dtensor, wrapped_shard
 from optgen.torch.tensors import TorchTensor
 
-_GEOMETRY = {"shape", "ndim", "rows", "columns", "row", "column", "matrix", "transpose", *MATRIX_FUNCTIONS}
+_GEOMETRY = {"shape", "ndim", "rows", "columns", "row", "column", "matrix", "transpose"}
 
 
 class View(TorchTensor, ABC):
@@ -209,9 +209,16 @@ def tensor_of(param: torch.Tensor, index: int, name: str | None, group: int) -> 
 
 def reads_geometry(spec: Spec) -> bool:
     """Whether the rule tells axes apart, so that the extra axis of a real view would change its meaning."""
+    return has_matrix_work(spec) or any(
+        isinstance(node, syntax.View) or (isinstance(node, syntax.Name) and node.text in _GEOMETRY)
+        for node in syntax.walk((spec.body, *spec.callees.values()))
+    )
+
+
+def has_matrix_work(spec: Spec) -> bool:
+    """Whether the rule has a product or a function of matrices, under any settings."""
     return any(
-        isinstance(node, syntax.View)
-        or (isinstance(node, syntax.Name) and node.text in _GEOMETRY)
+        (isinstance(node, syntax.Name) and node.text in MATRIX_FUNCTIONS)
         or (isinstance(node, syntax.Binary) and node.operator == "@")
         for node in syntax.walk((spec.body, *spec.callees.values()))
     )

@@ -1,7 +1,9 @@
 """`in_backward=True` must leave the bits of the ordinary step, or raise."""
 
+import contextlib
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 
@@ -192,10 +194,10 @@ def test_the_buckets_of_a_matrix_rule_share_their_scratch():
         storages = [each.untyped_storage() for each in tensors]
         return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
-    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(16)))
+    model = nn.Sequential(*(nn.Linear(136, 136, bias=False) for _ in range(16)))
     before = tensor_bytes()
     optimizer = optgen.torch.Muon(model.parameters(), in_backward=True)
-    model(torch.ones(32)).sum().backward()
+    model(torch.ones(136)).sum().backward()
     optimizer.step()
     momentum = sum(param.nbytes for param in model.parameters())
     assert momentum <= tensor_bytes() - before < 1.5 * momentum
@@ -280,6 +282,107 @@ def test_a_weight_in_two_reentrant_checkpoints_is_refused():
         checkpoint(layer, checkpoint(layer, x, use_reentrant=True), use_reentrant=True).sum().backward()
     with pytest.warns(RuntimeWarning, match="some of the parameters"):
         optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("rule", ["psgd_kron", "soap"])
+def test_small_matrices_are_batched_as_in_the_ordinary_step(rule):
+    runs = []
+    for in_backward in (False, True):
+        torch.manual_seed(0)
+        widths = [37, 37, 37, 450, 37, 37, 37]
+        model = nn.Sequential(*(nn.Linear(*pair) for pair in itertools.pairwise(widths)))
+        optimizer = optgen.torch.load(rule)(model.parameters(), in_backward=in_backward, backend="cpu")
+        for batch in torch.randn(3, 8, 37):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+        runs.append((model, optimizer))
+    assert_same(*runs)
+
+
+def loss_through(model, read, reentrant):
+    """An early checkpoint calls `read`, for a matrix from a later layer."""
+    x = model.embedding(torch.arange(6))
+    x = checkpoint(lambda x: (x @ read()).tanh(), x, use_reentrant=reentrant)
+    return nn.Sequential(*model.layers)(x).square().mean()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("read", [lambda x: x.detach(), lambda x: x.data, torch.no_grad()(lambda x: torch.cat([x]))])
+def test_a_checkpoint_that_reads_a_stepped_weight_is_refused(read, reentrant):
+    model = Model()
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    with pytest.raises(optgen.UsageError, match="detach the weight before the checkpoint"):
+        loss_through(model, lambda: read(model.layers[4].weight), reentrant).backward()
+    with pytest.warns(RuntimeWarning, match="some of the parameters"):
+        optimizer.zero_grad()
+    assert model.embedding.weight not in optimizer.state
+    assert {type(param) for param in model.parameters()} == {nn.Parameter}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("takes_values", [False, True])
+def test_a_checkpoint_may_read_an_earlier_alias_or_the_form_of_a_weight(takes_values, reentrant):
+    def run(in_backward):
+        model = Model()
+        optimizer = optgen.torch.AdamW(model.parameters(), lr=0.1, in_backward=in_backward)
+        weight = model.layers[4].weight
+        alias = weight.data if takes_values else 1
+
+        def read():
+            return alias * torch.ones(weight.shape, dtype=weight.dtype).type_as(weight) + torch.zeros_like(weight)
+
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss_through(model, read, reentrant).backward()
+            optimizer.step()
+        return model, optimizer
+
+    assert_same(run(False), run(True))
+
+
+def test_aliases_that_cost_the_saving_are_named_and_the_parameters_own_are_not():
+    model = nn.Sequential(*Model().layers)
+    nn.utils.vector_to_parameters(torch.ones(32 * 33), model[4].parameters())
+    optimizer = optgen.torch.SGD(model.parameters(), in_backward=True)
+    for holds_state_dict in (False, True):
+        before = model[4].weight.detach().clone()
+        held = model.state_dict() if holds_state_dict else None
+        with pytest.warns(RuntimeWarning, match="state_dict") if held else contextlib.nullcontext():
+            model(torch.ones(32)).sum().backward()
+        assert torch.equal(model[4].weight, before) == holds_state_dict
+        optimizer.step()
+        assert not torch.equal(model[4].weight, before)
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+@pytest.mark.parametrize("bucket_bytes", [LAYER_BYTES, 100 * LAYER_BYTES])
+def test_torchs_clipping_is_refused(clip, bucket_bytes, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", bucket_bytes)
+    model, other = Model(), Model()
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    (model(0) + other(0)).backward()
+    clip(other.parameters(), 1.0)
+    with pytest.raises(optgen.Error, match="clip_tensors"):
+        clip(model.parameters(), 1.0)
+    optimizer.step()
+    with optimizer.accumulating():
+        model(0).backward()
+    clip(model.parameters(), 1e-3)
+    assert model.layers[0].weight.grad.abs().max() <= 1e-3
+
+
+def test_between_backward_and_step_the_parameters_act_as_usual():
+    model, seen = Model(), []
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    model.embedding.weight.register_post_accumulate_grad_hook(lambda _: seen.append(model.layers[4].weight.sum()))
+    model(0).backward()
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    assert [each(1) for each in copies] == [model(1)] * 2 and seen == [model.layers[4].weight.sum()]
+    assert type(model.layers[4].weight * 2) is torch.Tensor
+    del optimizer
+    gc.collect()
+    assert {type(param) for each in (model, *copies) for param in each.parameters()} == {nn.Parameter}
 
 
 def test_a_pass_is_followed_when_all_weights_are_in_reentrant_checkpoints():

@@ -1,0 +1,99 @@
+"""Refuses the uses of a parameter that a step in the backward pass would make wrong.
+
+From when its gradient is taken until `step()`, a parameter has a subclass of its own class, which torch asks before
+every operation on it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from optgen.errors import UsageError
+from optgen.process import is_called_through
+from optgen.torch.buckets import IN_BACKWARD
+from optgen.torch.distributed import is_dtensor
+from optgen.torch.errors import UnsupportedError
+from optgen.torch.passes import untraced
+
+_CLIPPED = f"torch's clipping finds no gradients, so this step is not clipped. {IN_BACKWARD}"
+_READ_AGAIN = (
+    "the backward pass reads a parameter of shape {} that in_backward=True has already stepped, so it would compute "
+    "wrong gradients. If an activation checkpoint reads `weight.detach()`, detach the weight before the checkpoint. "
+    "If reentrant checkpoints share a weight, give `checkpoint` use_reentrant=False. Between two passes, call step()"
+)
+_GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[attr-defined]
+_VIEWING_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_DESCRIBING_METHODS = {"size", "dim", "numel", "stride", "element_size", "get_device", "__len__"}
+
+
+def mark(param: torch.Tensor, is_stepped: bool) -> None:
+    """A parameter that is not yet stepped has only lost its gradient."""
+    param.__class__ = _marked_class(_own_class(param), is_stepped)
+
+
+def unmark(params: Iterable[torch.Tensor]) -> None:
+    for param in params:
+        param.__class__ = _own_class(param)
+
+
+def _own_class(param: torch.Tensor) -> Any:
+    return getattr(type(param), "_unmarked", type(param))
+
+
+@functools.cache
+def _marked_class(own: Any, is_stepped: bool) -> Any:
+    members = {
+        "__slots__": (),
+        "__module__": own.__module__,
+        "__new__": lambda _, *args, **kwargs: own(*args, **kwargs),  # A copy is not marked.
+        "__torch_function__": staticmethod(_checked_call),
+        "_unmarked": own,
+        "_is_stepped": is_stepped,
+    }
+    return type(own)(own.__name__, (own,), members)
+
+
+@untraced
+def _checked_call(function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None) -> Any:
+    marked = [each for each in tree_leaves((args, kwargs)) if hasattr(type(each), "_unmarked")]
+    if function == _GET_GRAD and is_called_through(torch.nn.utils.clip_grad_norm_):
+        raise UnsupportedError(_CLIPPED)
+    with _unmarked(marked) as classes:
+        if _is_computing_gradients():
+            for param, kind in zip(marked, classes, strict=True):
+                # FSDP computes with gathered copies, and looks at its shards only to put their gradients there.
+                if kind._is_stepped and not is_dtensor(param) and _reads_values(function, param, args):
+                    raise UsageError(_READ_AGAIN.format(tuple(param.shape)))
+        return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _unmarked(params: list[torch.Tensor]) -> Iterator[list[Any]]:
+    classes = list(map(type, params))
+    unmark(params)
+    try:
+        yield classes
+    finally:
+        for param, kind in zip(params, classes, strict=True):
+            param.__class__ = kind
+
+
+def _is_computing_gradients() -> bool:
+    """A hook on a finished gradient computes none, and may look at the new weights."""
+    node = torch._C._current_autograd_node()
+    return node is not None and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def _reads_values(function: Any, param: torch.Tensor, args: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return function.__self__.__name__ in _VIEWING_ATTRIBUTES
+    if name == "to" or name.endswith("_as"):  # These take only the form of their second tensor.
+        return args[0] is param
+    return not (name in _DESCRIBING_METHODS or name.startswith(("is_", "new_")) or name.endswith("_like"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -33,11 +34,22 @@ Stepper = Callable[[], object]  # each call takes a step
 class Contender:
     name: str
     role: Literal["optgen", "peer", "reference"]
-    build: Callable[[], Stepper]  # allocates the state
+    build: Callable[..., Stepper]  # allocates the state
     is_replay: bool = False  # of a CUDA graph
     steps_per_call: int = 1
     is_in_place: bool = False  # known to make no temporaries of the size of a tensor
     has_own_arrays: bool = False  # and not the params and gradients that the others share
+    make_arrays: Callable[[], ParamsAndGrads] | None = None  # those, where `build` takes them
+
+    def start(self, synchronize: Callable[[], None]) -> tuple[Stepper, float]:
+        """Builds it and takes a step. Gives the milliseconds that both took, which leave out making the arrays."""
+        arrays = [self.make_arrays()] if self.make_arrays else []
+        synchronize()
+        began = time.perf_counter()
+        step = self.build(*arrays)
+        step()
+        synchronize()
+        return step, 1e3 * (time.perf_counter() - began)
 
 
 @dataclass(frozen=True)
@@ -159,7 +171,8 @@ def jax_arrays(case: BenchCase, device: str) -> ParamsAndGrads:
     jax.config.update("jax_enable_x64", case.dtype == "float64")  # type: ignore[no-untyped-call]
 
     def place(array: Any) -> Any:
-        return jax.device_put(array, target).copy()  # JAX cannot donate memory that it borrows from NumPy
+        # The copy is needed because JAX cannot donate memory that it borrows from NumPy.
+        return jax.device_put(array, target).copy().block_until_ready()
 
     return _arrays(case, lambda shape: place(random(shape)), place)
 

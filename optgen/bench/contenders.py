@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from optgen.bench.case import BenchCase, Contender, ParamsAndGrads, Stepper
+from optgen.bench.case import BenchCase, Contender, ParamsAndGrads, Stepper, jax_arrays, numpy_arrays, torch_arrays
 from optgen.bench.devices import Device, optional_module
 from optgen.bench.peers import optax_peer
 from optgen.errors import BackendError, SettingError
@@ -19,6 +19,7 @@ PEERS = (
     "torch foreach",
     "torch fused",
     "timm",
+    "timm foreach",
     "pytorch_optimizer",
     "heavyball",
     "flashoptim",
@@ -59,6 +60,11 @@ def optimizer_step(case: BenchCase, shared: ParamsAndGrads, backend: str) -> Ste
     return lambda: optimizer.step(next(cycle), **inputs)
 
 
+def shared_arrays(case: BenchCase, device: Device) -> ParamsAndGrads:
+    """They are torch's wherever torch is installed, so that its optimizers can run on them too."""
+    return torch_arrays(case, device.name) if optional_module("torch") else numpy_arrays(case)
+
+
 def contenders_of(case: BenchCase, device: Device, lineup: Lineup, shared: ParamsAndGrads) -> Iterator[Contender]:
     """Everything to time for a case. Those that step the `shared` arrays come before those with their own."""
     interfaces = lineup.interfaces or tuple(_NEEDS)
@@ -81,7 +87,7 @@ def contenders_of(case: BenchCase, device: Device, lineup: Lineup, shared: Param
                 captured = functools.partial(build, capturable=True) if interface == "optgen.torch" else build
                 build_replay = functools.partial(with_torch.replayed, captured)
                 yield replace(contender, name=f"{contender.name}, replayed", build=build_replay, is_replay=True)
-    if has_torch and lineup.peers:
+    if has_torch and (lineup.peers or lineup.compiled):
         peers = with_torch.peer_contenders(case, shared, device.name, lineup.compiled, replay)
         yield from (peer for peer in peers if peer.name in lineup.peers or peer.name not in PEERS)
 
@@ -90,10 +96,11 @@ def contenders_of(case: BenchCase, device: Device, lineup: Lineup, shared: Param
     if wants_jax and is_steady and not case.workload.channels_last and optional_module("optax") is not None:
         from optgen.bench import with_jax
 
+        make_arrays = functools.partial(jax_arrays, case, device.name)
+        in_jax = functools.partial(Contender, has_own_arrays=True, make_arrays=make_arrays)
         if "xla" in lineup.backends and "step" in interfaces:
-            build = functools.partial(with_jax.optimizer_step, case, device.name)
-            yield Contender("opt.step (xla)", "optgen", build, has_own_arrays=True)
-        looped = functools.partial(Contender, steps_per_call=with_jax.LOOP[device.name], has_own_arrays=True)
+            yield in_jax("opt.step (xla)", "optgen", functools.partial(with_jax.optimizer_step, case))
+        looped = functools.partial(in_jax, steps_per_call=with_jax.LOOP[device.name])
         if "optax" in interfaces:
             yield looped("optgen.optax", "optgen", functools.partial(with_jax.adapter_step, case, device.name))
         if "optax" in lineup.peers and (factory := optax_peer(case)) is not None:

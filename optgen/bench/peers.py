@@ -56,8 +56,14 @@ _PYTORCH_OPTIMIZER = {
     "soap": Peer("pytorch_optimizer.SOAP"),
     "splus": Peer("pytorch_optimizer.SPlus"),
 }
+_KEEP_GRADS = {"consume_grad": False}  # or HeavyBall's second step would find no gradients, and do nothing
 _HEAVYBALL = {
-    "soap": Peer("heavyball.SOAP", {"precondition_frequency": 10, "max_precond_dim": 10000, "consume_grad": False})
+    "adamw": Peer("heavyball.AdamW", _KEEP_GRADS),
+    "cautious_adamw": Peer("heavyball.AdamW", {"caution": True, **_KEEP_GRADS}),
+    "muon": Peer("heavyball.Muon", _KEEP_GRADS),
+    "nadam": Peer("heavyball.NAdam", _KEEP_GRADS),
+    "rmsprop": Peer("heavyball.RMSprop", _KEEP_GRADS),
+    "soap": Peer("heavyball.SOAP", {"precondition_frequency": 10, "max_precond_dim": 10000, **_KEEP_GRADS}),
 }
 _EIGHT_BIT = (
     {name.lower(): Peer(f"flashoptim.Flash{name}") for name in ("Adam", "AdamW", "Lion", "SGD")},
@@ -136,7 +142,7 @@ def optax_peer(case: BenchCase) -> Callable[..., Any] | None:
         return lambda learning_rate: optax.polyak_sgd(max_learning_rate=learning_rate)
     name = _OPTAX_NAMES.get(rule, rule)
     found: Callable[..., Any] | None = getattr(optax, name, None) or getattr(optax.contrib, name, None)
-    return found if inspect.isfunction(found) else None
+    return found if inspect.isfunction(found) or isinstance(found, functools.partial) else None
 
 
 def rule_settings(case: BenchCase) -> dict[str, Any]:

@@ -15,6 +15,7 @@ class Timing:
     is_replay: bool = False
     ms: float | None = None  # the median time of a step
     first_step_ms: float | None = None  # from construction, with whatever is cached
+    cold_first_step_ms: float | None = None  # the same, in a new process with empty caches
     skipped: str | None = None  # why there is no time
     times_floor: float | None = None
     best_peer: str | None = None  # for optgen: replay against replay, and the rest against the rest
@@ -37,7 +38,6 @@ class Measurement:
     copy_bytes_per_second: float | None = None
     floor_ms: float | None = None
     timings: list[Timing] = field(default_factory=list)
-    cold_first_step_ms: float | None = None
     bytes_beyond_state: int | None = None
 
     @property

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from optgen.bench.case import BenchCase, Contender, Stepper, make_case, numpy_arrays, torch_arrays
-from optgen.bench.cold import measure_cold
-from optgen.bench.contenders import Lineup, contenders_of
-from optgen.bench.devices import Device, optional_module
+from optgen.bench.case import BenchCase, Contender, Stepper, make_case
+from optgen.bench.cold import cold_first_step_ms, memory_beyond_state
+from optgen.bench.contenders import Lineup, contenders_of, shared_arrays
+from optgen.bench.devices import Device
 from optgen.bench.results import Measurement, Timing
 from optgen.bench.workloads import Workload
 from optgen.errors import BackendError, Error
@@ -60,14 +60,19 @@ class Bench:
         self._time_all(case, result, progress)
         result.compare(2 * self._device.copy_size / statistics.median(self._copy.samples))
         if self._cold and self._fits(case.array_bytes + case.state_bytes):
-            progress(f"{result.label}: cold start")
-            result.cold_first_step_ms, result.bytes_beyond_state = measure_cold(case, self._device.name)
+            self._start_cold(case, result, progress)
         return result
+
+    def _start_cold(self, case: BenchCase, result: Measurement, progress: Progress) -> None:
+        for timing in result.timings:
+            if timing.ms is not None and timing.role != "reference" and not timing.is_replay:
+                progress(f"{result.label}: cold start of {timing.name}")
+                timing.cold_first_step_ms = cold_first_step_ms(case, self._device.name, self._lineup, timing.name)
+        result.bytes_beyond_state = memory_beyond_state(case, self._device)
 
     def _time_all(self, case: BenchCase, result: Measurement, progress: Progress) -> None:
         """Times the contenders in heats, each with as many as fit in memory together."""
-        # They are torch's wherever torch is installed, so that its optimizers can run on them too.
-        shared = torch_arrays(case, self._device.name) if optional_module("torch") else numpy_arrays(case)
+        shared = shared_arrays(case, self._device)
         heat: list[_Entrant] = []
         for contender in contenders_of(case, self._device, self._lineup, shared):
             timing = Timing(contender.name, contender.role, contender.is_replay)
@@ -89,11 +94,7 @@ class Bench:
         return size < 0.9 * self._device.free_bytes()
 
     def _enter(self, contender: Contender, timing: Timing, period: int = 1) -> _Entrant:
-        self._device.synchronize()
-        start = time.perf_counter()
-        step = contender.build()
-        self._seconds(step, 1)
-        timing.first_step_ms = 1e3 * (time.perf_counter() - start)
+        step, timing.first_step_ms = contender.start(self._device.synchronize)
         seconds = self._seconds(step, 1)
         if seconds < _TURN_SECONDS:
             seconds = self._seconds(step, 2)

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import optax
 
-import optgen
-from optgen.bench.case import BenchCase, Stepper, jax_arrays
+import optgen.optax
+from optgen.bench.case import BenchCase, ParamsAndGrads, Stepper
 from optgen.bench.peers import accepted, rule_settings
 
 # On a GPU, dispatching a large tree from Python takes longer than its kernels, so the steps run in a jitted loop.
@@ -18,23 +18,23 @@ from optgen.bench.peers import accepted, rule_settings
 LOOP = {"cpu": 1, "cuda": 100}
 
 
-def optimizer_step(case: BenchCase, device: str) -> Stepper:
-    params, (grads,) = jax_arrays(case, device)
+def optimizer_step(case: BenchCase, arrays: ParamsAndGrads) -> Stepper:
+    params, (grads,) = arrays
     optimizer = optgen.load(case.source)(params, **case.settings)
     step = functools.partial(optimizer.step, grads, **case.inputs)
     return lambda: (step(), jax.block_until_ready(optimizer.params))  # type: ignore[no-untyped-call]
 
 
-def adapter_step(case: BenchCase, device: str) -> Stepper:
+def adapter_step(case: BenchCase, device: str, arrays: ParamsAndGrads) -> Stepper:
     transformation = optgen.optax.load(case.source)(**_renamed(case.settings))
-    return _jitted(case, device, transformation.init, functools.partial(transformation.step, **case.inputs))
+    return _jitted(arrays, device, transformation.init, functools.partial(transformation.step, **case.inputs))
 
 
 def _renamed(settings: Any) -> dict[str, Any]:
     return {"learning_rate" if name == "lr" else name: value for name, value in settings.items()}
 
 
-def peer_step(case: BenchCase, device: str, peer: Callable[..., Any]) -> Stepper:
+def peer_step(case: BenchCase, device: str, peer: Callable[..., Any], arrays: ParamsAndGrads) -> Stepper:
     settings = _renamed({"lr": 1e-3} | rule_settings(case))
     settings |= {f"b{index}": beta for index, beta in enumerate(settings.pop("betas", ()), 1)}
     transformation = peer(**accepted(peer, settings))
@@ -47,11 +47,13 @@ def peer_step(case: BenchCase, device: str, peer: Callable[..., Any]) -> Stepper
         updates, state = transformation.update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state
 
-    return _jitted(case, device, transformation.init, step)
+    return _jitted(arrays, device, transformation.init, step)
 
 
-def _jitted(case: BenchCase, device: str, init: Callable[[Any], Any], step: Callable[..., tuple[Any, Any]]) -> Stepper:
-    params, (grads,) = jax_arrays(case, device)
+def _jitted(
+    arrays: ParamsAndGrads, device: str, init: Callable[[Any], Any], step: Callable[..., tuple[Any, Any]]
+) -> Stepper:
+    params, (grads,) = arrays
     # Copied, since a state that starts as the params themselves could not be donated beside them.
     carry = params, jax.tree.map(lambda array: array.copy(), init(params))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-import optgen
+import optgen.torch
 from optgen.bench.case import BenchCase, Contender, ParamsAndGrads, Stepper
 from optgen.bench.devices import optional_module
 from optgen.bench.peers import accepted, fbgemm_rule, rule_settings, torch_peers
@@ -50,15 +50,16 @@ def peer_contenders(
         takes = inspect.signature(peer).parameters
         build = functools.partial(_peer_step, case, shared, peer, fixed)
         modes: dict[str, dict[str, bool]] = {package: {}}
-        if package == "torch" and not case.workload.ids:
+        # On a GPU, timm picks its foreach mode by itself.
+        if not case.workload.ids and (package == "torch" or (package, device) == ("timm", "cpu")):
             names = [name for name in ("foreach", "fused") if name in takes]
             if device == "cuda" and "foreach" in takes:
                 modes.clear()  # there the default is foreach
-            modes |= {f"torch {name}": {name: True} for name in names}
+            modes |= {f"{package} {name}": {name: True} for name in names}
         for name, mode in modes.items():
             yield Contender(name, "peer", functools.partial(build, **mode))
         if compiled and not case.workload.ids and package in ("torch", "timm"):
-            yield Contender(f"{package} compiled", "peer", functools.partial(build, compiled=True))
+            yield Contender("torch.compile", "peer", functools.partial(build, compiled=True))
         # Only those made for it, since a capture that fails can leave torch unable to go on.
         if replay and not case.workload.ids and package in ("torch", "timm") and {"capturable", "fused"} & set(takes):
             name, mode = list(modes.items())[-1]

@@ -52,10 +52,12 @@ _PACKAGES = (
 @click.option("--device", "device_name", type=click.Choice(["cpu", "cuda"]), help="By default the GPU, if any.")
 @settings_option
 @click.option("--all", "everything", is_flag=True, help="Every spec, workload, dtype and backend that is not narrowed.")
-@click.option("--peer", "peers", multiple=True, help="Only these, as 'torch fused' or optax; or none. By default, all.")
-@click.option("--compile", "compiled", is_flag=True, help="Add torch.compile, which takes minutes to warm up.")
+@click.option("--peer", "peers", multiple=True, help="Only these, as 'torch fused' or optax; or none.")
+@click.option(
+    "--compile", "compiled", is_flag=True, help="Add torch.compile and HeavyBall, which may compile for minutes."
+)
 @click.option("--replay", is_flag=True, help="Add CUDA-graph replay, for optgen and for torch.")
-@click.option("--cold", is_flag=True, help="Add the time to the first step, and the memory beyond the state.")
+@click.option("--cold", is_flag=True, help="Add each first step with empty caches, and the memory beyond the state.")
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True, help="Turns to take the median of.")
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Write the results here.")
 def command(
@@ -100,7 +102,8 @@ def command(
     dtypes = dtypes or (DTYPES.choices if everything else ["float32"])
     if everything and not backends:
         backends = [backend for backend in device.backends if backend != "xla" or optional_module("optax")]
-    lineup = Lineup(interfaces, backends, [peer for peer in peers or PEERS if peer != "none"], compiled, replay)
+    peers = peers or [peer for peer in PEERS if compiled or peer != "heavyball"]
+    lineup = Lineup(interfaces, backends, [peer for peer in peers if peer != "none"], compiled, replay)
     results: list[Measurement] = []
 
     def save() -> None:
@@ -145,7 +148,7 @@ def _print_result(result: Measurement) -> None:
         f"floor {result.floor_ms:.3g} ms: {format_size(result.moved_bytes)} at the "
         f"{format_size(result.copy_bytes_per_second)}/s of a copy{', products aside' * result.has_products}"
     )
-    headers = ("step", "ms", "of copy speed", "speedup", "over", "first step, ms", "skipped")
+    headers = ("step", "ms", "of copy speed", "speedup", "over", "first step, ms", "with empty caches", "skipped")
     rows = [
         (
             timing.name,
@@ -153,16 +156,16 @@ def _print_result(result: Measurement) -> None:
             f"{1 / timing.times_floor:.0%}" if timing.times_floor and timing.role != "reference" else "",
             _times(timing.speedup),
             timing.best_peer or "",
-            "" if timing.first_step_ms is None else f"{timing.first_step_ms:,.0f}",
+            *("" if ms is None else f"{ms:,.0f}" for ms in (timing.first_step_ms, timing.cold_first_step_ms)),
             timing.skipped or "",
         )
         for timing in result.timings
     ]
-    print_table(headers, rows, numeric=(*headers[1:4], headers[5]))
-    if result.cold_first_step_ms is not None and result.bytes_beyond_state is not None:
+    print_table(headers, rows, numeric=(*headers[1:4], *headers[5:7]))
+    if result.bytes_beyond_state is not None:
         share = result.bytes_beyond_state / result.param_bytes
         click.echo(
-            f"cold start {result.cold_first_step_ms:,.0f} ms; state {format_size(result.state_bytes)}, and beyond it "
+            f"state {format_size(result.state_bytes)}, and beyond it "
             f"{format_size(result.bytes_beyond_state)} ({share:.2%} of the params)"
         )
 

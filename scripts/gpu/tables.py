@@ -94,7 +94,7 @@ def _case_rows(result: Result) -> Iterator[list[str]]:
     for timing in result["timings"]:
         if timing["name"].startswith(_STEP):
             suffix = timing["name"].removeprefix(_STEP)
-            peer, cold, extra = timing["best_peer"], result["cold_first_step_ms"], result["bytes_beyond_state"]
+            peer, cold, extra = timing["best_peer"], timing["cold_first_step_ms"], result["bytes_beyond_state"]
             has_floor = timing["times_floor"] and not result["has_products"]
             yield [
                 _label(result["spec"], result["dtype"]) + suffix,

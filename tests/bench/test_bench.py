@@ -1,6 +1,7 @@
 """Checks what is timed and how it is accounted for, never how long it takes."""
 
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -111,15 +112,34 @@ def test_replay_is_compared_with_replay_and_the_worst_case_comes_first():
 def test_one_run_covers_every_interface_and_peer(tmp_path):
     path = tmp_path / "results.json"
     backends = ("--backend", "cpu", "--backend", "xla")
-    output = bench("adamw", "-w", "8x32*2+5", "-w", "1000000x1000000", *backends, "--cold", "--json", path)
+    output = bench("adamw", "-w", "8x32*2+5", "-w", "1000000x1000000", *backends, "--json", path)
     assert "geometric mean" in output
     small, vast = json.loads(path.read_text())["results"]
     timed = {timing["name"] for timing in small["timings"] if timing["ms"]}
     ours = {"opt.step (cpu)", "opt.step (xla)", "optgen.torch (cpu)", "optgen.optax"}
     assert timed == ours | {"torch", "torch foreach", "torch fused", "optax"}
     assert small["moved_bytes"] == 28 * 517
-    assert small["bytes_beyond_state"] > 0
     assert vast["skipped"] == "does not fit in memory"
+
+
+def test_a_cold_start_finds_no_kernel_in_the_cache(tmp_path, monkeypatch):
+    arguments = ("adamw", "-w", "8x32", "--interface", "step", "--peer", "none", "--json", tmp_path / "out.json")
+    bench(*arguments)
+    log, compiler = tmp_path / "log", tmp_path / "compiler"
+    compiler.write_text(f'#!/bin/sh\necho "$OPTGEN_CACHE_DIR $TORCHINDUCTOR_CACHE_DIR" >> {log}\nexec c++ "$@"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    bench(*arguments, "--cold")
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert result["timings"][0]["cold_first_step_ms"] > 0 and result["bytes_beyond_state"] > 0
+    ours, of_torch = log.read_text().splitlines()[-1].split()
+    assert ours == of_torch and not os.path.exists(ours)
+
+
+def test_torch_compile_joins_when_asked_for_without_the_other_peers():
+    case = make_case("rmsprop", SMALL, "float32", {})
+    contenders = contenders_of(case, Host(), Lineup(["step"], (), (), compiled=True), None)
+    assert [contender.name for contender in contenders] == ["opt.step (cpu)", "torch.compile"]
 
 
 def test_a_rule_that_takes_the_loss_is_given_one():

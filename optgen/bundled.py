@@ -6,6 +6,6 @@ from pathlib import Path
 
 
 def bundled(folder: str) -> Traversable:
-    """`specs` or `templates`, which a wheel holds inside the package and a checkout holds beside it."""
+    """Returns `specs` or `templates`, which a wheel holds inside the package and a checkout holds beside it."""
     installed = resources.files("optgen") / folder
     return installed if installed.is_dir() else Path(__file__).parent.parent / folder

@@ -22,7 +22,7 @@ def cache_directory() -> Path:
 
 @contextlib.contextmanager
 def cached(key: Sequence[str], suffix: str, build: Callable[[], bytes]) -> Iterator[Path]:
-    """A file that starts with what `build` returns. Where the cache cannot be used, a temporary one."""
+    """Yields a file that starts with what `build` returns. It is a temporary one if the cache cannot be used."""
     name = hashlib.sha256("\0".join(key).encode()).hexdigest()[:32] + suffix
     try:
         path = _entry(name, build)
@@ -56,7 +56,7 @@ def _entry(name: str, build: Callable[[], bytes]) -> Path:
 
 
 def _sealed(content: bytes) -> bytes:
-    """A loader ignores what follows a binary, and crashes on one that is cut short."""
+    """Appends a checksum, since a library loader crashes on a binary that is cut short but ignores what follows one."""
     return content + hashlib.sha256(content).digest()
 
 

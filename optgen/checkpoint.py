@@ -31,7 +31,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _plain_settings(engine: Engine, group: Mapping[str, Any]) -> dict[str, Any]:
-    """Schedules and device scalars belong to the program that makes the optimizer, and are not saved."""
+    """Returns a group's settings without its schedules and device scalars, which belong to the user's program."""
     settings = all_settings(engine.spec, "hyper", "option")
     checked = {name: check_value(setting, group[name]) for name, setting in settings.items()}
     return {name: value for name, value in checked.items() if _is_plain(value)} | {"seed": int(group["seed"])}
@@ -40,11 +40,11 @@ def _plain_settings(engine: Engine, group: Mapping[str, Any]) -> dict[str, Any]:
 def snapshot(
     engine: Engine, groups: Sequence[Mapping[str, Any]], calls: int, copy: Callable[[Array], Array]
 ) -> dict[str, Any]:
+    """Returns the state dict, with each array passed through `copy`."""
+
     def copied(state: Mapping[str, Any]) -> dict[str, Array]:
-        is_array = engine.library.array_type
-        return {
-            name: copy(value) if isinstance(value, is_array) else np.asarray(value) for name, value in state.items()
-        }
+        array_type = engine.library.array_type
+        return {name: copy(x) if isinstance(x, array_type) else np.asarray(x) for name, x in state.items()}
 
     return {
         "version": FORMAT_VERSION,
@@ -60,6 +60,7 @@ def snapshot(
 
 
 def with_training_weights(tensor: Tensor) -> dict[str, Any]:
+    """Returns a tensor's state, with the weights that `eval()` has set aside, if any."""
     return {**tensor.state, **({TRAINING_WEIGHTS: tensor.training_weights} if tensor.is_evaluating else {})}
 
 
@@ -125,7 +126,7 @@ def _own_copy(library: Library, value: Any, like: Array) -> Array:
 
 @contextlib.contextmanager
 def refusals() -> Iterator[None]:
-    """Whatever goes wrong with a state dict comes out as a CheckpointError."""
+    """Turns whatever goes wrong in reading a state dict into a CheckpointError."""
     try:
         yield
     except CheckpointError:
@@ -144,7 +145,7 @@ def _check_header(engine: Engine, saved: Mapping[str, Any]) -> None:
 
 
 def _match_tensors(engine: Engine, saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """By name where tensors have names, else by position."""
+    """Returns the saved state of each of the engine's tensors, matched by name if they have names, else by position."""
     if len(saved["tensors"]) != len(engine.tensors):
         raise CheckpointError(f"the checkpoint has {len(saved['tensors'])} tensors, not {len(engine.tensors)}")
     places = {entry["name"]: index for index, entry in enumerate(saved["tensors"])}
@@ -161,7 +162,7 @@ def _match_tensors(engine: Engine, saved: Mapping[str, Any]) -> list[Mapping[str
 
 
 def _resume_group(engine: Engine, mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """Hypers and the seed come from the checkpoint, except where this optimizer has a schedule or a device scalar."""
+    """Takes hypers and the seed from the checkpoint, except where this optimizer has a schedule or a device scalar."""
     group = dict(mine) | {"seed": theirs["seed"]}
     for name, setting in all_settings(engine.spec, "hyper", "option").items():
         if name not in theirs or is_unset(engine.spec, name, theirs[name]):
@@ -175,7 +176,7 @@ def _resume_group(engine: Engine, mine: Mapping[str, Any], theirs: Mapping[str, 
 
 
 def check_complete(label: str, added: Sequence[str], kept: Mapping[str, Any]) -> None:
-    """State that the rule needs and the checkpoint lacks would silently start again from its first value."""
+    """Raises if the checkpoint lacks a state that the rule needs, which would silently start again."""
     flags = companions([*added, *kept], FLAG_SUFFIX)
     for name in added:
         is_optional = name.startswith("param.") or name in flags or name + FLAG_SUFFIX in added

@@ -1,4 +1,4 @@
-"""Dtypes by name. NumPy learns "bfloat16" from ml_dtypes, which can take half a second to import, so only on demand."""
+"""Handles dtypes by name. NumPy learns "bfloat16" from ml_dtypes, which is slow to import and so loaded on demand."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def named_dtypes(settings: Mapping[str, Any]) -> dict[str, str]:
-    """The name of each dtype of torch, NumPy or JAX that is given for a setting. Checkpoints can hold only the name."""
+    """Returns the names of the torch, NumPy or JAX dtypes among the settings, since a checkpoint holds only names."""
     names = {}
     for key in ("state_dtype", "matmul_dtype"):
         value = settings.get(key)
@@ -36,4 +36,5 @@ def itemsize(name: str) -> int:
 
 
 def working_dtype(param_dtype: str) -> str:
+    """Returns the dtype that a rule computes its elements in."""
     return "float64" if param_dtype == "float64" else "float32"

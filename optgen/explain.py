@@ -1,4 +1,4 @@
-"""What a rule costs, and why: its passes, its bytes and its state, as the CPU and CUDA backends would run it."""
+"""Works out a rule's passes, bytes and state, as the CPU and CUDA backends would run it."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class StateRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Explanation:
-    """Of one variant. Where it has costly branches, the passes and bytes are those of the step that is taken most."""
+    """The costs of one variant. If it has costly branches, the passes and bytes are those of its most frequent step."""
 
     condition: str
     program: Program
@@ -90,7 +90,7 @@ class Explanation:
 def explain(
     spec: Spec, values: Mapping[str, Any], dtype: str, shape: tuple[int, ...] | None = None, name: str = "weight"
 ) -> list[Explanation]:
-    """For resolved settings, on a GPU unless they name the CPU backend. Without a shape, one for each variant."""
+    """Explains resolved settings on a GPU, or on the CPU if they name it. Without a shape, it covers each variant."""
     if (backend := values.get("backend") or "cuda") not in ("cuda", "cpu"):
         raise SettingError(f"only the CPU and CUDA backends run in passes: `backend` cannot be {backend!r} here")
     tensor = typical_tensor(dtype, shape, name, GPU if backend == "cuda" else HOST)
@@ -100,7 +100,7 @@ def explain(
 
 
 def _explain(step: Step, default: str) -> Explanation:
-    """Of a step of one tensor. `default` is the reason for a format that has no other."""
+    """Explains a step of one tensor. `default` is the reason to show for a format that has no other."""
     (member,), program = step.members, step.members[0].program
     alternatives = forecast(member.binding)
     steps = [step.running([each.program]) for each in alternatives]
@@ -138,7 +138,7 @@ def _names(operands: Iterable[Operand]) -> str:
 
 
 def _passes(stage: Stage, schedule: Schedule, main: int) -> Iterator[PassRow]:
-    """A row for each shape that the stage works on."""
+    """Yields a row for each shape that the stage works on."""
     if not isinstance(stage, Pass):
         yield PassRow("matrix products", "", "", "", 0)
         return
@@ -177,6 +177,7 @@ def _shape_text(level: Level, member: Member) -> str:
 
 
 def _syncs(program: Program, alternatives: Sequence[Alternative]) -> Iterator[str]:
+    """Yields each reason for which the host waits for a GPU."""
     probed = dict.fromkeys(test for each in alternatives for test in each.assumed if not is_known_to_host(test))
     for test in probed:
         yield f"to read back whether {format_condition(test, True)}, which takes a pass of its own"

@@ -1,4 +1,4 @@
-"""The package that `optgen compile` writes: the optimizer's class, and standalone exports of one variant."""
+"""Makes the package that `optgen compile` writes: the optimizer's class, and standalone exports of one variant."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Request(NamedTuple):
     spec: Spec
     settings: Mapping[str, Any] = {}  # These become the class's defaults, and pick the variant of the other files.
     dtype: str = "float32"
-    backends: Collection[str] = ()  # None, or "stablehlo" alone, also asks for those of the usual four that can do it.
+    backends: Collection[str] = ()  # If empty, or just "stablehlo", each default backend that can is added.
     name: str | None = None  # of the package; by default the optimizer's
     grad_dtype: str | None = None  # by default the parameters'
     is_sparse: bool = False  # whether gradients may be sparse rows, which a setting for such gradients also says
@@ -48,7 +48,7 @@ class Package(NamedTuple):
 
     @property
     def possible_files(self) -> list[str]:
-        """The name of each export that some choice of backends gives."""
+        """Lists the name of each export that some choice of backends gives."""
         return [*FILES.values(), *api_file_names(self.name)]
 
 
@@ -79,13 +79,13 @@ def package_name(request: Request) -> str:
 
 
 def open_settings(spec: Spec, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """With a schedule standing in for each required hyper that is left out, so that any value of it is allowed for."""
+    """Adds a stand-in schedule for each required hyper that is left out, so that compiled code takes any value."""
     required = [name for name, setting in spec.settings.items() if setting.kind == "hyper" and setting.required]
     return {**dict.fromkeys(required, float), **settings}
 
 
 def compile_package(request: Request) -> Package:
-    """Raises if an export that was asked for by name cannot do what the rule needs."""
+    """Emits a package's files. Raises if an export that was asked for by name cannot do what the rule needs."""
     spec, settings, name = request.spec, request.settings, package_name(request)
     values = resolve_settings(spec, open_settings(spec, settings))
     if "backend" in settings:
@@ -143,7 +143,7 @@ def _native(request: Request, values: Mapping[str, Any], backend: str) -> _Files
 
 
 def _heading(request: Request, values: Mapping[str, Any], backend: str) -> list[str]:
-    """The comment that a native file opens with."""
+    """Returns the lines of the comment that a native file opens with."""
     spec, device = request.spec, "CUDA" if backend == "cuda" else "the CPU"
     options = [name for name, setting in spec.settings.items() if setting.kind == "option"]
     arrays = [f"{request.dtype} parameters", f"{'dense or sparse ' * request.is_sparse}{request.grad_dtype} gradients"]
@@ -184,6 +184,6 @@ def _literal(name: str, value: object) -> str:
 
 
 def _long_string(text: str) -> str:
-    """A Python literal that holds any text exactly, and keeps its lines readable."""
+    """Returns a Python literal that holds any text exactly, and keeps its lines readable."""
     escaped = "".join(c if c == "\n" or (c.isprintable() and c != "\\") else ascii(c)[1:-1] for c in text)
     return "'''\\\n" + re.sub(r"'(?='|\Z)", r"\\'", escaped) + "'''"

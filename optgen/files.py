@@ -1,4 +1,4 @@
-"""Writes that a crash or a full disk cannot leave half done."""
+"""Writes files so that a crash or a full disk cannot leave one half done."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """`write` fills a new file beside the path, which then takes its place."""
+    """Has `write` fill a new file beside the path, and then moves that file into its place."""
     given, path = path, Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise OSError(errno.EEXIST, "Not a regular file", str(given))

@@ -35,7 +35,7 @@ class Optimizer:
     presets: ClassVar[Mapping[str, Any]] = {}  # settings that take the place of the spec's defaults
 
     def __init__(self, params: Tree, /, groups: Iterable[Mapping[str, Any]] | None = None, **settings: Any) -> None:
-        """Each of `groups` has "params", a list of keys or positions, and the settings that differ for them."""
+        """Allocates the state. Each of `groups` has "params", a list of keys or positions, and its own settings."""
         if library_of(params) is not None or isinstance(params, str) or not isinstance(params, Iterable):
             raise UsageError(f"params must be a dict or a list of arrays, not a {type(params).__name__}")
         self._is_named = isinstance(params, Mapping)
@@ -88,6 +88,7 @@ class Optimizer:
 
     @property
     def params(self) -> Any:
+        """The parameters, in the dict or list that they were given as."""
         return self._unflatten([tensor.param for tensor in self._engine.tensors])
 
     @property
@@ -97,6 +98,7 @@ class Optimizer:
 
     @property
     def model_state(self) -> State:
+        """The states that are one value for the whole model, by name."""
         return self._engine.model.state
 
     @property
@@ -127,7 +129,7 @@ class Optimizer:
         self._engine.train()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of all state, and the settings that are plain values. The params are not in it."""
+        """Returns a copy of all state, and the settings that are plain values. The params are not in it."""
         return self._snapshot(self._engine.library.copy)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -139,9 +141,11 @@ class Optimizer:
             group.update(resumed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the state dict to a safetensors file."""
         checkpoint_file.write(path, self._snapshot(lambda array: array))
 
     def restore(self, path: str | os.PathLike[str]) -> None:
+        """Resumes from a file that `save` wrote."""
         self.load_state_dict(checkpoint_file.read(path))
 
     def __reduce__(self) -> Any:
@@ -157,7 +161,7 @@ class Optimizer:
     def _step_arguments(
         self, grads: Tree, overrides: Mapping[str, Any]
     ) -> tuple[list[Any], list[dict[str, Any]], dict[str, Any]]:
-        """The gradients, the groups and the inputs, as the engine takes them."""
+        """Returns the gradients, the groups and the inputs, as the engine takes them."""
         self._follow_edits()
         groups, inputs = self.groups, {}
         if overrides:
@@ -167,7 +171,7 @@ class Optimizer:
         return self._flatten(grads, "gradients"), groups, inputs
 
     def _follow_edits(self) -> None:
-        """Takes up a tensor's state that was replaced or removed whole, and ends the settings that were deleted."""
+        """Takes up the user's edits: a deleted setting gets its default, and a tensor's replaced state is adopted."""
         for group in self.groups:
             if not group.keys() >= self._setting_names:
                 kept = {name: value for name, value in group.items() if name in self._setting_names}
@@ -237,7 +241,7 @@ class Optimizer:
 
 
 def _stream_handle(stream: Any) -> int:
-    """From a PyCUDA, CuPy or torch stream, or a raw handle."""
+    """Returns the raw handle of a PyCUDA, CuPy or torch stream, or the handle itself if given one."""
     handle = next((getattr(stream, name) for name in ("handle", "ptr", "cuda_stream") if hasattr(stream, name)), stream)
     if not isinstance(handle, int):
         raise UsageError(f"`stream` must be a CUDA stream or its handle, not a {type(stream).__name__}")
@@ -249,5 +253,5 @@ def optimizer_class(spec: Spec, /, **presets: Any) -> type[Optimizer]:
 
 
 def load(spec: str | os.PathLike[str]) -> type[Optimizer]:
-    """The optimizer class for a catalogue name, such as "adamw", or for the path of a `.opt` file."""
+    """Returns the optimizer class for a name such as "adamw", a path, a combination of those, or a spec's text."""
     return optimizer_class(load_spec(spec))

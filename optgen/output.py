@@ -22,11 +22,12 @@ class OutputError(Error, FileExistsError):
 
 
 def sealed(files: Mapping[str, str]) -> dict[str, str]:
+    """Ends each file with a line by which optgen can tell later that it is its own, and unedited."""
     return {name: text + _seal(Path(name), text) for name, text in files.items()}
 
 
 def write_packages(output: Path, packages: Collection[Package]) -> None:
-    """Each file is replaced whole or not at all.
+    """Writes the packages and their support code. Each file is replaced whole or not at all.
 
     optgen's other exports in these packages go, since they may be of an older rule, and so does support code that no
     package needs any more. A copy of an export under another name is the user's, and stays.
@@ -56,7 +57,7 @@ def _sources(folder: Path) -> Iterator[Path]:
 
 
 def _is_abandoned(support: Path) -> bool:
-    """Whether it is all optgen's own, and no file of a package beside it names it."""
+    """Says whether a folder of support code is all optgen's own, and no package beside it still uses it."""
     if support.is_symlink() or not support.is_dir():
         return False
     if not all(path.name == "__pycache__" or _own_text(path) for path in support.iterdir()):
@@ -66,14 +67,14 @@ def _is_abandoned(support: Path) -> bool:
 
 
 def _seal(path: Path, text: str) -> str:
-    """A last line that tells optgen's own files from any other, and from those that were edited."""
+    """Returns the last line for a file with this text, which holds its checksum."""
     assert text.endswith("\n")
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
     return f"\n{_COMMENTS[path.suffix]} optgen replaces this file only while it is unedited: {digest}\n"
 
 
 def _own_text(path: Path) -> str | None:
-    """The file's text, if optgen wrote it. Line endings may have been converted, as git does."""
+    """Returns the file's text if optgen wrote it, and else None. Converted line endings, as git makes, are no edit."""
     if path.is_symlink() or not path.is_file() or path.suffix not in _COMMENTS:
         return None
     text = path.read_text(encoding="utf-8", errors="replace")

@@ -1,4 +1,4 @@
-"""Pictures of optimizers' paths on functions of two variables, and of schedules."""
+"""Draws optimizers' paths on functions of two variables, and schedules."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Landscape(NamedTuple):
     y_range: tuple[float, float]
 
     def gradient(self, x: float, y: float) -> list[float]:
-        """By a complex step, which is exact for these polynomials."""
+        """Differentiates the loss by a complex step, which is exact for these polynomials."""
         nudged = self.loss(np.array([x + _TINY_STEP * 1j, x]), np.array([y, y + _TINY_STEP * 1j]))
         return list(nudged.imag / _TINY_STEP)
 
@@ -61,8 +61,8 @@ LANDSCAPES = {
 }
 
 
-def trace(spec: Spec, landscape: Landscape, settings: Mapping[str, Any], steps: int) -> Points:
-    """The start and the point after each step; shorter if the path stops being finite."""
+def path_of(spec: Spec, landscape: Landscape, settings: Mapping[str, Any], steps: int) -> Points:
+    """Returns the start and the point after each step, up to the first at which the loss is not finite."""
     point = np.array([landscape.start], np.float64)  # a matrix, which every kind of rule takes
     optimizer = optimizer_class(spec)({"weight": point}, **{"backend": "numpy", **settings})
     path = [point[0].copy()]
@@ -83,7 +83,7 @@ def draw_paths(
     steps: int,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Figure:
-    """A column for each function: the paths over its contours, and under them the loss at each step."""
+    """Draws a column for each function: the paths over its contours, and under them the loss at each step."""
     accepted = [[*all_settings(spec, "hyper", "option"), *RUNTIME_SETTINGS] for spec in specs]
     refuse_unknown(settings, dict.fromkeys(name for names in accepted for name in names), "what is drawn")
     figure = Figure(figsize=(5.5 * len(functions), 7.5), layout="constrained")
@@ -107,7 +107,7 @@ def draw_paths(
 
 
 def draw_schedules(schedules: Mapping[str, object], steps: int | None = None) -> Figure:
-    """`schedules` are by their labels."""
+    """Draws a curve for each schedule, with its key as its label."""
     curves = {}
     for label, schedule in schedules.items():
         if not isinstance(schedule, Schedule):
@@ -134,7 +134,7 @@ def image_format(path: Path) -> str:
 
 
 def save(figure: Figure, path: Path) -> None:
-    """The same figure gives the same bytes."""
+    """Writes the figure without a date or random ids, so that the same figure gives the same bytes."""
     kind = image_format(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"svg.hashsalt": "optgen"}):
@@ -142,12 +142,12 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def _best_path(spec: Spec, landscape: Landscape, settings: Mapping[str, Any], steps: int) -> tuple[str, Points]:
-    """With the rate whose loss is lowest over the last tenth of the steps, unless the settings give one."""
+    """Returns a label and a path. Unless `lr` is set, it is for the rate that does best in the last tenth of steps."""
     rate = spec.settings.get("lr")
     rates = [lr for lr in _RATES if rate and rate.kind == "hyper" and (rate.bounds is None or lr in rate.bounds)]
     if "lr" in settings or not rates:
-        return spec.name, trace(spec, landscape, settings, steps)
-    paths = {lr: trace(spec, landscape, {**settings, "lr": lr}, steps) for lr in rates}
+        return spec.name, path_of(spec, landscape, settings, steps)
+    paths = {lr: path_of(spec, landscape, {**settings, "lr": lr}, steps) for lr in rates}
 
     def badness(lr: float) -> tuple[int, float]:
         return -len(paths[lr]), max(landscape.loss(*paths[lr][-1 - steps // 10 :].T).max(), _SMALLEST_LOSS)

@@ -1,4 +1,4 @@
-"""What only the process can tell: whether it is a forked child, and which library a call has come through."""
+"""Answers questions about the running process: whether it is a forked child, and who has made a call."""
 
 import os
 import sys
@@ -14,9 +14,10 @@ def is_forked() -> bool:
 
 
 def callers() -> Iterator[FrameType]:
+    """Yields the frames of the stack, from the innermost outwards."""
     return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def is_called_through(wrapper: Callable[..., object]) -> bool:
-    """Whether a function of the wrapper's module is on the stack."""
+    """Says whether a function of the wrapper's module is on the stack."""
     return any(frame.f_globals.get("__name__") == wrapper.__module__ for frame in callers())

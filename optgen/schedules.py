@@ -32,7 +32,7 @@ class Schedule:
     power: float | None  # of the share of the decay that remains; None for half a cosine wave
 
     def __call__(self, count: Any) -> Any:
-        """A float for a plain count, and an array for a NumPy or JAX array, traced or not."""
+        """Returns the value after `count` steps: a float for a number, and an array for a NumPy or JAX array."""
         if isinstance(count, int | float) or not hasattr(count, "__array_namespace__"):
             count, xp = float(count), _PLAIN
         else:
@@ -78,7 +78,7 @@ def _rate(
     min_lr_ratio: float,
     power: float | None,
 ) -> Schedule:
-    """Without `decay_steps`, the decay follows the warm-up at once."""
+    """Checks the arguments of a rate's schedule. Without `decay_steps`, the decay follows the warm-up at once."""
     peak = _number("init_lr", init_lr, lower=0)
     total = _positive("num_train_steps", num_train_steps)
     warmup = _number("num_warmup_steps", num_warmup_steps, lower=0)

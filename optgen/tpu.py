@@ -33,7 +33,7 @@ _SUMS = {
 
 
 def import_tpu(data: bytes, name: str) -> str:
-    """The text of a spec called `name`, from a message in text or binary form. Unset fields are 0, as in the proto."""
+    """Returns the text of a spec called `name`, for a text or binary message. Unset fields are 0, as in the proto."""
     message = read_message(data)
     if message.simulated_quantization.enabled:
         raise MessageError("`simulated_quantization` acts in the forward pass: quantize in the model, and remove it")
@@ -75,7 +75,7 @@ def import_tpu(data: bytes, name: str) -> str:
 
 
 def _value(message: Any, field: str) -> Constant:
-    """A float comes back as the shortest decimal that is the same float32, which is what its author wrote."""
+    """Reads a field. A float becomes the shortest decimal that is the same float32, which is what its author wrote."""
     value = getattr(message, field)
     return value if isinstance(value, bool) else float(str(np.float32(value)))
 
@@ -102,7 +102,7 @@ def _limits(message: Any) -> dict[str, Constant]:
 
 
 def _check(spec: Spec, settings: Mapping[str, Constant], decay_by_rate: Constant) -> None:
-    """Refuses what TensorFlow does, and whatever breaks the spec's own ranges and requirements."""
+    """Refuses what TensorFlow refuses, and whatever breaks the spec's own ranges and requirements."""
     for name in ("use_non_lazy_adam", "use_non_lazy_lion", "gradient_clipping_limits"):
         if settings.get(name) and not settings["use_gradient_accumulation"]:
             raise MessageError(f"`{name}` needs gradient accumulation: set `gradient_accumulation_status: ENABLED`")
@@ -122,7 +122,7 @@ def _rewrite(
     step_options: Mapping[str, Constant],
     decay_by_rate: Constant,
 ) -> str:
-    """The catalogue spec's own text with new defaults. A setting that has none, a dynamic rate, becomes required."""
+    """Returns the catalogue spec's text with new defaults. A dynamic rate has none, and so becomes required."""
     text = spec.source.text
     (optimizer,) = parse(spec.source).optimizers
     edits = [(optimizer.name.span.start, optimizer.name.span.end, name)]

@@ -1,4 +1,4 @@
-"""Where two runs part, and the report of that."""
+"""Finds where two runs first differ, and words the report."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ _ALIKE = 0.9  # Two states that never agree are taken for one if the cosine betw
 
 
 class History(NamedTuple):
+    """The weights and the states of one run, step by step."""
+
     weights: list[Arrays]  # before the first step, and after each
     states: list[States]  # after each step
 
     def of(self, tensor: str) -> dict[str, Any]:
-        """Each state that the tensor has throughout, with one flat row for each step."""
+        """Returns each state that the tensor has in every step, with one flat row for each step."""
         entries = [states[tensor] for states in self.states]
         names = (k for k, x in entries[0].items() if all(k in each and each[k].size == x.size for each in entries))
         return {name: np.stack([each[name].ravel() for each in entries]) for name in names}
@@ -54,6 +56,8 @@ class Parting:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
+    """The outcome of `compare`, which is true if the two agree."""
+
     summary: str
     partings: Sequence[Parting]  # empty if the weights agree; else the states that part no later, and then the weights
     notes: Sequence[str]
@@ -77,6 +81,7 @@ class Findings(NamedTuple):
 
 
 def examine(ours: History, theirs: History, names: Mapping[str, str], tolerance: float) -> Findings:
+    """Pairs the states of two runs, and finds the first step at which each pair, and the weights, differ."""
     # A peer that keeps float32 state for float64 weights has usually rounded the weights too.
     is_narrow = any(x.ndim and x.dtype == np.float32 for each in theirs.states[-1].values() for x in each.values())
     unit = 4 * float(np.finfo(np.float32 if is_narrow else np.float64).eps)
@@ -104,7 +109,7 @@ def examine(ours: History, theirs: History, names: Mapping[str, str], tolerance:
 
 
 def _agreed(ours: Any, theirs: Any, tolerance: float, floor: float = 0) -> int:
-    """For how many steps, from the first, the two are within this share of their largest element."""
+    """Counts the steps, from the first, in which the two differ by at most `tolerance` of their largest element."""
     for step, (mine, other) in enumerate(zip(ours.astype(float), theirs.astype(float), strict=True)):
         scale = np.abs(other[np.isfinite(other)]).max(initial=0)
         if not np.allclose(mine, other, 0, tolerance * scale + floor, equal_nan=True):
@@ -113,7 +118,7 @@ def _agreed(ours: Any, theirs: Any, tolerance: float, floor: float = 0) -> int:
 
 
 def _paired(ours: Arrays, theirs: Arrays, names: Mapping[str, str], tolerance: float) -> dict[str, str]:
-    """As the user says; else by name, by values that agree for longest, or by values that are alike."""
+    """Pairs our states with the peer's: as `names` says, else by name, by longest agreement, or by likeness."""
     scores = {}
     for (name, mine), (peer_name, other) in itertools.product(ours.items(), theirs.items()):
         if mine.shape == other.shape and names.get(name, peer_name) == peer_name:
@@ -132,7 +137,7 @@ def _paired(ours: Arrays, theirs: Arrays, names: Mapping[str, str], tolerance: f
 
 
 def _cosine(ours: Any, theirs: Any) -> float:
-    """The largest of any step, since states that part grow less alike."""
+    """Returns the largest cosine between the two at any step, since states that part grow less alike later."""
     with np.errstate(all="ignore"):
         ours, theirs = (np.float64(x) / np.linalg.norm(np.float64(x), axis=1, keepdims=True) for x in (ours, theirs))
         return float(np.nan_to_num(np.abs(np.sum(ours * theirs, axis=1))).max())

@@ -1,4 +1,4 @@
-"""The optimizer that a spec is compared with: finding it, making it, and reading its weights and state."""
+"""Finds and makes the optimizer that a spec is compared with, and reads its weights and state."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ import numpy as np
 from optgen.errors import UsageError
 from optgen.runtime.libraries import to_numpy
 
-Arrays = dict[str, Any]  # of NumPy, by tensor
+Arrays = dict[str, Any]  # NumPy arrays, by tensor
 States = dict[str, Arrays]  # by tensor, and then by name. A state of the whole model is in every tensor's.
 
 
 class Run(Protocol):
     def step(self, grads: Arrays, loss: float | None) -> tuple[Arrays, States]:
-        """The weights and the state afterwards."""
+        """Takes one step, and returns the weights and the state afterwards."""
 
 
 @contextlib.contextmanager
 def imported(path: str) -> Iterator[Any]:
-    """What `module:Name` or `file.py:Name` names. Meanwhile, the current folder or the file's is searched first."""
+    """Yields what `module:Name` or `file.py:Name` names, with the current folder or the file's first on `sys.path`."""
     source, _, name = path.rpartition(":")
     is_file = source.endswith(".py")
     folder = os.path.abspath(Path(source).parent if is_file else os.curdir)
@@ -57,7 +57,7 @@ def described(error: Exception) -> str:
 
 
 def _parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
-    """With the optional ones of a class's bases, as far as `**kwargs` can carry them."""
+    """Yields a function's parameters. For a class it adds its bases' optional ones, if `**kwargs` can carry them."""
     for depth, each in enumerate(getattr(function, "__mro__", [function, object])[:-1]):
         parameters = inspect.signature(each).parameters.values()
         yield from (parameter for parameter in parameters if not depth or parameter.default is not parameter.empty)
@@ -69,7 +69,7 @@ class Peer:
     """A torch class, an optax factory or transformation, or a function that makes a torch optimizer of parameters."""
 
     def __init__(self, target: Any, setting_names: Collection[str]) -> None:
-        """A function that starts with one of `setting_names`, or with a default, is optax's kind."""
+        """Takes a function for an optax factory if its first parameter has a default or is one of `setting_names`."""
         is_made = hasattr(target, "init") and hasattr(target, "update") and not isinstance(target, type)
         if not is_made and not callable(target):
             raise UsageError(
@@ -89,7 +89,7 @@ class Peer:
 
     @contextlib.contextmanager
     def started(self, params: Arrays, arguments: Mapping[str, Any]) -> Iterator[Run]:
-        """With float64 as the framework's default, so that the peer's own scalars are not rounded."""
+        """Makes the optimizer, with float64 as the framework's default so that its own scalars are not rounded."""
         for name, default in self.defaults.items():
             if default is inspect.Parameter.empty and name not in arguments:
                 raise UsageError(

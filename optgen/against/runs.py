@@ -59,6 +59,8 @@ def compare(
 
 @dataclass(frozen=True)
 class _Trial:
+    """A spec and a peer, with all that is needed to run them side by side."""
+
     spec: Spec
     peer: Peer
     pairs: Mapping[Slot, Slot]
@@ -70,7 +72,7 @@ class _Trial:
     seed: int
 
     def histories(self, values: Mapping[str, Any]) -> tuple[History, History]:
-        """The spec's and the peer's. Both get the gradients of a noisy quadratic at the spec's weights."""
+        """Runs the spec and then the peer. Both get the gradients of a noisy quadratic at the spec's weights."""
         random = np.random.default_rng(self.seed)
         start = {name: random.normal(size=shape) for name, shape in self.shapes.items()}
         opt = optimizer_class(self.spec)(_copied(start), **{"backend": "numpy", **values})
@@ -102,6 +104,7 @@ class _Trial:
 
 
 def _compared(trial: _Trial, values: Mapping[str, Any], fixed: Mapping[str, Any]) -> Comparison:
+    """Compares with the settings as given, and then with another value for each that is not `fixed`."""
     title = f"{trial.spec.name} against {trial.peer.name}"
     ours, theirs = trial.histories(values)
     _check_names(trial, values, ours, theirs)
@@ -177,7 +180,7 @@ def _check_names(trial: _Trial, values: Mapping[str, Any], ours: History, theirs
 
 
 def _accepted_shapes(spec: Spec, values: Mapping[str, Any]) -> Shapes:
-    """Those of `SHAPES` that the rule takes; or all of them if it takes none, so that the run says why."""
+    """Returns those of `SHAPES` that the rule takes, or all of them if it takes none, so that the run says why."""
     accepted = {}
     for name, shape in SHAPES.items():
         with contextlib.suppress(SpecError):
@@ -196,6 +199,6 @@ def _copied(arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _own(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what the compiler adds."""
+    """Copies the states that the rule declares, without the count of steps and the flags that the compiler adds."""
     hidden = {STEP.name, *companions(state, FLAG_SUFFIX)}
     return _copied({name: array for name, array in state.items() if name not in hidden})

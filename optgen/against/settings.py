@@ -1,4 +1,4 @@
-"""Which of a spec's settings are which of the peer's arguments, and other values to try for them."""
+"""Matches a spec's settings with the peer's arguments, and picks other values to try for them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Slot(NamedTuple):
 
     @property
     def meaning(self) -> str:
-        """The same for the names that libraries give to one setting."""
+        """A name that is the same for all of the libraries' spellings of one setting."""
         if numbered := re.fullmatch(r"b(?:eta_?)?(\d)", self.name):
             return f"betas[{int(numbered[1]) - 1}]"
         return str(self._replace(name=_SYNONYMS.get(self.name, self.name)))
@@ -47,7 +47,7 @@ def slots_of(values: Mapping[str, Any]) -> Iterator[Slot]:
 
 
 def counterparts(ours: Mapping[str, Any], theirs: Mapping[str, Any], names: Mapping[str, str]) -> dict[Slot, Slot]:
-    """`ours` has the spec's values, and `theirs` the peer's defaults. `names` overrides the likeness of names."""
+    """Pairs the spec's settings, `ours`, with the peer's arguments, `theirs`: as `names` says, or by like names."""
     available = {str(slot): slot for slot in slots_of(theirs)}
     by_meaning = {slot.meaning: slot for slot in available.values()} | available
     chosen: dict[Slot, Slot] = {}
@@ -68,7 +68,7 @@ def counterparts(ours: Mapping[str, Any], theirs: Mapping[str, Any], names: Mapp
 def peer_arguments(
     values: Mapping[str, Any], pairs: Mapping[Slot, Slot], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The spec's values under the peer's names. A whole number stays an int where the peer's default is one."""
+    """Returns the spec's values under the peer's names. A whole number is an int where the peer's default is one."""
     arguments = {theirs.name: defaults.get(theirs.name) for theirs in pairs.values()}
     for ours, theirs in pairs.items():
         value = ours.read(values)
@@ -78,7 +78,7 @@ def peer_arguments(
 
 
 def unequal_defaults(spec: Spec, pairs: Mapping[Slot, Slot], defaults: Mapping[str, Any]) -> Iterator[tuple[Slot, Any]]:
-    """Each with the peer's default. None and zero both turn a term off, and so count as equal."""
+    """Yields each setting whose default differs, with the peer's. None and zero both mean off, and count as equal."""
     own = {name: setting.default for name, setting in spec.settings.items() if not setting.required}
     for ours, theirs in pairs.items():
         if ours.name in own and (ours.place is None or ours in slots_of(own)) and theirs.name in defaults:
@@ -88,7 +88,7 @@ def unequal_defaults(spec: Spec, pairs: Mapping[Slot, Slot], defaults: Mapping[s
 
 
 def other_values(setting: Setting, value: Any) -> list[Any]:
-    """Values at which a term that the default hides, such as an `eps` or a decay of zero, plainly acts."""
+    """Returns values at which a term that the default hides, such as an `eps` or a decay of zero, plainly acts."""
     if setting.choices:
         return [choice for choice in setting.choices if choice != value]
     if isinstance(value, bool):

@@ -64,7 +64,7 @@ def admit(
 
 
 def kernels(spec: Spec, case: Case) -> set[tuple[Program, ...]]:
-    """The sets of variants that the case has a backend compile. Raises if the case would be refused."""
+    """Returns the sets of variants that the case makes a backend compile. Raises if the case would be refused."""
     admit(spec, case, dict.fromkeys(input_names(spec), 1.0))  # as the constructor does
     distinct = [step for index, step in enumerate(case.steps) if step not in case.steps[:index]]
     return {_programs(admit(spec, case, keywords)) for keywords in distinct}

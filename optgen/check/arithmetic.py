@@ -1,4 +1,4 @@
-"""What a backend may make of each operation: the exact result, widened by all that its rounding can do."""
+"""Bounds what a backend may make of each operation: the exact result, widened by all that its rounding can do."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from optgen.check import intervals, storage
 from optgen.check.intervals import OPERATIONS, Array, Grid, Interval, grid_of
 from optgen.ir.codecs import Codec
 
-# Units in the last place. Division and roots may be approximate, or become products with a reciprocal.
+# The error allowed, in units in the last place. Division and roots may be approximate, or use a reciprocal.
 ULPS = {
     **dict.fromkeys(("div", "sqrt"), 2),
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "atan2", "pow"), 5),
@@ -21,7 +21,7 @@ CORRECTLY_ROUNDED = ("add", "sub", "mul", "mod")
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """Its fields are what one backend is allowed beyond IEEE 754."""
+    """Arithmetic on intervals with one backend's rounding. The fields say what it may do beyond IEEE 754."""
 
     flushes: bool = False  # whether subnormal numbers may become zero
     float32_roundings: int = 0  # how many additions in float32 a term may go through before it joins a float64 total
@@ -42,7 +42,7 @@ class Arithmetic:
         return Interval(low, high, nan)
 
     def apply(self, op: str, arguments: list[Interval], grid: Grid) -> Interval:
-        """An elementwise operation. One interval that is given twice stands for one value."""
+        """Bounds an elementwise operation. One interval that is given twice stands for one value."""
         is_square = op == "mul" and arguments[0] is arguments[1]
         exact = intervals.square(arguments[0]) if is_square else OPERATIONS[op](*arguments)
         if op in ("mul", "div") and grid == grid_of("float64"):
@@ -55,7 +55,7 @@ class Arithmetic:
         return self.cast(exact, grid) if op in CORRECTLY_ROUNDED else exact
 
     def total(self, terms: Interval, axes: tuple[int, ...], grid: Grid) -> Interval:
-        """A reduction's sum, of terms that were computed in this grid."""
+        """Bounds a reduction's sum, whose terms were computed in this grid."""
         exact = intervals.total(terms, axes)
         if not self.float32_roundings or grid == grid_of("float64"):
             return exact
@@ -68,15 +68,15 @@ class Arithmetic:
         return Interval(exact.low - low, exact.high + high, exact.nan)
 
     def total_of_repeats(self, rows: Interval, dtype: str) -> Interval:
-        """The sum of the gradients of one id, along axis 1."""
+        """Bounds the sum of one id's gradients, which lie along axis 1."""
         return intervals.total(rows, (1,), dtype)
 
     def product(self, a: Interval, b: Interval, grid: Grid) -> Interval:
-        """Of matrices, added up in this grid."""
+        """Bounds a matrix product that is added up in this grid."""
         return intervals.product(a, b, grid)
 
     def found(self, op: str, arguments: list[Interval], shapes: list[tuple[int, ...]], grid: Grid) -> list[Interval]:
-        """The results of a decomposition, a solve or a sort. Intervals cannot bound them: see `witness.py`."""
+        """Allows any result of a decomposition, a solve or a sort. Intervals cannot bound those: see `witness.py`."""
         return [intervals.ANYTHING.broadcast(shape) for shape in shapes]
 
     def read(self, codec: Codec, arrays: storage.Arrays, shape: tuple[int, ...]) -> Interval:
@@ -87,14 +87,14 @@ class Arithmetic:
 
 
 def _short_of_overflow(result: Interval, has_finite_factors: Array, grid: Grid) -> Interval:
-    """A product that is fused into a sum does not overflow by itself. A narrower grid's `outward` allows for that."""
+    """Allows a product not to overflow, as it may when fused into a sum. Narrower grids allow that already."""
     low = np.where(has_finite_factors, np.minimum(result.low, grid.largest), result.low)
     high = np.where(has_finite_factors, np.maximum(result.high, -grid.largest), result.high)
     return Interval(low, high, result.nan)
 
 
 def _is_exact(op: str, a: Interval, b: Interval) -> Array:
-    """In float64. Counts stay points this way, so that `step % k == 0` is decided."""
+    """Marks where float64 does not round, so that counts stay single numbers and `step % k == 0` is decided."""
     x, y = a.low, -b.low if op == "sub" else b.low
     if op == "mul":
         loses_nothing = (x == x.astype(np.float32)) & (y == y.astype(np.float32))

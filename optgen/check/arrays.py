@@ -51,7 +51,7 @@ def draw_values(kind: str, shape: tuple[int, ...], dtype: str, random: np.random
 
 
 def draw_ids(table: tuple[int, ...], dtype: str, batch: int, random: np.random.Generator) -> Array:
-    """Unsorted row ids, with repeats. The number `batch` picks their shape, and whether some are padding."""
+    """Draws unsorted row ids, with repeats. The number `batch` picks their shape, and whether some are padding."""
     rows, longest = table[0], 70 if math.prod(table[1:]) < 300 else 6
     shapes = [(5,), (1,), (2,), (0,), (2, 3), (9,), (17,), (longest,)] if rows else [(0,)]
     shape = shapes[batch % len(shapes)]
@@ -61,12 +61,12 @@ def draw_ids(table: tuple[int, ...], dtype: str, batch: int, random: np.random.G
 
 
 def draw_offsets(count: int, dtype: str, random: np.random.Generator) -> Array:
-    """Of bags for so many ids, some of them empty, and one more offset for the end."""
+    """Draws the offsets of bags for so many ids, with some bags empty and a last offset for the end."""
     return np.array([0, *np.sort(random.integers(count + 1, size=random.integers(6))), count], dtype)
 
 
 def draw_weights(shape: tuple[int, ...], dtype: str, random: np.random.Generator) -> Array:
-    """Powers of two, so that a weighted gradient is exact."""
+    """Draws powers of two, so that a weighted gradient is exact."""
     return np.asarray(random.choice([1, -1, 0.5, -0.25], shape)).astype(dtype)
 
 
@@ -98,7 +98,7 @@ class Placed:
                 self.array = library.ndarray(self._shape, host.dtype, start, self.view(host).strides)
 
     def snapshot(self) -> Array:
-        """A copy of the whole buffer, on the host."""
+        """Copies the whole buffer to the host."""
         return to_numpy(self.buffer).copy()
 
     def view(self, snapshot: Array) -> Array:
@@ -113,7 +113,7 @@ class Placed:
 
 
 def as_laid_out(values: Array, layout: str) -> Array:
-    """The values that an array of this layout can hold: a broadcast one repeats some."""
+    """Returns the values that an array of this layout can hold: a broadcast one repeats some."""
     return Placed(values, layout, on_gpu=False).array.copy() if layout == "broadcast" else values
 
 
@@ -128,7 +128,7 @@ def _strides(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
 
 
 def gpu_library() -> Any:
-    """torch or CuPy, whichever is installed and sees a GPU."""
+    """Returns torch or CuPy, whichever is installed and sees a GPU."""
     for name in ("torch", "cupy"):
         with contextlib.suppress(ImportError, RuntimeError):  # CuPy raises where the driver is too old
             library = importlib.import_module(name)

@@ -30,6 +30,8 @@ IDS, OFFSETS, POOLED, WEIGHTS = "row ids", "offsets", "pooled grad", "weights of
 
 @dataclass(frozen=True)
 class CaseTensor:
+    """One tensor of a case: its shape, dtypes and layouts, and the kinds of values that it is given."""
+
     shape: tuple[int, ...] = ()
     name: str = "weight"
     grouped: bool = False  # whether it has the settings of `Case.group`
@@ -45,6 +47,8 @@ class CaseTensor:
 
 @dataclass(frozen=True)
 class Case:
+    """A model, its settings and the steps that it takes."""
+
     tensors: tuple[CaseTensor, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     group: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -65,7 +69,7 @@ class Case:
         return draw_values(tensor.values, tensor.shape, tensor.dtype, np.random.default_rng(tensor.seed))
 
     def draw(self, position: int, index: int, inputs: Mapping[str, Layout]) -> dict[str, Array]:
-        """A tensor's arrays for a step: "grad" or the parts of a sparse gradient, and the inputs. It may have none."""
+        """Draws a tensor's gradient and inputs for a step, by name. It returns none if the tensor sits the step out."""
         tensor, count = self.tensors[position], len(self.steps)
         if (kind := tensor.grads[index % count]) is None:
             return {}
@@ -82,7 +86,7 @@ class Case:
 
     @property
     def is_ordinary(self) -> bool:
-        """Whether its values are such as training meets, so that its run is compared with the reference's."""
+        """Says whether its values are such as training meets, so that its run is compared with the reference's."""
         return {kind for tensor in self.tensors for kind in (tensor.values, *tensor.grads)} <= {*ORDINARY_VALUES, None}
 
     @property
@@ -99,7 +103,7 @@ class Case:
 
 
 def _draw_gradient(tensor: CaseTensor, kind: str, random: np.random.Generator) -> dict[str, Array]:
-    """The seed picks the form of a sparse one, which is then the same in every step."""
+    """Draws a gradient's arrays. The tensor's seed picks the form of a sparse one, which is the same in every step."""
     if tensor.id_dtype is None:
         return {"grad": draw_values(kind, tensor.shape, tensor.grad_dtype, random)}
     ids, form = draw_ids(tensor.shape, tensor.id_dtype, tensor.seed, random), tensor.seed % 5

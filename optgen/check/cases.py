@@ -25,7 +25,7 @@ from optgen.plan.binding import Binding
 from optgen.plan.geometry import matrices_of
 
 CASES_PER_SETUP = 8
-RUN_LENGTH = 10  # steps, of a case with ordinary values
+RUN_LENGTH = 10  # the steps that a case with ordinary values takes
 _MAX_VARIANTS = 3  # in one setup
 _MAX_PRODUCT = 100**2  # elements of the largest matrix product that a tensor can lead to
 _ROW_SETTINGS = ("lazy", "use_gradient_accumulation")
@@ -53,6 +53,8 @@ def draw_cases(spec: Spec, count: int, seed: int, fixed: Mapping[str, Any], setu
 
 
 class _Fitter:
+    """Turns freely drawn choices into cases that one rule accepts."""
+
     def __init__(self, spec: Spec, fixed: Mapping[str, Any]) -> None:
         self._spec, self._fixed = spec, fixed
         self._inputs = {
@@ -73,7 +75,7 @@ class _Fitter:
         raise SettingError(f"{self._spec.name} accepts none of the tensors that the check can draw")
 
     def template(self, setup: Setup) -> Case:
-        """The case that a setup's cases are varied from: one step or two, on a tensor of each variant."""
+        """Returns the case that a setup's cases are varied from: one step or two, on a tensor of each variant."""
         # The tensors come before the settings for rows, so that a rule which cannot be lazy still gets sparse ones.
         for_rows = {name: values for name, values in setup.settings.items() if name in _ROW_SETTINGS}
         others = {name: values for name, values in setup.settings.items() if name not in for_rows}
@@ -94,6 +96,7 @@ class _Fitter:
         return case
 
     def case(self, template: Case, example: Example) -> Case:
+        """Varies a template by those of the example's choices that need no other kernels."""
         # The template's own tensors come first and start together, so that the variants always come in one order.
         models = [*template.tensors, template.tensors[example.tensors[-1][0].seed % len(template.tensors)]]
         tensors = []
@@ -150,7 +153,7 @@ class _Fitter:
         return case
 
     def _kernels(self, case: Case) -> VariantSets:
-        """What the case compiles. It is empty for a case that is refused, or too slow to check."""
+        """Returns what the case compiles, or an empty set if it is refused or too slow to check."""
         try:
             found = kernels(self._spec, case)
         except Error:

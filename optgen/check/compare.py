@@ -12,10 +12,10 @@ import numpy as np
 from optgen.check.intervals import Array, Interval
 from optgen.language.diagnostics import counted
 
-_WIDE = 2.0**-6  # of a value's magnitude
+_WIDE = 2.0**-6  # An interval is wide beyond this share of its value's magnitude.
 _NEGLIGIBLE = 1e-30
-_MOST_WIDE = 0.5  # of the params' intervals, and of their runs
-_ODDS = 1e-15  # that unbiased rounding is reported as biased, in one comparison
+_MOST_WIDE = 0.5  # A check means nothing if a larger share of the params' bounds is wide.
+_ODDS = 1e-15  # the chance that one comparison reports unbiased rounding as biased
 
 
 class Mismatch(Exception):
@@ -36,7 +36,7 @@ def require_within(what: str, found: Array, allowed: Interval, **context: Array)
 
 
 def require_unbiased(what: str, found: Array, value: Interval, neighbours: Interval) -> None:
-    """Stochastic rounding goes up with the odds of a value's place between its two neighbours in the format."""
+    """Raises unless values round up about as often as their places between their neighbours in the format imply."""
     found, gap = found.reshape(value.low.shape), neighbours.high - neighbours.low
     doubt = (value.high - value.low) / gap
     # This leaves out values that are uncertain, or that may have more than two neighbours.
@@ -104,7 +104,7 @@ class Tally:
         return ", ".join(parts) + f"; the runs decide where intervals are too wide: {', '.join(wide)}" * bool(wide)
 
     def complaint(self) -> str | None:
-        """Why a pass would mean nothing, if the params' bounds are too wide. A state may be all rounding error."""
+        """Says why a pass would mean nothing, if the params' bounds are too wide. A state may be all rounding error."""
         if self._wide_runs and min(fmean(self._wide_intervals.get("param", [1])), fmean(self._wide_runs)) > _MOST_WIDE:
             return (
                 "the bounds for `param` are too wide to say anything: on ordinary values, rounding alone could "

@@ -30,6 +30,8 @@ def gradient(arrays: Mapping[str, Any]) -> Any:
 
 
 class InterfaceDriver:
+    """Takes a case's steps through one interface, and shows its params, state and reports."""
+
     params: list[Any]
     reports: Mapping[str, Any]  # of the last step; one of the tensor level has an entry for each tensor
 
@@ -46,18 +48,21 @@ class InterfaceDriver:
         raise NotImplementedError
 
     def states(self) -> list[Mapping[str, Any]]:
-        """Each tensor's state, and last the model's."""
+        """Returns each tensor's state, and last the model's."""
         raise NotImplementedError
 
     def variables(self) -> list[dict[str, Array]]:
-        """Copies of `states`, with each tensor's param among them."""
+        """Returns copies of `states`, with each tensor's param among them."""
         variables = [{name: to_numpy(array).copy() for name, array in state.items()} for state in self.states()]
         for arrays, param in zip(variables, self.params, strict=False):
             arrays["param"] = to_numpy(param).copy()
         return variables
 
     def _split(self, given: StepArrays, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The step's hypers, and its inputs. One that is finer than the model has an array, or None, by key."""
+        """Splits a step's keywords into hypers and inputs.
+
+        An input finer than the model has an entry for each tensor.
+        """
         declared = all_settings(self._spec, "input")
         inputs = {
             name: value if declared[name].level == "model" else self._by_key([arrays.get(name) for arrays in given])
@@ -71,6 +76,8 @@ class InterfaceDriver:
 
 
 class CoreDriver(InterfaceDriver):
+    """Drives `Optimizer` on one backend."""
+
     def __init__(self, spec: Spec, case: Case, params: list[Any], backend: str) -> None:
         super().__init__(spec, case)
         self.params = params
@@ -92,11 +99,11 @@ class CoreDriver(InterfaceDriver):
 
 
 class TorchDriver(InterfaceDriver):
-    """Gives each tensor a group of its own, so that torch keeps the order that their noise depends on."""
+    """Drives `optgen.torch`. Each tensor has its own group, which keeps the order that their noise depends on."""
 
     @staticmethod
     def fitted(case: Case) -> Case:
-        """The nearest case that torch can express: no negative strides, and one dtype for a param and its grad."""
+        """Returns the nearest case that torch can express: no negative strides, and one dtype for a param and grad."""
 
         def forwards(layout: str) -> str:
             return "strided" if layout == "reversed" else layout
@@ -152,11 +159,11 @@ class TorchDriver(InterfaceDriver):
 
 
 class OptaxDriver(InterfaceDriver):
-    """Takes `update` and `step` by turns, where the gradients are dense."""
+    """Drives `optgen.optax`, through `update` and `step` by turns where the gradients are dense."""
 
     @staticmethod
     def fitted(case: Case) -> Case:
-        """The nearest case that optax can express: it has no groups, and every leaf always has a gradient."""
+        """Returns the nearest case that optax can express: it has no groups, and every leaf always has a gradient."""
         ungrouped = [tensor for tensor in case.tensors if not tensor.grouped]
         tensors = tuple(
             replace(tensor, grouped=False, grads=tuple(kind or "normal" for kind in tensor.grads))

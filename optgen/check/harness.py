@@ -33,6 +33,8 @@ Progress = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of a check on one backend."""
+
     backend: str
     status: Literal["passed", "failed", "unavailable"]
     text: str  # what was checked, the failure, or why the backend cannot run
@@ -48,12 +50,14 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
+    """The outcomes of checking one spec."""
+
     name: str  # the spec's
     results: tuple[Result, ...]
 
     @property
     def passed(self) -> bool:
-        """Whether some backend ran, and none failed."""
+        """Says whether some backend ran, and none failed."""
         statuses = {result.status for result in self.results}
         return "passed" in statuses and "failed" not in statuses
 
@@ -126,6 +130,7 @@ def check_cases(spec: Spec, backend: str, cases: Sequence[Case], progress: Progr
 
 
 def _stand_in(backend: str) -> str:
+    """Checks a backend's name, and replaces "cuda" with "emulated" where there is no GPU."""
     if backend not in (names := [*BACKENDS, *ADAPTERS]):
         raise SettingError(f"a backend must be one of {', '.join(map(repr, names))}, not {backend!r}")
     if backend == "cuda":

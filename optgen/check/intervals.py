@@ -1,4 +1,4 @@
-"""Interval arithmetic over the extended reals and NaN, with exact results: `arithmetic.py` adds the rounding.
+"""Does interval arithmetic over the extended reals and NaN, with exact results: `arithmetic.py` adds the rounding.
 
 A condition is an interval within [0, 1]. A zero has either sign.
 """
@@ -25,11 +25,11 @@ class Interval(NamedTuple):
     nan: Array
 
     def map(self, function: Callable[[Array], Array]) -> Interval:
-        """Rearranges the elements."""
+        """Rearranges the elements, by applying the function to both bounds and to `nan`."""
         return Interval(*map(function, np.broadcast_arrays(*self)))
 
     def broadcast(self, shape: tuple[int, ...]) -> Interval:
-        """Keeps any axes that come before the shape's."""
+        """Broadcasts the last axes to the shape, and keeps any axes that come before them."""
         return self.map(lambda part: np.broadcast_to(part, (*part.shape[: -len(shape)], *shape)))
 
     def holds(self, x: Array | float) -> Array:
@@ -59,7 +59,7 @@ class Grid(NamedTuple):
     largest: float
 
     def spacing(self, x: Array) -> Array:
-        """The unit in the last place."""
+        """Returns the unit in the last place of each number."""
         return np.asarray(np.maximum(np.ldexp(self.eps / 2, np.frexp(x)[1]), self.eps * self.tiny))
 
     def down(self, x: Array) -> Array:
@@ -68,7 +68,7 @@ class Grid(NamedTuple):
         return np.where(rounded < -self.largest, -np.inf, np.where(x < np.inf, np.minimum(rounded, self.largest), x))
 
     def outward(self, a: Interval) -> Interval:
-        """Holds every value both as it is and as any rounding leaves it, so more precision is never a fault."""
+        """Widens an interval to hold each value both as it is and as rounded, so more precision is never a fault."""
         return a if self == grid_of("float64") else Interval(self.down(a.low), -self.down(-a.high), a.nan)
 
 
@@ -88,7 +88,7 @@ def where(mask: Array, a: Interval, b: Interval) -> Interval:
 
 
 def hull(nan: Array, *values: Array) -> Interval:
-    """Of the values that are not NaN."""
+    """Returns the smallest interval that holds those of the values that are not NaN."""
     low = functools.reduce(np.fmin, values)
     return Interval(low, functools.reduce(np.fmax, values), nan | np.isnan(low))
 
@@ -106,7 +106,7 @@ def _condition(may_hold: Array, may_fail: Array) -> Interval:
 
 
 def _increasing(function: Callable[[Array], Array], start: float = -np.inf) -> Callable[[Interval], Interval]:
-    """For a function that gives NaN below `start`."""
+    """Lifts a function that never falls, and that gives NaN below `start`, to intervals."""
 
     def apply(a: Interval) -> Interval:
         low, high = (function(_only(a.high >= start, x)) for x in (np.maximum(a.low, start), a.high))
@@ -116,7 +116,7 @@ def _increasing(function: Callable[[Array], Array], start: float = -np.inf) -> C
 
 
 def _wave(function: Callable[[Array], Array]) -> Callable[[Interval], Interval]:
-    """For a function within [-1, 1] whose slope is too."""
+    """Lifts a function whose values and slope are both within [-1, 1] to intervals."""
 
     def apply(a: Interval) -> Interval:
         center, radius = (function(a.low) + function(a.high)) / 2, (a.high - a.low) / 2
@@ -246,7 +246,7 @@ def extreme(a: Interval, axes: tuple[int, ...], combine: str) -> Interval:
 
 
 def total(a: Interval, axes: tuple[int, ...], dtype: str = "float64") -> Interval:
-    """A sum taken in any order. Unlike the rest, it includes the rounding of every partial sum in `dtype`."""
+    """Bounds a sum taken in any order. Unlike the other operations, it includes rounding, of each sum to `dtype`."""
     grid = grid_of(dtype)
 
     def upper_bound(x: Array) -> tuple[Array, Array]:
@@ -267,7 +267,7 @@ def total(a: Interval, axes: tuple[int, ...], dtype: str = "float64") -> Interva
 
 
 def product(a: Interval, b: Interval, grid: Grid) -> Interval:
-    """Of matrices, with its rounding: it may be added up in any order, in this format."""
+    """Bounds a matrix product, with the rounding of adding it up in any order in this format."""
     a_radius, b_radius = ((x.high - x.low) / 2 for x in (a, b))
     a_center, b_center = a.low + a_radius, b.low + b_radius
     length, scale = a.low.shape[-1], a.magnitude @ b.magnitude
@@ -281,7 +281,7 @@ def product(a: Interval, b: Interval, grid: Grid) -> Interval:
 
 
 def taken(a: Interval, order: Interval, axis: int) -> Interval:
-    """Reordered along an axis. Where the index is in doubt, it may be any of that axis's values."""
+    """Reorders values along an axis. Where an index is in doubt, the result may be any of that axis's values."""
     low, high = (np.clip(np.nan_to_num(x), 0, max(a.low.shape[axis] - 1, 0)).astype(int) for x in order[:2])
     shape = np.broadcast_shapes(a.low.shape, low.shape)
     chosen = a.map(lambda part: np.take_along_axis(np.broadcast_to(part, shape), np.broadcast_to(low, shape), axis))

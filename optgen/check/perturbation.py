@@ -1,4 +1,4 @@
-"""Arithmetic on plain numbers that rounds worse than any backend, at random. It shows what rounding does to a run."""
+"""Rounds plain numbers at random, and worse than any backend, to show what rounding does to a run."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Perturbed(Arithmetic):
         return point(self._summed(a.low @ b.low, np.abs(a.low) @ np.abs(b.low), grid))
 
     def found(self, op: str, arguments: list[Interval], shapes: list[tuple[int, ...]], grid: Grid) -> list[Interval]:
-        """Of a matrix that is off by the rounding of its norm, which turns any basis that is not unique."""
+        """Decomposes, solves or sorts. The matrix is first disturbed by rounding, which turns any basis not unique."""
         a, *others = (x.low for x in arguments)
         if op == "argsort":
             return [point(linalg.argsort(np, a, -1 if a.shape[-2] == 1 else -2))]
@@ -63,7 +63,7 @@ class Perturbed(Arithmetic):
         return [point(self._summed(x, scale * (x != 0), grid)) for x, scale in zip(results, sizes, strict=True)]
 
     def read(self, codec: Codec, arrays: storage.Arrays, shape: tuple[int, ...]) -> Interval:
-        """The arrays hold values, whatever the codec."""
+        """Reads a variable from arrays that hold plain values, whatever the codec."""
         name = codec.variable.name
         return point(arrays[name]) if name in arrays else self.stored(codec, point(np.full(shape, codec.variable.fill)))
 
@@ -98,7 +98,7 @@ class Perturbed(Arithmetic):
         return np.asarray(np.copysign(np.where(size > grid.largest, np.inf, size), x))
 
     def _summed(self, exact: Array, size: Array, grid: Grid) -> Array:
-        """The error of a sum follows the size of its terms, however much of them cancels."""
+        """Disturbs a sum by an error that follows the `size` of its terms, however much of them cancels."""
         if self.random is None:
             return exact
         return np.where(np.isfinite(size), exact + 2 * grid.eps * size * self._signs(exact), exact)

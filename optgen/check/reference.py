@@ -33,7 +33,7 @@ from optgen.runtime.libraries import to_numpy
 
 MARGIN = 2
 _RUNS = (1, 2, 4, 8, 16, 40)  # More disturbed runs only widen a bound, so they are made only to confirm a failure.
-_LEAST_UNITS = 4  # of the working dtype, which a bound allows even where no run was disturbed
+_LEAST_UNITS = 4  # A bound allows this many units of the working dtype, even if no run was disturbed.
 _REPORTS = -2
 _MODEL = -1
 
@@ -53,7 +53,7 @@ Ending = dict[Place, Array]  # every value, in float64
 
 @functools.lru_cache(maxsize=32)
 def reference_for(spec: Spec, case: Case, on_gpu: bool) -> Reference:
-    """The last few are kept, since one serves every backend."""
+    """Returns a case's reference runs. The last few are cached, since every backend is compared with the same one."""
     return Reference(spec, case, on_gpu)
 
 
@@ -109,7 +109,7 @@ class Reference:
         raise Mismatch("\n  ".join(lines))
 
     def _widest_useful_bound(self, place: Place) -> float:
-        """Half of the distance that the param has moved, plus what rounding it to its dtype can do."""
+        """Returns half of the distance that the param has moved, plus what rounding it to its dtype can do."""
         end, norm = self._exact[place], _NORMS["in root mean square"]
         start = self._case.first_param(place.owner).astype(np.float64)
         is_finite, eps = np.isfinite(end), grid_of(self._case.tensors[place.owner].dtype).eps
@@ -144,7 +144,10 @@ class Reference:
 
     @functools.cached_property
     def _exact(self) -> Ending:
-        """The disturbed runs are measured from this, so that a fault in the NumPy backend cannot widen the bound."""
+        """The interpreter's run in float64.
+
+        Bounds are measured from it, so a fault in NumPy's run cannot widen them.
+        """
         return self._interpreted(self._wide_admitted, Perturbed(), {})
 
     def _disturbed_run(self, index: int) -> Ending:
@@ -185,7 +188,7 @@ class Reference:
         return ending | {Place(_REPORTS, name): value.low.reshape(()) for name, value in reports.items()}
 
     def _ending(self, driver: InterfaceDriver, codecs: Mapping[Place, Codec]) -> Ending:
-        """The values that the driver ended with, without the states that an adapter does not show."""
+        """Returns the values that the driver ended with, without the states that an adapter does not show."""
         variables = driver.variables()
         ending = {Place(owner, "param"): x["param"].astype(np.float64) for owner, x in enumerate(variables[:-1])}
         for place, codec in codecs.items():

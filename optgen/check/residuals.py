@@ -1,4 +1,4 @@
-"""What makes a decomposition, a solution or an order right, whichever one a backend found. Each yields its faults."""
+"""Judges a decomposition, a solution or an order by its defining properties, since several results can be right."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ import numpy as np
 
 from optgen.check.intervals import Array, Grid, Interval
 
-_UNITS = 8  # of rounding, for each row or column of the longer side and for four more
+_UNITS = 8  # units of rounding that are allowed for each row or column of the longer side, and for four more
 _NEARLY_LARGEST = 0.999  # Of the entries that are at least this share of a vector's largest, the first is positive.
 
 
 def of_matrices(op: str, stacks: list[Array], grid: Grid) -> Iterator[str]:
-    """`stacks` has the arguments and then the results, in float64."""
+    """Yields the faults of a decomposition or a solve. `stacks` has its arguments and then its results, in float64."""
     for matrices in zip(*stacks, strict=True):
         if all(matrix.size for matrix in matrices):
             judge = _Judge(grid, max(max(matrix.shape) for matrix in matrices))
@@ -26,6 +26,7 @@ def of_matrices(op: str, stacks: list[Array], grid: Grid) -> Iterator[str]:
 
 
 def of_order(keys: Interval, orders: Array) -> Iterator[str]:
+    """Yields the faults of `orders` as a stable, ascending argsort of `keys`."""
     for low, high, may_be_nan, order in zip(*(x.reshape(len(x), -1) for x in (*keys, orders) if x.size), strict=True):
         if not np.array_equal(np.sort(order), np.arange(len(order))):
             yield "it does not have each index once"
@@ -40,6 +41,8 @@ def of_order(keys: Interval, orders: Array) -> Iterator[str]:
 
 
 class _Judge:
+    """Yields the faults of one matrix's results, allowing for the rounding of a matrix of its size."""
+
     def __init__(self, grid: Grid, length: int) -> None:
         self._grid, self._length = grid, length
         self._share = _UNITS * (length + 4) * grid.eps

@@ -18,7 +18,7 @@ from optgen.check.intervals import Interval, where
 from optgen.ir.node import Node, in_order
 from optgen.ir.ops import Type
 
-_SHORT_CHAIN = 3  # products that plain intervals get through
+_SHORT_CHAIN = 3  # Plain intervals stay useful through this many products.
 _SAMPLES = 12
 _MARGIN = 6
 
@@ -33,7 +33,7 @@ class Sensitivity:
     def narrowed(
         self, node: Node, sources: Sequence[Node], arguments: list[Any], apply: Callable[[Node, list[Any]], Any]
     ) -> Any:
-        """What `apply` gives for the sources' values, cut down to the samples' bound if the node is in a chain."""
+        """Returns what `apply` gives for the sources' values, cut to the samples' bound if the node is in a chain."""
         plain = apply(node, arguments)
         if node not in self._chain:
             return plain

@@ -18,7 +18,7 @@ _CODES_BELOW_TOP = {"int8": 126, "uint8": 254}
 
 
 def decode(codec: Codec, arrays: Arrays) -> Array:
-    """The variable's values, in float64."""
+    """Returns the variable's values, in float64."""
     first = arrays[codec.variable.name]
     if type(codec) is Codec:
         return first.astype(np.float64)
@@ -27,7 +27,7 @@ def decode(codec: Codec, arrays: Arrays) -> Array:
 
 
 def values(codec: Codec, arrays: Arrays) -> Array:
-    """As `decode`, for a variable that another variant may have left in another format."""
+    """Decodes a variable that another variant may have left in another format than this codec's."""
     dtype = arrays[codec.variable.name].dtype.name
     if dtype != codec.dtype or not all(operand.name in arrays for operand in codec.operands):
         codec = (Blocks if dtype in _CODES_BELOW_TOP else Codec)(codec.variable, dtype)
@@ -35,7 +35,7 @@ def values(codec: Codec, arrays: Arrays) -> Array:
 
 
 def read(codec: Codec, arrays: Arrays, shape: tuple[int, ...]) -> Interval:
-    """What a step will load, once the runtime has allocated the variable or converted it to this codec."""
+    """Bounds what a step will load, once the runtime has allocated the variable or converted it to this codec."""
     variable = codec.variable
     if variable.name not in arrays:
         return stored(codec, point(np.full(shape, variable.fill)))

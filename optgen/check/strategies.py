@@ -1,4 +1,4 @@
-"""Hypothesis strategies. They ignore what the rule accepts, and `cases.py` drops the choices that it refuses."""
+"""Draws settings, tensors and steps with Hypothesis, whatever the rule accepts. `cases.py` drops what it refuses."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class Example:
 
 
 def numbers(bounds: Bounds | None, default: object) -> list[float]:
-    """Values for a hyper. Most are far above a usual rate, decay or epsilon, so that a misplaced one shows."""
+    """Lists values for a hyper. Most are far above a usual rate, decay or epsilon, so that a misplaced one shows."""
     usual = default if isinstance(default, int | float) else 0.0
     if bounds is not None:
         share = [bounds.lower + (bounds.upper - bounds.lower) * x for x in (0.3, 0.5)]
@@ -95,7 +95,7 @@ def numbers(bounds: Bounds | None, default: object) -> list[float]:
 
 
 def guesses(setting: Setting) -> list[Any]:
-    """Values to try for a required setting, the likeliest first."""
+    """Lists values to try for a required setting, the likeliest first."""
     if setting.kind == "option":
         return list(setting.choices or (1, True, ("bias",)))
     nearest = sorted(numbers(setting.bounds, None), key=lambda x: abs(x - 0.1))[0]
@@ -110,7 +110,7 @@ def _like(setting: Setting, default: object) -> st.SearchStrategy[Any]:
 
 
 def _hyper(setting: Setting) -> st.SearchStrategy[tuple[Any, ...]]:
-    """Values to try in turn, since only the rule's use of a hyper says whether it may be none or a pair."""
+    """Draws values to try in turn, since only the rule's use of a hyper says whether it may be none or a pair."""
     value = _like(setting, setting.default)
     if setting.default is not None:
         return st.tuples(st.sampled_from((False, False, False, True)), value).map(lambda x: (None,) * x[0] + x[1:])
@@ -201,7 +201,7 @@ def examples(spec: Spec, tensors: int, values: Sequence[str]) -> st.SearchStrate
 
 
 def sample(strategy: st.SearchStrategy[Drawn], count: int, seed: object) -> list[Drawn]:
-    """Independent draws. A run of Hypothesis starts with the simplest value and soon turns to mutating earlier ones."""
+    """Draws independent values, one for each run of Hypothesis, since a long run mostly mutates its earlier ones."""
     drawn: list[Drawn] = []
 
     @hypothesis.settings(

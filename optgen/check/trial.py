@@ -1,4 +1,4 @@
-"""Runs one case on one backend or adapter. A backend's first steps are each checked, from the state that they found."""
+"""Runs one case on one backend or adapter. Each of a backend's first steps is checked from the state before it."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ class _Trial:
         return {name: Placed(values, layout, self._on_gpu) for name, values in arrays.items()}
 
     def _memory(self, given: list[dict[str, Placed]]) -> dict[str, Array]:
-        """All that no step may write."""
+        """Copies all the memory that no step may write."""
         memory = {}
         for key, param, arrays in zip(self._case.keys, self._params, given, strict=True):
             memory[f"the memory around {key}"] = param.surroundings(param.snapshot())
@@ -161,7 +161,7 @@ class _Trial:
 
 
 def _check_laziness(key: str, oracle: TensorOracle, after: storage.Arrays) -> None:
-    """A step that is lazy without being asked must give what updating every row does, unless that is a NaN."""
+    """Raises unless a step that turned lazy unasked gave what updating every row does, where that is not NaN."""
     for variable, value in oracle.results().items():
         if variable.level & ROW_AXIS:
             codec = codec_of(oracle.subject.binding, variable)
@@ -173,7 +173,7 @@ def _check_laziness(key: str, oracle: TensorOracle, after: storage.Arrays) -> No
 def _require_kept(
     owner: str, names: Iterable[str], before: storage.Arrays, after: storage.Arrays, rows: Array | None = None
 ) -> None:
-    """Bit for bit, outside these rows. The runtime may convert a state for a variant that stores it otherwise."""
+    """Raises if an array changed outside these rows, unless the runtime converted it to another format."""
     for name in sorted(names):
         variable = name.removesuffix(SCALE_SUFFIX)
         if variable in before and variable in after and before[variable].dtype != after[variable].dtype:

@@ -20,7 +20,7 @@ _LENGTH = re.compile("[0-9]{1,12}|(?!.+x[0-9]+$)[A-Za-z][A-Za-z0-9_]*")
 
 
 def _shapes(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> list[tuple[str | None, str]]:
-    """Each tensor's name, if it has one, and its lengths with commas between them."""
+    """Returns each tensor's name, if it has one, and its lengths with commas between them."""
     parts = (text.rpartition("=") for text in texts)
     shapes = [(name or None, re.sub(r"(?<=\d)x(?=\d)", ",", lengths)) for name, _, lengths in parts]
     for (_, lengths), text in zip(shapes, texts, strict=True):

@@ -42,7 +42,7 @@ def command(source: str | None) -> None:
 
 
 def families() -> dict[str, list[Spec]]:
-    """The catalogue, grouped by the `# family:` comment on each spec's `optimizer` line."""
+    """Returns the catalogue, grouped by the `# family:` comment on each spec's `optimizer` line."""
     from optgen.language.resolve import catalogue, load_spec
 
     members: dict[str, list[Spec]] = {}
@@ -57,7 +57,7 @@ def _form(wrapper: Optimizer) -> str:
 
 
 def summary_of(spec: Spec | Optimizer) -> str:
-    """The docstring's first paragraph, on one line."""
+    """Returns the docstring's first paragraph, on one line."""
     return " ".join(spec.docstring.partition("\n\n")[0].split())
 
 

@@ -16,7 +16,7 @@ DTYPES = click.Choice(["float32", "bfloat16", "float16", "float64"])
 
 
 def parse_value(text: str) -> Any:
-    """A constant as a spec writes it, or a call of one of `optgen.schedules`. Anything else is a string."""
+    """Reads a constant as a spec writes it, or a call of one of `optgen.schedules`. Anything else is a string."""
     try:
         return _value(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, RecursionError, _NotConstant):

@@ -1,4 +1,4 @@
-"""Tables and progress. Markup is off throughout, so that users' text prints as it is."""
+"""Prints tables and progress. Rich's markup is off throughout, so that users' text prints as it is."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LOG_SECONDS = 10
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> None:
-    """Columns whose cells are all empty are left out; the `numeric` ones are aligned right."""
+    """Prints a table without its empty columns, and with the `numeric` ones aligned right."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

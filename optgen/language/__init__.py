@@ -1,1 +1,1 @@
-"""The spec language: text to syntax tree, checks, and lowering to the IR."""
+"""The spec language: from text to a checked syntax tree, with diagnostics for its faults."""

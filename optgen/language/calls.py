@@ -1,4 +1,4 @@
-"""Checks on calls: each one's arguments, and what shows only once the calls are followed."""
+"""Checks each call's arguments, and then the faults that show only once all calls are followed."""
 
 from __future__ import annotations
 
@@ -16,25 +16,27 @@ Routine = syntax.Function | Rule  # what has a body, and can be called
 
 @dataclass(frozen=True)
 class CallSite:
+    """A call of a def or of an optimizer, and where it stands in its caller."""
+
     call: syntax.Call
     callee: Routine
-    depth: int  # of the call in its body's tree
+    depth: int  # how deeply the call is nested in its caller's body
     in_loop: bool
 
 
 @dataclass
 class Footprint:
-    """What a body brings to the place where it is inlined."""
+    """What inlining a body adds to its caller: further calls, state, size and depth."""
 
     sites: list[CallSite] = field(default_factory=list)
-    state: syntax.State | None = None  # any one that it declares
+    state: syntax.State | None = None  # one of the states that it declares, for errors to point at
     size: int = 0
     depth: int = 0
     call_depth: int = 0
 
 
 def check_arguments(call: syntax.Call, callee: syntax.Function | None, faults: Faults) -> None:
-    """Match a call's arguments to the parameters of a def, or with no `callee` to those of a built-in function."""
+    """Matches a call's arguments to the parameters of a def, or of a built-in function if `callee` is None."""
     name, given = call.function.text, len(call.arguments)
     if callee:
         positional = tuple(parameter.name.text for parameter in callee.parameters)
@@ -66,7 +68,7 @@ def check_arguments(call: syntax.Call, callee: syntax.Function | None, faults: F
 
 
 def check_rule_arguments(call: syntax.Call, rule: Rule, is_wrapped: bool, faults: Faults) -> None:
-    """A rule takes one gradient, and its settings by keyword. A wrapper passes on those that it does not give."""
+    """Checks that a rule gets one gradient and its settings by keyword. A wrapper may leave required ones out."""
     name = call.function.text
     if len(call.arguments) != 1:
         span = call.arguments[1].span if call.arguments else call.span
@@ -87,13 +89,14 @@ def check_rule_arguments(call: syntax.Call, rule: Rule, is_wrapped: bool, faults
 
 
 def stateless_alias(call: syntax.Call) -> Iterator[Diagnostic]:
+    """Reports an `as NAME` on a call whose callee keeps no state."""
     if call.alias:
         message = f"`{call.function.text}` keeps no state for `as` to name"
         yield Diagnostic("needless-alias", message, call.alias.span, f"remove `as {call.alias.text}`")
 
 
 def check_call_graph(footprints: Mapping[Routine, Footprint]) -> Iterator[Diagnostic]:
-    """Visit callees before their callers, and grow each footprint by those of its callees."""
+    """Adds each callee's footprint to its callers', and reports recursion, misplaced state and excessive size."""
     graph: dict[Routine, list[Routine]] = {
         routine: [site.callee for site in footprint.sites] for routine, footprint in footprints.items()
     }

@@ -10,7 +10,7 @@ from optgen.language.diagnostics import fault
 from optgen.language.limits import MAX_CALL_DEPTH, MAX_FILE_SIZE
 from optgen.language.syntax import Name, Source, Span
 
-PATH = "<combination>"  # of a source that holds one
+PATH = "<combination>"  # the path that diagnostics show for a combination
 
 # A part runs up to the next bracket or comma, unless it is quoted.
 _TOKEN = re.compile(r"""\s*(?:(?P<mark>[(),]|\Z)|(?P<quote>["'])(?P<quoted>.+?)(?P=quote)|(?P<bare>[^(),]*[^(),\s]))""")
@@ -19,7 +19,7 @@ Combination = Name | syntax.Call
 
 
 def parse_combination(text: str) -> Combination:
-    """A `Name` holds a catalogue name or a path, and a `Call` applies a wrapper to its arguments."""
+    """Returns a tree in which a `Name` is a catalogue name or a path, and a `Call` applies a wrapper to its rules."""
     source = Source(PATH, text)
     if len(text) > MAX_FILE_SIZE:
         raise fault("too-large", f"this is longer than {MAX_FILE_SIZE:,} characters", Span(source, 0, 0))
@@ -50,7 +50,7 @@ def parse_combination(text: str) -> Combination:
 
 
 def _tokens(source: Source) -> Iterator[tuple[str | None, Name]]:
-    """Each token's mark, which is None for a part and "" at the end, and its text."""
+    """Yields each token's mark and its text. The mark is a bracket or comma, None for a name, or "" at the end."""
     for match in _TOKEN.finditer(source.text):
         group = next(name for name in ("mark", "quoted", "bare") if match[name] is not None)
         yield match["mark"], Name(Span(source, *match.span(group)), match[group])

@@ -1,4 +1,4 @@
-"""An optimizer's `hyper`, `option` and `input` lines as Settings, with their constants evaluated and checked."""
+"""Turns an optimizer's `hyper`, `option` and `input` lines into Settings, with their constants checked."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
 
 
 def read_settings(optimizer: syntax.Optimizer, step_options: Collection[str], faults: Faults) -> dict[str, Setting]:
-    """A faulty or misplaced declaration still gives a Setting, so that its uses raise no further errors."""
+    """Returns the settings that an optimizer declares. A faulty one is kept, so its uses add no further errors."""
     taken = {
         **dict.fromkeys(builtins.VALUES, "a built-in value"),
         **dict.fromkeys(builtins.RESERVED_SETTINGS, "an argument of every optimizer"),
@@ -100,7 +100,7 @@ def _option_value(node: syntax.Expression, choices: tuple[Constant, ...] | None 
 
 
 def evaluate_constant(expression: syntax.Expression) -> Constant:
-    """Raises a SpecError for anything but literals, `inf`, `pi`, arithmetic and tuples."""
+    """Evaluates literals, `inf`, `pi`, arithmetic and tuples, and raises a SpecError for anything else."""
     match expression:
         case syntax.Literal():
             return expression.value

@@ -1,4 +1,4 @@
-"""Faults in a spec as data, and their rendering in the style of rustc."""
+"""Holds a spec's faults as data, and renders them in the style of rustc."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _LONGEST_NAME = 40  # comparing names takes quadratic time
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """One error or warning, with the place that it concerns and any further places in `notes`."""
+
     code: str
     message: str
     span: Span
@@ -55,7 +57,7 @@ class SpecError(Error, ValueError):
 
 
 def fault(code: str, message: str, span: Span, help: str = "") -> SpecError:
-    """The error to raise where one fault ends the search for more."""
+    """Makes the error to raise where one fault ends the search for more."""
     return SpecError(Diagnostic(code, message, span, help))
 
 
@@ -107,13 +109,13 @@ def nearest(name: str, candidates: Iterable[str]) -> str | None:
 
 
 def suggest(name: str, candidates: Iterable[str]) -> str:
-    """The help line for a misspelt name, or "" when no candidate is near it."""
+    """Returns the help line for a misspelt name, or "" when no candidate is near it."""
     near = nearest(name, candidates)
     return f"did you mean `{near}`?" if near else ""
 
 
 def listing(words: Iterable[str], conjunction: str = "or") -> str:
-    """Words as prose: `a`, `b` or `c`."""
+    """Joins words as prose does: `a`, `b` or `c`."""
     *others, last = (f"`{word}`" for word in words)
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
@@ -123,7 +125,7 @@ def counted(number: int, singular: str, plural: str = "") -> str:
 
 
 def locate(span: Span) -> tuple[int, int]:
-    """The line and the column where a span starts, both from 1."""
+    """Returns the line and the column where a span starts, both counted from 1."""
     text = span.source.text
     return text.count("\n", 0, span.start) + 1, span.start - text.rfind("\n", 0, span.start)
 
@@ -145,7 +147,7 @@ def _excerpt(span: Span, mark: str, gutter: int) -> Iterator[str]:
 
 
 def _printable(text: str) -> str:
-    """Tabs get one width on every terminal, and control characters cannot act on it."""
+    """Replaces tabs and control characters, which terminals show at different widths or act on."""
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text.replace("\t", "    "))
 
 

@@ -1,4 +1,4 @@
-"""Where specs are kept, and how their files are read."""
+"""Lists and reads the spec files of a folder."""
 
 from __future__ import annotations
 

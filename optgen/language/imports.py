@@ -1,4 +1,4 @@
-"""Parse a file and all that it imports, and find the defs and optimizers that each file can call."""
+"""Parses a file and all that it imports, and finds the defs and optimizers that each file can call."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ Definition = syntax.Function | syntax.Optimizer
 
 
 class Importer:
-    """Files come from `texts`, by key, or else from the folder of their prefix. Each is parsed once."""
+    """Parses each imported file once. It takes a file from `texts` if its key is there, and else from a folder."""
 
     def __init__(self, texts: Mapping[str, str], folder: Folder | None = None) -> None:
-        self.sources: dict[str, Source] = {}  # of the imported files, by key
+        self.sources: dict[str, Source] = {}  # the imported files, by key
         self.namespaces: dict[syntax.Module, dict[str, Definition]] = {}
-        self.folders = {LIBRARIES: Folder.bundled("lib"), CATALOGUE: Folder.bundled()} | (
-            {"": folder} if folder else {}
-        )
+        self.folders = {LIBRARIES: Folder.bundled("lib"), CATALOGUE: Folder.bundled()}
+        if folder:
+            self.folders[""] = folder
         self._texts = texts
         self._modules: dict[str, syntax.Module | None] = {}  # None for a file with syntax errors
         self._faults = Faults()
@@ -48,14 +48,14 @@ class Importer:
         return {optimizer.name.text: optimizer for optimizer in self.load_key(LIBRARIES + "wrappers").optimizers}
 
     def keys(self, prefix: str) -> dict[str, str]:
-        """The files of one folder, by name."""
+        """Returns the key of each file in the folder with this prefix, by the name that imports it."""
         copies = (key.removeprefix(prefix) for key in self._texts if _prefix(key) == prefix)
         return {
             name: prefix + name for name in (*copies, *(self.folders[prefix].names() if prefix in self.folders else ()))
         }
 
     def _link(self, module: syntax.Module, trail: tuple[str, ...]) -> None:
-        """`trail` holds the keys of the libraries being imported, this one last."""
+        """Loads a module's imports and records what it can call. `trail` has the keys of the files being imported."""
         imported = [entry for statement in module.imports for entry in self._import(statement, trail)]
         entries = [*imported, *((function.name, function) for function in module.functions)]
         firsts: dict[str, Name] = {}
@@ -113,22 +113,20 @@ class Importer:
         folder, file = self.folders.get(_prefix(key)), key.removeprefix(_prefix(key)) + SUFFIX
         if folder is None:
             return Source(key + SUFFIX, self._texts[key])
-        return (
-            Source(folder.prefix + file, self._texts[key], folder.is_bundled)
-            if key in self._texts
-            else folder.read(file)
-        )
+        if key in self._texts:
+            return Source(folder.prefix + file, self._texts[key], folder.is_bundled)
+        return folder.read(file)
 
 
 def import_line(name: str) -> str:
-    """Help for a name that is a bundled wrapper's or a catalogue rule's, and otherwise nothing."""
+    """Suggests the import for the name of a bundled wrapper or a catalogue rule, and returns "" for any other."""
     module = "wrappers" if name in wrappers() else name if name in Folder.bundled().names() else None
     return f"write `from {module} import {name}` at the top" if module else ""
 
 
 @functools.cache
 def wrappers() -> dict[str, syntax.Optimizer]:
-    """The bundled ones, by name."""
+    """Returns the bundled wrappers, by name."""
     return Importer({}).wrappers()
 
 

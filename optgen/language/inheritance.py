@@ -89,6 +89,7 @@ def _overlap(first: Bounds | None, second: Bounds | None) -> Bounds | None:
 
 
 def _form(kind: str, default: object) -> object:
+    """Returns what two defaults must share to be merged: an option's type, or the length of a hyper's tuple."""
     if kind == "option":
         return type(default)
     return len(default) if isinstance(default, tuple) else None

@@ -1,4 +1,4 @@
-"""Text to logical lines of tokens. Nothing fails here: a fault becomes a token that the grammar refuses."""
+"""Splits text into logical lines of tokens. Nothing fails here: a fault becomes a token that the grammar refuses."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Line:
 
 
 def logical_lines(source: Source) -> Iterator[Line]:
-    """Lines end at a line break outside brackets. Blank lines and comments leave no trace."""
+    """Yields lines that end at a line break outside brackets. Blank lines and comments leave no trace."""
     tokens: list[Token] = []
     depth = 0
     for token in _mark_unclosed(list(_scan(source))):
@@ -99,7 +99,7 @@ def logical_lines(source: Source) -> Iterator[Line]:
 
 
 def trailing_comment(span: Span) -> str:
-    """The text of the comment that follows a statement on its last line."""
+    """Returns the text of the comment that follows a statement on its last line."""
     rest_of_line = span.source.text[span.end :].partition("\n")[0]
     return rest_of_line.partition("#")[2].strip()
 
@@ -123,7 +123,7 @@ def _word(text: str, span: Span) -> Token:
 
 
 def _mark_unclosed(tokens: list[Token]) -> list[Token]:
-    """Keep a bracket that is never closed from swallowing the rest of the file. `[0, 1)` is closed."""
+    """Keeps a bracket that is never closed from swallowing the rest of the file. `[0, 1)` counts as closed."""
     opened = []
     for position, token in enumerate(tokens):
         if token.kind in ("(", "["):
@@ -145,7 +145,7 @@ def _line(indent: str, tokens: list[Token]) -> Line:
 
 
 def _mark_keywords(tokens: list[Token]) -> tuple[Token, ...]:
-    """Tell the words that may also be names from their neighbours."""
+    """Marks words such as `state` and `per` as keywords where their neighbours show that they are not names."""
     first, *rest = tokens
     is_assigned = rest and rest[0].kind in (*ASSIGNMENTS, ",")
     marked = [replace(first, kind=first.text) if first.text in STATEMENT_WORDS and not is_assigned else first]

@@ -1,4 +1,4 @@
-"""How large a spec may be: far above any real rule, yet quick to refuse and safe to walk recursively."""
+"""Bounds the size of a spec, far above any real rule, so that a huge one is refused quickly and recursion is safe."""
 
 MAX_FILE_SIZE = 100_000  # characters
 MAX_EXPRESSION_DEPTH = 100  # each operator of a chain such as `a + b + c` is one level
@@ -7,7 +7,7 @@ MAX_BLOCK_DEPTH = 40  # each `elif` is one level
 MAX_PARAMETERS = 64
 MAX_IMPORT_DEPTH = 16
 MAX_CALL_DEPTH = 16
-MAX_RULES = 64  # that one spec calls; a wrapper counts once for each set of rules that it is applied to
+MAX_RULES = 64  # in one spec, counting a wrapper once for each set of rules that it is applied to
 MAX_INLINED_DEPTH = 150  # blocks and expressions together, through every call
 MAX_INLINED_SIZE = 200_000  # statements and expressions, with every call inlined
 MAX_ERRORS = 20  # the search for faults ends once it has this many

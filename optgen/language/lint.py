@@ -33,13 +33,14 @@ def _warning(code: str, message: str, span: syntax.Span, help: str = "") -> Diag
 
 
 def _bodies(spec: Spec) -> Iterator[tuple[syntax.Block, tuple[Name, ...]]]:
+    """Yields the body and the parameters of the optimizer, and of each def and rule that it calls."""
     yield spec.body, ()
     for callee in dict.fromkeys(spec.callees.values()):
         yield callee.body, () if isinstance(callee, Rule) else tuple(each.name for each in callee.parameters)
 
 
 def _reads(tree: object) -> set[str]:
-    """The names that an expression, or the statements' expressions, read."""
+    """Returns the names that an expression or some statements read."""
     nodes = list(syntax.walk(tree))
     labels = {name for node in nodes for name in bound_names(node)}
     labels |= {node.name for node in nodes if isinstance(node, syntax.Keyword | syntax.Declaration)}
@@ -52,7 +53,7 @@ def _states(body: syntax.Block) -> list[syntax.State]:
 
 
 def _unused_values(body: syntax.Block, parameters: tuple[Name, ...]) -> Iterator[Diagnostic]:
-    """Goes backwards through the body, with the names whose present values something may yet read."""
+    """Warns of values that nothing reads, by tracking the live names backwards through the body."""
     states = {state.name.text for state in _states(body)}
     assigned: list[Name] = []
     used: set[Name] = set()
@@ -97,9 +98,10 @@ def _unused_settings(spec: Spec, body: syntax.Block) -> Iterator[Diagnostic]:
 
 
 def _idle_states(body: syntax.Block) -> Iterator[Diagnostic]:
+    """Warns of states that are never read, or never assigned."""
     statements = [node for node in syntax.walk(body) if isinstance(node, syntax.Statement)]
     assigned = {name.text for node in statements if isinstance(node, syntax.Assign) for name in bound_names(node)}
-    read: set[str] = set()  # by anything but the name's own update
+    read: set[str] = set()  # the names that something other than their own update reads
     for node in statements:
         own = {node.target.text} if isinstance(node, syntax.Assign) and isinstance(node.target, Name) else set()
         head = node.condition if isinstance(node, syntax.If) else node.count if isinstance(node, syntax.For) else node
@@ -118,7 +120,7 @@ def _idle_states(body: syntax.Block) -> Iterator[Diagnostic]:
 
 
 def _reached(body: syntax.Block, names: set[str], carries: Callable[[syntax.Expression, set[str]], bool]) -> set[str]:
-    """The names, and all that are ever given a value which `carries` one of them."""
+    """Returns these names, and every name that is ever assigned a value which `carries` one of them."""
     pending = [node for node in syntax.walk(body) if isinstance(node, syntax.Assign | syntax.State | syntax.Report)]
     readers = defaultdict(list)
     for statement in pending:
@@ -150,12 +152,12 @@ def _ignored_gradient(spec: Spec) -> Iterator[Diagnostic]:
 
 
 def _reads_grad(spec: Spec, function: syntax.Function) -> bool:
-    """Whether a def reads `grad` itself, or calls anything that may."""
+    """Says whether a def reads `grad` itself, or calls anything that may."""
     return "grad" in _reads(function.body) or not spec.callees.keys().isdisjoint(syntax.walk(function.body))
 
 
 def _misused_changes(spec: Spec, body: syntax.Block) -> Iterator[Diagnostic]:
-    """An optimizer returns a change with its sign in it, so `param -= adam(grad)` climbs the gradient."""
+    """Warns of `param -= adam(grad)`, which climbs the gradient, since an optimizer's result has its sign in it."""
     changes: set[str] = set()
 
     def is_change(value: syntax.Expression) -> bool:
@@ -188,6 +190,7 @@ def _misused_changes(spec: Spec, body: syntax.Block) -> Iterator[Diagnostic]:
 
 
 def _gram_powers(spec: Spec) -> Iterator[Diagnostic]:
+    """Warns of an elementwise root of a Gram matrix, where the root of the matrix was probably meant."""
     for body, _ in _bodies(spec):
         grams = _reached(body, set(), _is_gram)
         for node in syntax.walk(body):
@@ -220,7 +223,7 @@ def _is_gram(value: syntax.Expression, grams: set[str]) -> bool:
 
 
 def _transposes(factor: syntax.Expression, other: syntax.Expression) -> bool:
-    """Whether one factor is the transpose of the other, give or take a multiple."""
+    """Says whether one factor is the transpose of the other, give or take a multiple."""
     calls = (
         node for node in syntax.walk(factor) if isinstance(node, syntax.Call) and node.function.text == "transpose"
     )

@@ -1,4 +1,4 @@
-"""What each name means at one point of a body, and what is wrong with reading, calling or assigning it there."""
+"""Tracks what each name means at one point of a body, and reports faults in reading, calling or assigning it."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _SPELLINGS = {
 
 @dataclass
 class NamesInScope:
+    """The names that are known at one point of a body, given the paths that lead there."""
+
     functions: Namespace
     settings: Mapping[str, Setting]
     assigned: set[str] = field(default_factory=set)  # on every path to here
@@ -46,7 +48,7 @@ class NamesInScope:
         return replace(self, assigned=set(self.assigned), possible=dict(self.possible), declared=dict(self.declared))
 
     def join(self, other: NamesInScope) -> NamesInScope:
-        """The names where two paths meet. One that has returned does not arrive."""
+        """Returns the names that are in scope where two paths meet. A path that has returned does not count."""
         if self.returned or other.returned:
             return other if self.returned else self
         return replace(
@@ -69,7 +71,7 @@ class NamesInScope:
             yield Diagnostic("reserved-name", f"`{name.text}` is a built-in value", name.span, "choose another name")
 
     def check_read(self, name: Name, later: Span | None) -> Iterator[Diagnostic]:
-        """`later` is where the body binds this name, if it does so anywhere."""
+        """Reports a name that cannot be read here. `later` is where the body assigns it, if it does so anywhere."""
         text = name.text
         if text in self.assigned or text in self.settings or text in builtins.VALUES:
             return

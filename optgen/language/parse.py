@@ -1,4 +1,4 @@
-"""Text to a syntax tree: nest the lines by their indentation, and report the syntax errors of all of them."""
+"""Builds a file's syntax tree by nesting its lines, and reports the syntax errors of all of them."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class _Outline:
 
 
 class _Parser:
-    """A faulty line is reported and left out, and the lines around it are still parsed."""
+    """Parses one file. A faulty line is reported and left out, and the lines around it are still parsed."""
 
     def __init__(self) -> None:
         self.faults = Faults()
@@ -122,7 +122,7 @@ class _Parser:
         return () if node is None else (node,)
 
     def _header(self, outline: _Outline) -> Syntax | None:
-        """The outline's own line, checked against what is indented under it."""
+        """Parses the outline's own line, and checks that lines are indented under it only if it opens a block."""
         try:
             node = parse_line(outline.line)
         except SpecError as error:

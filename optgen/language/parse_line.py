@@ -1,4 +1,4 @@
-"""One logical line to one node, through grammar.lark. The header of a block comes back with an empty body."""
+"""Parses one logical line with grammar.lark. The header of a block comes back with an empty body."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from optgen.language.diagnostics import SpecError, fault
 from optgen.language.lex import LITERAL_WORDS, Line, Token
 from optgen.language.limits import MAX_EXPRESSION_DEPTH, MAX_NODES_PER_TOKEN, MAX_PARAMETERS
 from optgen.language.syntax import Expression, Name, Span, Syntax
-from optgen.language.syntax_errors import END, explain
+from optgen.language.syntax_errors import END, diagnose
 
 # Every other backslash stays, so that regular expressions and LaTeX mean what they say.
 _ESCAPE = re.compile(r"""\\(?:\n|([\\"']))""")
@@ -37,14 +37,14 @@ def parse_line(line: Line) -> Syntax:
         try:
             node: Syntax = parser.feed_token(_terminal(token))
         except lark.UnexpectedToken:
-            raise SpecError(explain(tokens, position, _expected_after(tokens[:position]))) from None
+            raise SpecError(diagnose(tokens, position, _expected_after(tokens[:position]))) from None
     _check_size(node, line)
     return node
 
 
 @functools.cache
 def _grammar() -> tuple[lark.Lark, dict[str, str]]:
-    """The parser, and its name for each keyword and symbol."""
+    """Returns the parser, and its name for each keyword and symbol."""
     text = (resources.files("optgen.language") / "grammar.lark").read_text(encoding="utf-8")
 
     def build() -> bytes:
@@ -57,7 +57,7 @@ def _grammar() -> tuple[lark.Lark, dict[str, str]]:
 
 
 def _expected_after(tokens: Iterable[Token]) -> set[str]:
-    """The kinds of token that may come next. A parser that has failed has already reduced some of them away."""
+    """Returns the kinds of token that may come next. It parses again, as a failed parser has lost some of them."""
     grammar, terminals = _grammar()
     parser = grammar.parse_interactive("")
     for token in tokens:
@@ -91,7 +91,7 @@ def _join(first: Syntax | Token, last: Syntax | Token) -> Span:
 
 
 def _with_span(method: Callable[..., Syntax], _rule: str, children: list[Any], _meta: object) -> Syntax:
-    """Call a builder's method with the span of the whole match, and with our own tokens in place of Lark's."""
+    """Calls a builder's method with the span of the whole match, and with optgen's tokens in place of Lark's."""
     parts = [child.value if isinstance(child, lark.Token) else child for child in children]
     present = [part for part in parts if part is not None]
     return method(_join(present[0], present[-1]), *parts)
@@ -113,7 +113,7 @@ class _Builder(lark.Transformer[lark.Token, Syntax]):
     """Makes the node for each rule of the grammar. Lark calls these as it reduces, so nothing here recurses."""
 
     def __default__(self, rule: str, children: list[Any], meta: object) -> Any:
-        """A rule without a method has the name of its node, and that node's fields between its tokens."""
+        """Builds the node for a rule that has no method: the class of the rule's name, from all but its tokens."""
         if rule.startswith("_"):  # Lark splices these into the rules that use them.
             return lark.Tree(rule, children)
         node = getattr(syntax, rule.title())

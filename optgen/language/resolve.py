@@ -1,4 +1,4 @@
-"""Find a spec and the files that it imports, and hand them over checked."""
+"""Finds a spec and the files that it imports, and hands them over checked."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import functools
 import itertools
 import os
 import re
-import sys
 import textwrap
-import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -25,6 +23,7 @@ from optgen.language.lint import lint
 from optgen.language.rules import Rules, optimizer_named
 from optgen.language.spec import LANGUAGE, Rule, Setting, Spec
 from optgen.language.syntax import Name, Source
+from optgen.process import callers
 
 _TEXT = "<spec>"  # the path of a spec that has no file
 
@@ -34,7 +33,7 @@ def catalogue() -> tuple[str, ...]:
 
 
 def load_spec(spec: str | os.PathLike[str]) -> Spec:
-    """The spec for a catalogue name, a path, a combination such as "cautious(lion)", or text with a line break."""
+    """Loads a catalogue name, a path, a combination such as "cautious(lion)", or text that has a line break."""
     if not isinstance(spec, str | os.PathLike):
         raise UsageError(f"expected a spec's name, path or text, not {type(spec).__name__}")
     if isinstance(spec, str) and spec in catalogue():
@@ -46,9 +45,9 @@ def load_spec(spec: str | os.PathLike[str]) -> Spec:
 
 
 def _users_level() -> int:
-    """The `stacklevel`, for this function's caller, of the nearest call from outside the package."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return 1 + sum(1 for _ in itertools.takewhile(lambda name: name.partition(".")[0] == "optgen", modules))
+    """Returns the `stacklevel` that points the caller's warning at the nearest code outside optgen."""
+    modules = (frame.f_globals.get("__name__", "") for frame in callers())
+    return sum(1 for _ in itertools.takewhile(lambda name: name.partition(".")[0] == "optgen", modules))
 
 
 def _load(spec: str | os.PathLike[str]) -> Spec:
@@ -64,7 +63,7 @@ def _load(spec: str | os.PathLike[str]) -> Spec:
 def spec_from_text(
     text: str, path: str = _TEXT, libraries: Mapping[str, str] | None = None, language: int | None = None
 ) -> Spec:
-    """Imports come from `libraries`, then from the bundled ones. A Spec's texts and its `language` rebuild it.
+    """Loads a spec whose imports come from `libraries`, and else from the bundled files.
 
     Compiled packages and pickles call this. Those of optgen 0.1 give libraries and no language, which means version 1.
     """
@@ -82,7 +81,7 @@ def spec_from_text(
 
 @functools.cache
 def step_options() -> Spec:
-    """The spec that wraps every rule."""
+    """Returns the spec that wraps every rule, and gives it settings such as `max_grad_norm`."""
     return _resolve(Folder.bundled("lib").read(f"step_options{SUFFIX}"), Importer({}), None)
 
 
@@ -122,7 +121,7 @@ def _load_combination(text: str) -> Spec:
     importer = Importer({})
 
     def read(part: Name) -> str:
-        """Each of the user's files gets a numbered prefix, so that the spec's texts rebuild it without any path."""
+        """Reads a user's file under a numbered prefix, so that the spec's texts can rebuild it without any path."""
         source, folder = _read(Path(part.text))
         prefix = f"{sum(not each.is_bundled for each in importer.folders.values()) + 1}/"
         key = prefix + re.sub(r"[^\w.-]", "_", Path(part.text).name.removesuffix(SUFFIX))
@@ -137,7 +136,7 @@ def _combine(combination: Combination, importer: Importer, key_of_file: Callable
     bundled = importer.wrappers()
 
     def find(part: Name, is_wrapper: bool) -> tuple[syntax.Optimizer, str]:
-        """The part's optimizer, and how the spec's own text names it."""
+        """Returns the part's optimizer, and the name by which the spec's own text refers to it."""
         is_listed = part.text in importer.keys(CATALOGUE)
         if part.text in bundled and (is_wrapper or not is_listed):
             return bundled[part.text], part.text
@@ -151,7 +150,7 @@ def _combine(combination: Combination, importer: Importer, key_of_file: Callable
         return optimizer, part.text if is_listed else key + SUFFIX
 
     def build(tree: syntax.Expression) -> tuple[Rule, str, str]:
-        """The rule, its text, and its name."""
+        """Returns the rule, its text, and its name."""
         part, arguments = (tree.function, tree.arguments) if isinstance(tree, syntax.Call) else (tree, ())
         assert isinstance(part, Name)
         optimizer, text = find(part, bool(arguments))

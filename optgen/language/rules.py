@@ -1,4 +1,4 @@
-"""Optimizers as things to call: each with the rules that it wraps filled in, and with all of its settings."""
+"""Makes optimizers ready to be called: each gets the rules that it wraps, and all of its settings."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Rules:
         self._started = 0
 
     def make(self, optimizer: syntax.Optimizer, rules: tuple[Rule, ...] = (), at: syntax.Span | None = None) -> Rule:
-        """`at` is where a wrapper is applied, which is what to change if its rules do not go together."""
+        """Applies an optimizer to its rules, if it is a wrapper. Errors point to `at`, where it is applied."""
         if isinstance(optimizer, Rule):
             return optimizer
         if (optimizer, rules) not in self._made:
@@ -76,7 +76,7 @@ class Rules:
         return next(names for each, names in self.namespaces.items() if owner in (*each.optimizers, *each.functions))
 
     def _reached(self, body: syntax.Block, names: Namespace) -> dict[syntax.Call, Rule]:
-        """The calls of optimizers in the body, and in the defs that it calls."""
+        """Returns the calls of optimizers in the body, and in the defs that it calls."""
         found: dict[syntax.Call, Rule] = {}
         pending, seen = [(body, names)], set[syntax.Function]()
         for block, visible in pending:
@@ -89,7 +89,7 @@ class Rules:
         return found
 
     def resolve_calls(self, body: syntax.Block, names: Namespace) -> dict[syntax.Call, Rule]:
-        """The rule behind each of the body's calls of an optimizer."""
+        """Returns the rule behind each of the body's calls of an optimizer."""
         calls = [node for node in syntax.walk(body) if isinstance(node, syntax.Call)]
         applications = set(syntax.walk(tuple(call.rules for call in calls)))
         for call in calls:
@@ -112,7 +112,7 @@ class Rules:
 
 
 def _copy(body: syntax.Block) -> syntax.Block:
-    """A wrapper's calls reach other rules each time that it is applied, so each application has its own tree."""
+    """Copies a wrapper's body. Each application needs its own tree, since its calls reach other rules."""
     copies: dict[int, syntax.Syntax] = {}
 
     def copied(value: Any) -> Any:
@@ -125,7 +125,7 @@ def _copy(body: syntax.Block) -> syntax.Block:
 
 
 def optimizer_named(name: syntax.Name, count: int, names: Namespace) -> syntax.Optimizer:
-    """The optimizer with this name, once sure that it wraps `count` rules."""
+    """Returns the optimizer with this name, and raises unless it wraps `count` rules."""
     found = names.get(name.text)
     if not isinstance(found, syntax.Optimizer):
         help = suggest(name.text, (key for key, each in names.items() if isinstance(each, syntax.Optimizer)))

@@ -1,4 +1,4 @@
-"""Checks the values that users give to a spec's settings, and finds the variant that they call for."""
+"""Checks the values that users give to a spec's settings, and finds the configuration that they call for."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Structure = bool | tuple["Structure", ...]  # True for a number, False for none
 
 @dataclass(frozen=True)
 class Configuration:
-    """What a program is compiled for, apart from its guards."""
+    """What a rule is compiled for: its options, which hypers and inputs are given, and the working dtype."""
 
     options: tuple[tuple[str, Constant], ...]
     hypers: tuple[tuple[str, Structure], ...]
@@ -30,13 +30,13 @@ class Configuration:
 
 
 def all_settings(spec: Spec, *kinds: str) -> dict[str, Setting]:
-    """The spec's own settings of these kinds, then the step options'."""
+    """Returns the spec's own settings of these kinds, followed by the step options'."""
     settings = {**spec.settings, **step_options().settings, **spec.settings}  # its own may hide a step option
     return {name: s for name, s in settings.items() if s.kind in kinds}
 
 
 def input_names(spec: Spec) -> frozenset[str]:
-    """The rule's own, without those of the step options."""
+    """Returns the names of the rule's own inputs, without those of the step options."""
     return frozenset(name for name, setting in spec.settings.items() if setting.kind == "input")
 
 
@@ -46,7 +46,7 @@ def model_input_names(spec: Spec) -> frozenset[str]:
 
 
 def loss_input(spec: Spec, loss: Any) -> dict[str, Any]:
-    """What gives `step` the loss, for a rule such as Polyak's that has the input `loss per model`."""
+    """Returns the keyword that gives `step` the loss, if the rule has the input `loss per model`."""
     return {"loss": loss} if "loss" in model_input_names(spec) else {}
 
 
@@ -61,7 +61,7 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> No
 def configuration_of(
     spec: Spec, values: Mapping[str, Any], inputs: Iterable[str] = (), dtype: str = "float32"
 ) -> Configuration:
-    """`values` holds every hyper and option, checked."""
+    """Returns the configuration for `values`, which must hold every hyper and option, checked."""
     return Configuration(
         tuple((name, values[name]) for name in all_settings(spec, "option")),
         tuple((name, structure_of(values[name])) for name in all_settings(spec, "hyper")),
@@ -71,11 +71,12 @@ def configuration_of(
 
 
 def structure_of(value: object) -> Structure:
+    """Returns a hyper's value with True in place of each number, and False in place of each none."""
     return tuple(map(structure_of, value)) if isinstance(value, tuple) else value is not None
 
 
 def numbers_of(name: str, value: object, path: tuple[int, ...] = ()) -> Iterator[tuple[Hyper, Any]]:
-    """Each number, schedule or array in a checked hyper."""
+    """Yields each number, schedule or array in a checked hyper."""
     if isinstance(value, tuple):
         for index, item in enumerate(value):
             yield from numbers_of(name, item, (*path, index))
@@ -84,13 +85,13 @@ def numbers_of(name: str, value: object, path: tuple[int, ...] = ()) -> Iterator
 
 
 def known_hypers(spec: Spec, values: Mapping[str, Any]) -> dict[Hyper, float]:
-    """The plain numbers among checked settings."""
+    """Returns the hypers that are plain numbers, as opposed to schedules and arrays."""
     leaves = (leaf for name in all_settings(spec, "hyper") for leaf in numbers_of(name, values[name]))
     return {hyper: value for hyper, value in leaves if isinstance(value, float)}
 
 
 def check_value(setting: Setting, value: object) -> Any:
-    """The value in its plain form: lists become tuples, and a hyper's numbers floats."""
+    """Raises unless the setting allows the value. Returns it with lists as tuples, and a hyper's numbers as floats."""
     if setting.kind == "option":
         return _check_option(setting, value)
     if isinstance(setting.default, tuple) and not callable(value) and value is not None:

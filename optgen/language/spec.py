@@ -9,7 +9,7 @@ from typing import Literal
 from optgen.ir.program import Program
 from optgen.language import syntax
 
-# Version 1, of optgen 0.1, broadcast a reduction's argument to the whole tensor. Its compiled packages still do.
+# Version 1 (optgen 0.1) broadcast a reduction's argument to the whole tensor, and its compiled packages still do.
 LANGUAGE = 2
 
 OWN_NAMES = "self"
@@ -18,7 +18,7 @@ Constant = bool | int | float | str | tuple["Constant", ...] | None
 
 
 def format_constant(value: object) -> str:
-    """As a spec writes it."""
+    """Returns a value as a spec would write it."""
     if isinstance(value, tuple | list):
         items = ", ".join(map(format_constant, value))
         return f"[{items}]" if all(isinstance(item, str) for item in value) else f"({items})"
@@ -29,6 +29,8 @@ def format_constant(value: object) -> str:
 
 @dataclass(frozen=True)
 class Bounds:
+    """The range of numbers that a hyper allows."""
+
     lower: float
     upper: float
     includes_lower: bool
@@ -55,7 +57,7 @@ class Setting:
     required: bool = False
     bounds: Bounds | None = None
     choices: tuple[Constant, ...] | None = None
-    level: str = "element"  # of an input
+    level: str = "element"  # only an input has one
     comment: str = ""  # the `#` comment that ends the declaration's line
 
 
@@ -67,6 +69,8 @@ class Rule(syntax.Optimizer):
 
 @dataclass(frozen=True, eq=False)
 class Spec:
+    """A rule's text, parsed and checked, with all that it imports."""
+
     name: str
     docstring: str
     body: syntax.Block
@@ -81,7 +85,7 @@ class Spec:
 
 
 def keeps_own_names(call: syntax.Call, callee: syntax.Function | syntax.Optimizer | None) -> bool:
-    """Whether the call's states are saved without a prefix, as those of an optimizer that is called `as self` are.
+    """Says whether the call's states are saved without a prefix, as those of an optimizer that is called `as self` are.
 
     For a def, `self` is a prefix like any other, as it is in the checkpoints of optgen 0.1.
     """

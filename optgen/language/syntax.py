@@ -220,14 +220,14 @@ class Module(Syntax):
 
 
 def children(node: Syntax) -> list[Syntax]:
-    """The nodes directly under this one, from left to right."""
+    """Returns the nodes directly under this one, from left to right."""
     values = (getattr(node, each.name) for each in fields(node))
     parts = (part for value in values for part in (value if isinstance(value, tuple) else (value,)))
     return [part for part in parts if isinstance(part, Syntax)]
 
 
 def walk(tree: object) -> Iterator[Syntax]:
-    """Every node in a tree or a tuple of trees, parents first and then from left to right."""
+    """Yields every node in a tree or a tuple of trees, parents first and then from left to right."""
     pending = [tree]
     while pending:
         item = pending.pop()

@@ -1,4 +1,4 @@
-"""Say why the grammar refused a token, in the user's terms, with the likely fix."""
+"""Says why the grammar refused a token, in the user's terms, with the likely fix."""
 
 from __future__ import annotations
 
@@ -60,8 +60,8 @@ _FORMS = {
 }
 
 
-def explain(tokens: Sequence[Token], position: int, expected: Set[str]) -> Diagnostic:
-    """`tokens` is a line with its END, of which the one at `position` is not among the `expected` kinds."""
+def diagnose(tokens: Sequence[Token], position: int, expected: Set[str]) -> Diagnostic:
+    """Words the error for the token at `position` of a line, which ends in END. `expected` has the kinds that fit."""
     token = tokens[position]
     match token.kind:
         case "OPEN_BRACKET":

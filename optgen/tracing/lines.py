@@ -1,4 +1,4 @@
-"""Sums up each line's values, and finds the operation that first leaves the finite numbers."""
+"""Summarizes each line's values, and finds the operation that first makes an infinity or a NaN."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class Line(NamedTuple):
     number: int  # 0 for what the step is given
     text: str
     shape: tuple[int, ...]
-    used: int  # how many elements those cover
-    low: float | None  # of the finite ones
+    used: int  # how many of its elements the step uses
+    low: float | None  # the range of the finite ones
     high: float | None
     nans: int
     infinities: int
@@ -49,7 +49,7 @@ class Origin:
 
 
 class TensorTrace:
-    """`lines` has the values in the order that the rule computes them. `ids` has the rows of a lazy step, or None."""
+    """One tensor's trace. `lines` is in the order that the rule computes, and `ids` has a lazy step's rows, or None."""
 
     def __init__(self, key: Any, member: Member, source: Values) -> None:
         self._key, self._member, self._source = key, member, source
@@ -68,7 +68,7 @@ class TensorTrace:
         self.first_infinity = self._origin(np.isinf, lines, values, used)
 
     def values(self) -> dict[str, Any]:
-        """The last array that each name is given, computed again. `param` and the states are what would be stored."""
+        """Computes the last array that each name is given. `param` and the states are what would be stored."""
         lowered = self._member.binding.lowered
         # What a lazy step stores in an average of every row is only its own share.
         stores = {operand: x for operand, x in lowered.program.stores.items() if operand not in lowered.every_row}
@@ -93,13 +93,13 @@ class TensorTrace:
         return "\n".join("  ".join(f"{x:{side}{width}}" for x, side, width in row).rstrip() for row in cells)
 
     def _whole(self, value: Any, level: Level) -> Any:
-        """In the shape that a state of this level has."""
+        """Broadcasts a value to the shape that a state of this level has."""
         binding = self._member.binding
         shape = operand_shape(Operand("state", "", level, ""), binding.param.shape, binding.viewed)
         return np.broadcast_to(value, level_shape(level, binding.viewed)).reshape(shape)
 
     def _stepped(self, value: Any, level: Level) -> Any:
-        """A copy, which in a lazy step has only the rows in `ids`."""
+        """Copies a value, keeping only the rows in `ids` if the step is lazy."""
         whole = self._whole(value, level)
         return whole[self.ids] if self.ids is not None and level in (Level.ELEMENT, Level.ROW) else whole.copy()
 
@@ -115,7 +115,7 @@ class TensorTrace:
     def _origin(
         self, is_bad: Callable[[Any], Any], lines: Mapping[Node, Line], values: Mapping[Node, Any], used: Any
     ) -> Origin | None:
-        """An operation belongs to the first line that needs it."""
+        """Finds the first operation that makes a bad number. An operation belongs to the first line that needs it."""
         seen: set[Node] = set()
         for named, line in lines.items():
             for node in self._unseen(named, seen):
@@ -124,7 +124,7 @@ class TensorTrace:
         return None
 
     def _unseen(self, root: Node, seen: set[Node]) -> Iterator[Node]:
-        """What the root depends on, with this tensor's share of each reduction over the model."""
+        """Yields the nodes behind the root that are not yet seen, with this tensor's share of each model reduction."""
         contributions = self._member.binding.lowered.program.contributions
         for node in in_order([root], seen.__contains__):
             if node in contributions and node not in seen:
@@ -161,7 +161,7 @@ class TensorTrace:
 
 
 class Trace(Mapping[Any, TensorTrace]):
-    """By the name or position of each tensor that has a gradient."""
+    """A step's traces, by the name or position of each tensor that has a gradient."""
 
     def __init__(self, tensors: Mapping[Any, TensorTrace]) -> None:
         self._tensors = tensors
@@ -179,7 +179,7 @@ class Trace(Mapping[Any, TensorTrace]):
         return len(self._tensors)
 
     def __repr__(self) -> str:
-        """The findings, and the lines of the tensor that they concern, or else of the first."""
+        """Shows the findings, and the lines of the tensor that they concern, or else of the first."""
         if not self:
             return "No tensor has a gradient."
         found = {"infinity": self.first_infinity, "NaN": self.first_nan}
@@ -197,7 +197,7 @@ def _first(origins: Sequence[Origin | None]) -> Origin | None:
 
 
 def _used_elements(roots: Sequence[Node], values: Mapping[Node, Any]) -> dict[Node, Any]:
-    """For each node that the roots depend on, where they do: the side that a branch does not take is computed too."""
+    """Returns a mask of the elements that the roots use, for each node. A branch computes both sides, and uses one."""
     used: dict[Node, Any] = dict.fromkeys(roots, np.True_)
     for node in reversed(in_order(roots)):
         masks = [used[node] if node.op in OPS else used[node].any()] * len(node.arguments)

@@ -36,7 +36,7 @@ class _Request(NamedTuple):
 
 
 def trace(optimizer: Any, grads: Any = None, /, **arguments: Any) -> Trace:
-    """What the next step would compute on each line, and the line that would first make a NaN. Nothing changes.
+    """Shows what the next step would compute on each line, and which would first make a NaN. Nothing changes.
 
     After the optimizer come the arguments of its `step`: one of `optgen.torch` takes the gradients from `.grad`.
     """

@@ -83,7 +83,7 @@ def test_import_tpu_prints_a_spec_that_compiles(cli):
 
 @pytest.mark.parametrize("landscape", plot.LANDSCAPES.values(), ids=plot.LANDSCAPES)
 def test_a_path_ends_at_a_marked_minimum(landscape):
-    path = plot.trace(load_spec("sgd"), landscape, {"lr": 1e-3, "momentum": 0.95}, 1000)
+    path = plot.path_of(load_spec("sgd"), landscape, {"lr": 1e-3, "momentum": 0.95}, 1000)
     assert np.linalg.norm(np.array(landscape.minima) - path[-1], axis=1).min() < 0.1
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 FLOATS = ("float64", "float32", "bfloat16", "float16")  # what a parameter, a gradient or an input may be
+FLOATS_IN_WORDS = f"{', '.join(FLOATS[:-1])} or {FLOATS[-1]}"
 
 
 @functools.cache

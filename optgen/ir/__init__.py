@@ -1,1 +1,1 @@
-"""The levelled, single-assignment IR and the passes over it."""
+"""The IR, a graph of pure values that each have a level, and the passes over it."""

@@ -28,7 +28,7 @@ def is_known_to_host(node: Node) -> bool:
 
 @functools.lru_cache(maxsize=512)
 def next_tests(program: Program) -> tuple[Node, ...]:
-    """The conditions to settle first: those that the host can, or else those that wait for no other."""
+    """Returns the conditions to settle first: those that the host can, or else those that wait for no other."""
     if not program.has_products:
         return ()
     needs = needed_when(program.roots)
@@ -42,7 +42,7 @@ def next_tests(program: Program) -> tuple[Node, ...]:
 
 
 def tested_states(program: Program) -> dict[Node, Node]:
-    """Each state that the host's tests read, on this step or through others on a later one, and its next value."""
+    """Returns the next value of each state that the host's tests read, now or through other states later."""
     updates: dict[Node, Node] = {}
     pending = find(next_tests(program), ["load"])
     for state in pending:
@@ -54,7 +54,7 @@ def tested_states(program: Program) -> dict[Node, Node]:
 
 @functools.lru_cache(maxsize=512)
 def taking(program: Program, outcomes: tuple[bool, ...]) -> Program:
-    """What is left where its `next_tests` come out so. With no outcomes that is all of it."""
+    """Returns the program that is left when its `next_tests` have these outcomes, or all of it for no outcomes."""
     if not outcomes:
         return program
     settled = program.substituted({x: const(y, Type.BOOL) for x, y in zip(next_tests(program), outcomes, strict=True)})
@@ -68,12 +68,13 @@ def taking(program: Program, outcomes: tuple[bool, ...]) -> Program:
 
 @functools.lru_cache(maxsize=512)
 def _programs_left(program: Program) -> dict[tuple[Node, ...], Program]:
+    """Returns the table, by their roots, of the programs that `taking` has made of this one."""
     return {}
 
 
 @functools.lru_cache(maxsize=512)
 def probe(program: Program) -> Program:
-    """Changes nothing, and stores the outcome of each of the `next_tests` to its `outcome_operand`."""
+    """Returns a program that changes nothing, and stores the outcome of each next test to its `outcome_operand`."""
     stores = {outcome_operand(index): apply("number", test) for index, test in enumerate(next_tests(program))}
     return replace(program, stores=stores, applied=TRUE, reports={}, prelude=None)
 
@@ -83,11 +84,12 @@ def outcome_operand(index: int) -> Operand:
 
 
 def _per_tensor(value: Node) -> Node:
-    """A report's level says whether each tensor has one, so it must not fold to a coarser one."""
+    """Keeps a report at the tensor level even if it has become constant, since the level says each tensor has one."""
     return value if value.level == Level.TENSOR else apply("sub", value, apply("mul", 0, fact("ndim")))
 
 
 def _is_start(select: Node) -> bool:
+    """Says whether the select picks between a state's stored value and its first value."""
     loads = find(select.arguments[:1], ["load"])
     return bool(loads) and all(x.attribute.kind == "flag" for x in loads) and is_known_to_host(select.arguments[0])
 

@@ -15,19 +15,21 @@ from optgen.ir.ops import COSTLY_OPS
 
 
 class Test(NamedTuple):
+    """A condition, and the outcome that it must have."""
+
     condition: Node
     outcome: bool
 
 
-# Any of several cases, in each of which all the tests pass. A test can be made once those before it have passed.
+# A `When` holds if all the tests of any one of its cases pass. A test can be made once those before it have passed.
 When = tuple[tuple[Test, ...], ...]
 ALWAYS: When = ((),)
-_MOST_CASES = 16  # A value that is needed in more is always computed.
-_MOST_TESTS = 16  # in one case; further conditions do not spare anything
+_MOST_CASES = 16  # A value that is needed in more cases than this is always computed.
+_MOST_TESTS = 16  # A case ignores any conditions beyond this many.
 
 
 def needed_when(roots: Sequence[Node], stop: Callable[[Node], bool] = lambda _: False) -> dict[Node, When]:
-    """For each node that the roots depend on. It comes after its arguments, and after the conditions of its tests."""
+    """Returns when each node behind the roots is needed. Each comes after its arguments and its tests' conditions."""
     nodes = in_order(roots, stop)
     costly: set[Node] = set()
     for node in nodes:
@@ -44,7 +46,7 @@ def needed_when(roots: Sequence[Node], stop: Callable[[Node], bool] = lambda _: 
 
 
 def in_blocks(needs: Mapping[Node, When]) -> list[Node]:
-    """The nodes in an order that keeps those of one `When` together, with each as late as its readers allow."""
+    """Orders the nodes so that those of one `When` stay together, with each as late as its readers allow."""
     lateness = dict.fromkeys(needs, 0)  # how many blocks must follow
     for node in reversed(lateness):
         for source in (*node.arguments, *(test.condition for case in needs[node] for test in case)):
@@ -63,7 +65,7 @@ def as_condition(when: When) -> Node:
 
 
 def _tests(node: Node) -> list[Test | None]:
-    """For each argument, what must hold for the node to read it."""
+    """Returns, for each argument, the test that must pass for the node to read it."""
     if node.op not in ("select", "and", "or") or not node.arguments[0].level.within(Level.TENSOR):
         return [None] * len(node.arguments)
     condition, outcome = node.arguments[0], node.op != "or"

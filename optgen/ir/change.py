@@ -1,4 +1,4 @@
-"""The algebra of what a step adds to the weights."""
+"""Takes a rule's new weights apart algebraically: into the change, and that into weight decay and the rest."""
 
 from collections.abc import Collection
 
@@ -8,9 +8,9 @@ _ZERO = const(0)
 
 
 def difference(new: Node, old: Node) -> Node:
-    """`new - old`, with `old` cancelled in the algebra: in floats, the update would lose all that rounding it does."""
-    deltas = {old: _ZERO}  # for the values that carry `old` on
-    scalings = {old: 0}  # how often it was multiplied on the way; the least scaled term of a sum is the weights
+    """Returns `new - old` with `old` cancelled symbolically, since a subtraction would lose the update's low bits."""
+    deltas = {old: _ZERO}  # for each value that is built on `old`, its difference from `old`
+    scalings = {old: 0}  # How often `old` was multiplied on the way. A sum's least scaled term is the weights.
     finite_old = _finite(old)  # an infinite weight stays so as it decays
 
     def delta(node: Node) -> Node:
@@ -42,7 +42,7 @@ def difference(new: Node, old: Node) -> Node:
 
 
 def split_decay(change: Node, weights: Collection[Node], gradients: Collection[Node]) -> tuple[Node, Node]:
-    """The terms of a sum that are one of the `weights` times one number, and the other terms.
+    """Splits a change into its decay, the terms that are one of the `weights` times a number, and the other terms.
 
     What has become part of one of the `gradients`, as an L2 penalty does, is no decay.
     """
@@ -80,7 +80,10 @@ def split_decay(change: Node, weights: Collection[Node], gradients: Collection[N
 
 
 def without_divisors(value: Node, nonnegative: Collection[str]) -> Node:
-    """A value of the same sign, less the divisors that cannot be negative. `nonnegative` names such hypers."""
+    """Returns a value of the same sign, without the divisors that cannot be negative.
+
+    `nonnegative` names the hypers that cannot be.
+    """
     positive: set[Node] = set()
     reduced: dict[Node, Node] = {}
     for node in in_order([value]):

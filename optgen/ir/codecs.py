@@ -1,4 +1,4 @@
-"""Narrow storage, spelled in the IR so that every backend stores the same bits.
+"""Spells narrow storage formats in the IR, so that every backend stores the same bits.
 
 A codec maps one variable of the rule to the operands that hold it. `noise` is 16 random bits; `HALF` rounds to nearest.
 """
@@ -14,8 +14,8 @@ from optgen.ir.ops import BLOCK, Type
 
 HALF = const(0x8000, Type.BITS)
 SCALE_SUFFIX = ".scale"
-_DROPPED_BITS = 20  # of a float32, leaving 8-bit state 3 bits of mantissa
-_CODE_BITS = 11  # what is left of a magnitude
+_DROPPED_BITS = 20  # the low bits of a float32 that 8-bit state drops, which leaves 3 bits of mantissa
+_CODE_BITS = 11  # the bits that are then left of its magnitude
 _INFINITE_CODE, _NAN_CODE = 0x7F8, 0x7F9
 
 
@@ -105,7 +105,7 @@ class Blocks(Codec):
         # This wraps around to nearly 2**32, except for the bytes that stand for zero.
         limit = apply("bits_sub", highest_zero, raised)
         bits = apply("bits_min", apply("bits_add", apply("shift_left", raised, _DROPPED_BITS), base), limit)
-        if self.dtype == "int8":  # whose load extends the sign
+        if self.dtype == "int8":  # Loading a signed byte has extended its sign to bit 31.
             bits = apply("bits_or", bits, apply("bits_and", byte, 2**31))
         return apply("from_pattern", bits)
 
@@ -130,7 +130,7 @@ class Blocks(Codec):
 
 
 def _less(a: Node, b: Node) -> Node:
-    """`a - b`, or 0 where that would be negative."""
+    """Returns `a - b`, or 0 where that would be negative."""
     return apply("bits_sub", apply("bits_max", a, b), b)
 
 
@@ -143,16 +143,17 @@ def _seldom_bit(x: Node, place: int) -> Node:
 
 
 def _at_least(x: Node, bound: int) -> Node:
-    """1 or 0, for numbers below 2**31."""
+    """Returns 1 where `x >= bound`, and else 0. Both must be below 2**31."""
     return apply("shift_right", apply("bits_add", x, 2**31 - bound), 31)
 
 
 def _either(flag: Node, if_one: Node | int, if_zero: Node) -> Node:
+    """Selects by arithmetic, for a flag that is 1 or 0."""
     return apply("bits_add", if_zero, apply("bits_mul", flag, apply("bits_sub", if_one, if_zero)))
 
 
 def _round(x: Node, dtype: str, noise: Node) -> Node:
-    """A value that the dtype holds exactly, so that no backend's own conversion has a choice to make."""
+    """Rounds to a value that the dtype holds exactly, so that no backend's own conversion has a choice to make."""
     if dtype == "bfloat16":
         return _truncate(apply("select", apply("eq", x, x), x, np.nan), 16, noise)  # noise could carry out of a payload
     if dtype != "float16":

@@ -10,7 +10,7 @@ from optgen.ir.node import Level, Node, apply, make, rewrite
 
 
 def contract(roots: Iterable[Node], leaves: Iterable[Node]) -> dict[Node, Node]:
-    """Each node's replacement. What lies behind the leaves is left alone."""
+    """Returns each node's replacement. The leaves, and what they depend on, are left alone."""
     kept = {leaf: leaf for leaf in leaves}
 
     def is_scaled(term: Node) -> bool:

@@ -37,7 +37,7 @@ class Sweep:
         return (self,)
 
     def nodes(self) -> list[Node]:
-        """In order, down to the loads and to the coarser values that the pass is handed."""
+        """Lists the nodes that the sweep computes, in order, after the loads and coarser values that it starts from."""
         roots = [*(reduction.arguments[0] for reduction in self.reductions), *self.stores.values()]
         return in_order(roots, stop=lambda node: node.level != Level.ELEMENT or node in self.reloads)
 
@@ -59,7 +59,7 @@ def is_product(node: Node) -> bool:
 
 
 def decides_first(unit: Unit) -> bool:
-    """Whether a step that may be skipped can find that out before any products, which can then run in waves."""
+    """Says whether a step that may be skipped can find that out before any products, which can then run in waves."""
     pending = find([unit.applied, *unit.reports.values()], ["gather"])
     for gather in pending:
         nodes = in_order(p.contributions[gather] for p in unit.variants if gather in p.contributions)
@@ -70,13 +70,13 @@ def decides_first(unit: Unit) -> bool:
 
 
 def cut(unit: Unit) -> list[list[Sweep]]:
-    """For each variant, the same number of sweeps."""
+    """Returns the sweeps of each variant. All variants have the same number, of which some may be empty."""
     timing = _Timing(unit)
     return [_Search(program, timing).best() for program in unit.variants]
 
 
 class _Timing:
-    """A value's depth is the number of passes that must end before it can be known. These are the shared ones."""
+    """Works out the depths that all variants share. A value's depth is how many passes must end before it is known."""
 
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
@@ -91,7 +91,10 @@ class _Timing:
             raise SettingError(f"the rule's reductions need {self.passes:,} passes in a row; the most is {MAX_PASSES}")
 
     def depths(self, roots: list[Node], choice: Choice) -> dict[Node, int] | None:
-        """Reductions that are not chosen are taken as early as can be. None if one is chosen earlier than that."""
+        """Returns each node's depth, or None if `choice` takes a reduction too early.
+
+        Others are taken at the earliest.
+        """
         depths: dict[Node, int] = {}
         for node in in_order(roots):
             depth = max((depths[argument] for argument in node.arguments), default=0)
@@ -105,7 +108,7 @@ class _Timing:
         return depths
 
     def shared(self, source: Node | int) -> int:
-        """The depth of a gather, or of the matrix products in the stage with this number."""
+        """Returns the depth of a gather, or of the matrix products in the stage with this number."""
         if source not in self._shared:
             self._shared[source] = None
             variants = self._unit.variants
@@ -129,6 +132,8 @@ class _Timing:
 
 
 class _Search:
+    """Searches one variant's choices for the fewest bytes, by changing one pass number at a time."""
+
     def __init__(self, program: Program, timing: _Timing) -> None:
         self._program, self._timing = program, timing
         self._stores = {o: v for o, v in program.stores.items() if o.level == Level.ELEMENT and v is not load(o)}
@@ -175,22 +180,18 @@ class _Search:
 
     def _sweeps(self, choice: Choice) -> list[Sweep]:
         exact = (o for o in self._stores if o.role != "scratch" and o.dtype == self._program.dtype)
-        reloadable = {o: self._stores[o] for o in exact if self._stores[o].level == Level.ELEMENT}
+        reloadable = {o: x for o in exact if (x := self._stores[o]).level == Level.ELEMENT and x.arguments}
         return [
             Sweep(
                 tuple(reduction for reduction in self._reductions if choice[reduction] == index),
                 {operand: value for operand, value in self._stores.items() if choice[operand] == index},
-                {
-                    value: operand
-                    for operand, value in reloadable.items()
-                    if choice[operand] < index and value.arguments
-                },
+                {value: operand for operand, value in reloadable.items() if choice[operand] < index},
             )
             for index in range(self._timing.passes)
         ]
 
     def _cost(self, choice: Choice) -> float:
-        """Bytes an element; infinite for a choice that needs a value before it exists, or after it is overwritten."""
+        """Returns the bytes moved per element, or infinity if a value is read before it exists or once replaced."""
         program, timing = self._program, self._timing
         depths = timing.depths(program.roots, choice)
         if depths is None or any(depths[share] > timing.shared(g) for g, share in program.contributions.items()):

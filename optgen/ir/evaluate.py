@@ -22,7 +22,7 @@ class Call(NamedTuple):
 
 
 def calls_of(nodes: Sequence[Node], kept: Collection[Node], meaning: Meaning) -> list[Call]:
-    """Computes these nodes, which are in order, and lets go of each value that is not `kept` at its last use."""
+    """Lists the calls that compute these ordered nodes. Each value that is not `kept` is freed at its last use."""
     last_use = {argument: node for node in nodes for argument in node.arguments if argument not in kept}
     return [Call(node, meaning(node), [x for x in set(node.arguments) if last_use.get(x) is node]) for node in nodes]
 
@@ -36,7 +36,7 @@ def run(calls: Sequence[Call], values: dict[Node, Any]) -> None:
 
 
 def evaluate(roots: Sequence[Node], leaf: Callable[[Node], Any]) -> list[Any]:
-    """The roots' values, by NumPy. `leaf` gives those of loads, hypers and facts, and None for an unknown one."""
+    """Computes the roots with NumPy. `leaf` gives the values of loads, hypers and facts, or None if unknown."""
     leaves, calls = _numpy_calls(tuple(roots))
     values = {node: scalar(node) if node.op == "const" else leaf(node) for node in leaves}
     with np.errstate(all="ignore"):
@@ -52,7 +52,7 @@ def _numpy_calls(roots: tuple[Node, ...]) -> tuple[list[Node], list[Call]]:
 
 
 def evaluate_elements(roots: Sequence[Node], arrays: Mapping[Operand, npt.NDArray[Any]]) -> list[npt.NDArray[Any]]:
-    """The values of a codec's nodes, as flat arrays, where each operand holds what `arrays` gives for it."""
+    """Computes a codec's nodes as flat arrays, with each operand holding what `arrays` gives for it."""
     loaded = {
         operand: array.astype(np.uint32 if operand.type is Type.BITS else np.float32).ravel().repeat(operand.block)
         for operand, array in arrays.items()

@@ -30,7 +30,7 @@ def choose_formats(
     has_blocks: bool,
     defaults: Mapping[Hyper, float],
 ) -> dict[Operand, Format]:
-    """For each element-level state. `weights`, `nonnegative` and `defaults` are as in `Lowered`.
+    """Picks a format for each element-level state. `weights`, `nonnegative` and `defaults` are as in `Lowered`.
 
     The hypers' defaults stand in for their values, so that a state keeps its format when those change.
     """
@@ -52,7 +52,7 @@ def choose_formats(
 
 
 class _Usage:
-    """How a rule uses its element-level states. Each set holds those that one of the reasons below is true of."""
+    """Records how a rule uses its element-level states. Each set holds those that one reason below applies to."""
 
     def __init__(
         self,
@@ -95,6 +95,7 @@ class _Usage:
         self.rebuilding = _states_in(x for x in (*_outcomes(new_param, _CHOICES), *offsets) if x not in carried)
 
     def why_float32(self, state: Operand) -> str:
+        """Returns the reason why the state cannot be narrowed at all, or "" if it can."""
         if state in self.cancelling:
             return "a difference with it feeds a root or a divisor"
         if any(x.op == "part" for x in _outcomes(self.stores[state], ("select", "recast", "transpose"))):
@@ -132,11 +133,11 @@ class _Usage:
         return Format("int8", "")
 
     def _updates(self, state: Operand) -> list[Node]:
-        """Each value that may be stored, but the old one: storing that again rounds nothing."""
+        """Lists the values that may be stored to the state, except its old one: storing that again rounds nothing."""
         return [x for x in _outcomes(self.stores[state], ("select",)) if x is not load(state)]
 
     def _is_nonnegative(self, state: Operand) -> bool:
-        """Whether the state is never negative if it was not before.
+        """Says whether the state is never negative if it was not before.
 
         A share such as `1 - beta` is trusted as a factor, unless the defaults make it negative. So is a hyper with no
         declared range, but only for a state under a root, where a negative value would be no good in any format.
@@ -166,13 +167,13 @@ def _at_defaults(defaults: Mapping[Hyper, float], node: Node) -> Node:
 
 
 def _outcomes(value: Node, choices: Collection[str]) -> list[Node]:
-    """The values that these ops pick from."""
+    """Lists the values that a tree of the ops in `choices` picks from."""
     order = in_order([value], stop=lambda node: node.op not in choices)
     return [node for node in order if node.op not in choices and node.type is Type.REAL]
 
 
 def _slopes(state: Operand, value: Node) -> dict[Node, float]:
-    """How much of the state is in each node on the way to the value. NaN where that is not a constant."""
+    """Returns the state's coefficient in each node on the way to the value, or NaN where that is not a constant."""
     slopes = {load(state): 1.0}
     for node in in_order([value], stop=lambda node: node.level != Level.ELEMENT or node.type is not Type.REAL):
         if node.level != Level.ELEMENT or node.type is not Type.REAL or not any(x in slopes for x in node.arguments):
@@ -192,13 +193,13 @@ def _slopes(state: Operand, value: Node) -> dict[Node, float]:
 
 
 def _products_with(state: Operand, value: Node) -> list[Node]:
-    """Where, on the way to the value, the state is scaled by something that differs between elements."""
+    """Lists the nodes on the way to the value that scale the state by something that differs between elements."""
     products = (node for node in _slopes(state, value) if node.op in ("mul", "div"))
     return [node for node in products if all(x.level == Level.ELEMENT for x in node.arguments)]
 
 
 def _is_fed(state: Operand, value: Node) -> bool:
-    """Whether any of the tensor's data is added to the state, rather than only steering or rescaling it."""
+    """Says whether any of the tensor's data is added to the state, rather than only steering or rescaling it."""
     own: set[Node] = {load(state)}
     fed: set[Node] = set()
     for node in in_order([value]):
@@ -215,7 +216,7 @@ def _is_fed(state: Operand, value: Node) -> bool:
 
 
 def _running_extremes(state: Operand, value: Node) -> set[Operand]:
-    """The other states whose largest or smallest value so far this one keeps."""
+    """Returns the other states whose largest or smallest value so far this one keeps."""
     contests = [_outcomes(x, _CHOICES) for x in _outcomes(value, ("select",)) if x.op in ("min", "max")]
     return _states_in(x for contest in contests if load(state) in contest for x in contest) - {state}
 
@@ -232,7 +233,7 @@ def _is_magnitude(node: Node) -> bool:
 
 
 def _weight_of_square(node: Node) -> Node | None:
-    """The `c` of `c * x * x`; 1 for `x * x`."""
+    """Returns the `c` of `c * x * x`, 1 for `x * x`, and None for any other node."""
     if node.op != "mul":
         return None
     left, x = node.arguments
@@ -243,14 +244,14 @@ def _weight_of_square(node: Node) -> Node | None:
 
 
 def _sensitive_arguments(node: Node) -> tuple[Node, ...]:
-    """Those where an error near zero is magnified without bound."""
+    """Returns the arguments in which the node magnifies an error near zero without bound, such as a divisor."""
     if node.op in ("sqrt", "log") or (node.op == "pow" and not _is_magnitude(node)):
         return node.arguments[:1]
     return node.arguments[1:] if node.op in ("div", "atan2") else ()
 
 
 def _lerp_gap(node: Node) -> Node | None:
-    """If the node is `a + t * (b - a)` from either end, as `lerp` lowers, its `b - a`."""
+    """Returns the `b - a` of a node that is `a + t * (b - a)` from either end, as `lerp` lowers, and else None."""
     if node.op != "add" or node.arguments[1].op != "mul":
         return None
     base, gap = node.arguments[0], node.arguments[1].arguments[1]
@@ -259,7 +260,7 @@ def _lerp_gap(node: Node) -> Node | None:
 
 
 def _cancels(node: Node) -> bool:
-    """Whether the node is the difference of a state and something as steady: another state, or a setting."""
+    """Says whether the node is the difference of a state and something as steady: another state, or a setting."""
     if node.level != Level.ELEMENT or not (node.op == "sub" or (node.op == "add" and _is_negated(node))):
         return False
     left, right = (_states_in([argument]) for argument in node.arguments)
@@ -271,7 +272,7 @@ def _is_negated(node: Node) -> bool:
 
 
 def _linear_arguments(node: Node) -> tuple[Node, ...]:
-    """The arguments that the node passes on, at most scaled or clipped."""
+    """Returns the arguments that the node passes on, at most scaled or clipped."""
     if node.op in ("add", "sub", "neg", "min", "max"):
         return node.arguments
     if node.op == "select":
@@ -283,7 +284,7 @@ def _linear_arguments(node: Node) -> tuple[Node, ...]:
 
 
 def _flows(nodes: list[Node], role: str) -> set[Node]:
-    """Which of the nodes carry on the value of the param or the grad, through scalings by anything."""
+    """Returns the nodes that carry on the value of the operand with this role, however it is scaled."""
     found: set[Node] = set()
     for node in nodes:
         passed = node.arguments if node.op in ("mul", "abs") else _linear_arguments(node)
@@ -294,7 +295,7 @@ def _flows(nodes: list[Node], role: str) -> set[Node]:
 
 
 def _weightlike(nodes: list[Node], weights: Collection[Node]) -> set[Node]:
-    """Linear functions of the weights, except gradients that a multiple of the weights was added to."""
+    """Returns the linear functions of the weights, except gradients that a multiple of the weights was added to."""
     gradients = _flows(nodes, "grad")
     whole, found = set(weights), set(weights)
     for node in nodes:

@@ -22,7 +22,7 @@ _CHAINABLE = {
 
 
 def fuse(stages: Sequence[Stage], scopes: Sequence[Level]) -> tuple[Stage, ...]:
-    """`scopes` has, for each variant, the coarsest level of which its chunks hold whole values."""
+    """Joins passes. `scopes` has, for each variant, the coarsest level of which its chunks hold whole values."""
     fused = [replace(stage, work=dict(stage.work)) if isinstance(stage, Pass) else stage for stage in stages]
     for variant, scope in enumerate(scopes):
         for run in _runs(fused, variant, scope):
@@ -34,7 +34,7 @@ def fuse(stages: Sequence[Stage], scopes: Sequence[Level]) -> tuple[Stage, ...]:
 
 
 def _runs(stages: Sequence[Stage], variant: int, scope: Level) -> list[list[Pass]]:
-    """The variant's chainable passes, split wherever anything else that concerns it comes between."""
+    """Lists the variant's chainable passes, split wherever another stage that concerns it comes between."""
     own = [stage for stage in stages if not isinstance(stage, Pass) or variant in stage.work or MODEL in stage.work]
     groups = itertools.groupby(own, lambda stage: isinstance(stage, Pass) and stage.level in _CHAINABLE[scope])
     return [[stage for stage in run if isinstance(stage, Pass)] for is_chainable, run in groups if is_chainable]

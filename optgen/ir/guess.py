@@ -19,7 +19,7 @@ class Guess(NamedTuple):
 
 
 def guess(roots: Iterable[Node], leaves: Iterable[Node]) -> Guess | None:
-    """None if there is nothing to guess. What lies behind the leaves is left alone."""
+    """Returns the shorter form of the roots, or None if they have no `seldom`. The leaves are left alone."""
     doubts: list[Node] = []
 
     def rule(node: Node) -> Node:

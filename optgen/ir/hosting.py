@@ -12,18 +12,19 @@ from optgen.ir.ops import MATRIX_OPS, REDUCTIONS, Type
 from optgen.ir.program import Program
 
 _CALLS_PER_STAGE = 3  # A stage moves as much memory as this many of the library's elementwise calls.
-_CALLS_PER_REDUCTION = 3  # It widens and squares first.
+_CALLS_PER_REDUCTION = 3  # The library widens and squares a matrix before it reduces it.
 _MOST_FUSED_STAGES = 8  # Each stage has its own scratch and its own kernel to compile.
 
 
 def in_step_order(program: Program) -> dict[Node, Sequence[Node]]:
-    """Every node with what it waits for, and after all of that. A gather waits for this tensor's contribution."""
+    """Returns each node with those that it waits for, in order. A gather waits for this tensor's contribution."""
     sources: dict[Node, Sequence[Node]] = {node: node.arguments for node in in_order(program.roots)}
     sources |= {gather: (share,) for gather, share in program.contributions.items()}
     return {node: sources[node] for node in graphlib.TopologicalSorter(sources).static_order()}
 
 
 def hosted_nodes(program: Program, sharded_axes: int) -> set[Node]:
+    """Returns the nodes of the program that the library computes."""
     order = in_step_order(program)
     required = _hosted(order, set())
     feeding = (node for node in in_order(required) if node not in required and _can_host(node, sharded_axes))
@@ -38,17 +39,18 @@ def hosted_nodes(program: Program, sharded_axes: int) -> set[Node]:
 
 
 def _can_host(node: Node, sharded_axes: int) -> bool:
-    """The library has no integer arithmetic, and sees only this process's part of a stack."""
+    """Says whether the library can compute a node: it has no integer arithmetic, and sees only its own shard."""
     spans_shards = node.op in REDUCTIONS and node.level == Level.TENSOR and sharded_axes & BATCH_AXIS
     return not spans_shards and all(x.type is not Type.BITS for x in (node, *node.arguments))
 
 
 def _calls(node: Node) -> int:
+    """Estimates the node's cost in the library, as a number of elementwise calls over a whole matrix."""
     return _CALLS_PER_REDUCTION * node.attribute.is_fine if node.op in REDUCTIONS else int(node.level.is_fine)
 
 
 def _clusters(nodes: set[Node]) -> Iterator[set[Node]]:
-    """The connected parts of their graph."""
+    """Yields the connected parts of the graph of these nodes."""
     neighbours: dict[Node, set[Node]] = {node: nodes.intersection(node.arguments) for node in nodes}
     for node in nodes:
         for argument in nodes.intersection(node.arguments):
@@ -70,7 +72,7 @@ def _stage_count(order: dict[Node, Sequence[Node]], hosted: set[Node]) -> int:
 
 
 def _hosted(order: dict[Node, Sequence[Node]], kept: set[Node]) -> set[Node]:
-    """What only the library can compute, and those of the `kept` nodes that read its results."""
+    """Returns the nodes that only the library can compute, and those of the `kept` ones that read its results."""
     hosted: set[Node] = set()
     at_hand: set[Node] = set()  # what the library computes or is given
     for node in order:

@@ -24,7 +24,7 @@ class Known:
     index: int = 0
 
     def value(self, root: Node) -> Any:
-        """The node's value, or None where it depends on something unknown."""
+        """Returns the node's value, or None where it depends on something unknown."""
         return evaluate([root], self.leaf)[0]
 
     def decide(self, condition: Node) -> bool | None:
@@ -32,9 +32,11 @@ class Known:
         return None if value is None else bool(value)
 
     def selects(self, program: Program) -> bool:
+        """Says whether the program's guards have the outcomes that this tensor gives them."""
         return all(self.decide(guard) is outcome for guard, outcome in program.guards.items())
 
     def viewed(self, program: Program) -> tuple[int, ...]:
+        """Returns the tensor's shape as the program views it."""
         return self.shape if program.view is None else tuple(int(self.value(length)) for length in program.view)
 
     def leaf(self, node: Node) -> Any:

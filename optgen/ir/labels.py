@@ -1,4 +1,4 @@
-"""What the spec calls a value, and where. Labels change no result: they are for the people who read the output."""
+"""Records what the spec calls each value, and where. Labels change no result: they are for readers of the output."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -18,7 +18,7 @@ Labels = Mapping[Node, Label]
 
 
 def relabelled(labels: Labels, new: Mapping[Node, Node]) -> dict[Node, Label]:
-    """The labels after a rewrite. Where it has merged values, the one that was named first keeps its label."""
+    """Moves the labels onto rewritten nodes. Of values that were merged, the one named first keeps its label."""
     moved: dict[Node, Label] = {}
     for node, label in labels.items():
         if node in new:

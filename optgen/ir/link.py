@@ -1,6 +1,6 @@
 """Joins the variants that one step runs, which share the model level.
 
-Guarantees: every gather that remains is read, and each comes after those that its contributions read.
+Every gather that remains is read, and each comes after those that its contributions read.
 """
 
 from __future__ import annotations
@@ -22,9 +22,10 @@ NOT_REPORTED = const(float("nan"))  # for a tensor whose rule has no such report
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """What one module is emitted from. The variants keep no model-level stores, reports or decision of their own.
+    """The linked variants of a step, from which one module is emitted.
 
-    Each of them stores to all of `tensor_reports`.
+    The model's stores, reports and decision are held here, and no longer by the variants. Each variant stores to all of
+    `tensor_reports`.
     """
 
     name: str
@@ -85,6 +86,7 @@ def link(programs: tuple[Program, ...]) -> Unit:
 
 
 def _agreed(mappings: Sequence[Mapping[Key, Node]]) -> dict[Key, Node]:
+    """Merges the variants' model-level values, and raises if two of them compute one differently."""
     merged: dict[Key, Node] = {}
     for mapping in mappings:
         for key, value in mapping.items():

@@ -24,6 +24,7 @@ def narrow(program: Program, codecs: Mapping[Operand, Codec], stochastic: bool =
 
 
 def _noises() -> Iterator[Node]:
+    """Yields 16 random bits for each element, independent of those that it has yielded before."""
     bits = random_bits("rounding")
     while True:
         yield apply("shift_right", bits, 16)

@@ -13,12 +13,15 @@ from optgen.ir.node import FALSE, TRUE, Level, Node, find, load, rewrite
 
 
 class Quiet(NamedTuple):
-    outcomes: Mapping[Node, bool]  # of the tensor-level conditions under which it stands in for the sweep
+    """The shorter form of a sweep, for the steps that take no periodic branch."""
+
+    outcomes: Mapping[Node, bool]  # It stands in for the sweep when these conditions have these outcomes.
     sweep: Sweep  # with its reductions in the same order
-    values: Mapping[Node, Node]  # its nodes, by those of the whole sweep
+    values: Mapping[Node, Node]  # what each node of the whole sweep has become
 
 
 def quiet_form(sweep: Sweep) -> Quiet | None:
+    """Returns the sweep's shorter form, or None if it has no periodic branch that can be left out."""
     outcomes: dict[Node, bool] = {}
     for operand, value in sweep.stores.items():
         path = _path_to(load(operand), value) if operand.role == "state" else None
@@ -37,7 +40,7 @@ def quiet_form(sweep: Sweep) -> Quiet | None:
 
 
 def _path_to(stored: Node, value: Node) -> dict[Node, bool] | None:
-    """The outcomes of tensor-level conditions under which the value is the one that is stored already."""
+    """Returns the outcomes of tensor-level conditions under which the value is the one already stored, or None."""
     pending, seen = [(value, dict[Node, bool]())], {value}
     for node, path in pending:
         if node is stored:

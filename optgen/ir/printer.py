@@ -1,4 +1,4 @@
-"""The IR as text, for `optgen explain --ir`."""
+"""Prints the IR as text, for `optgen explain` and for comments in emitted code."""
 
 from collections.abc import Mapping
 
@@ -27,7 +27,7 @@ def describe_leaf(node: Node) -> str:
 
 
 def format_condition(condition: Node, holds: bool) -> str:
-    """On one line, for a guard."""
+    """Prints a condition, or its negation unless it `holds`, on one line."""
     if condition.op == "not":
         return format_condition(condition.arguments[0], not holds)
     texts: dict[Node, str] = {}
@@ -42,12 +42,12 @@ def format_condition(condition: Node, holds: bool) -> str:
 
 
 def settled(guards: Mapping[Node, bool | None]) -> list[Node]:
-    """The conditions that hold for a variant."""
+    """Lists the conditions that hold for a variant, given its guards."""
     return list(dict.fromkeys(g if holds else apply("not", g) for g, holds in guards.items() if holds is not None))
 
 
 def format_case(program: Program) -> str:
-    """What holds for the tensors that this variant takes."""
+    """Says in words which tensors this variant is for."""
     tests = ((x.arguments[0], False) if x.op == "not" else (x, True) for x in settled(program.guards))
     cases = [format_condition(x, holds) for x, holds in tests]
     cases = [case[1:-1] if case.count("(") == 1 and case[0] == "(" else case for case in cases]

@@ -27,7 +27,7 @@ def split_products(program: Program, sharded_axes: int = 0) -> Program:
 
 
 def first_stages(results: Iterable[tuple[Node, int]]) -> dict[Node, int]:
-    """The first stage that needs each node, given the stage of each result. The nodes are in order."""
+    """Returns the first stage that needs each node, with the nodes in order, given the stage of each result."""
     needed: dict[Node, int] = {}
     for result, stage in sorted(results, key=lambda each: each[1]):
         needed |= {node: stage for node in in_order([result]) if node not in needed}
@@ -35,7 +35,7 @@ def first_stages(results: Iterable[tuple[Node, int]]) -> dict[Node, int]:
 
 
 def read_unrounded(nodes: Sequence[Node], results: Iterable[Node]) -> set[Node]:
-    """The results, and what these nodes, which are in order, read other than to round it."""
+    """Returns the values that are needed at full precision: the results, and what the nodes read without rounding."""
     exact = set(results)
     for node in reversed(nodes):
         if node.op not in PRODUCT_OPS or (node.op in _REARRANGEMENTS and node in exact):
@@ -44,13 +44,15 @@ def read_unrounded(nodes: Sequence[Node], results: Iterable[Node]) -> set[Node]:
 
 
 def is_rounded(node: Node) -> bool:
-    """Whether the value loses nothing in `matmul_dtype`."""
+    """Says whether the value loses nothing in `matmul_dtype`."""
     while node.op in _REARRANGEMENTS:
         node = node.arguments[0]
     return node.op == "rounded"
 
 
 class _Splitter:
+    """Decides which frames compute each node, and adds the scratch that carries values between them."""
+
     def __init__(self, program: Program, sharded_axes: int) -> None:
         self._program, self._sharded_axes = program, sharded_axes
         self._order, self._hosted = in_step_order(program), hosted_nodes(program, sharded_axes)
@@ -132,7 +134,7 @@ class _Splitter:
         return self._homes.get(node, reader)
 
     def _receivers(self, node: Node) -> list[Level]:
-        """The frames that get the node from the library."""
+        """Lists the frames that get the node from the library."""
         return [frame for frame in self._readers[node] if frame not in (_LIBRARY, *self._makers[node])]
 
     def _find_ready(self) -> None:
@@ -172,7 +174,7 @@ class _Splitter:
         )
 
     def _is_read_in_place(self, node: Node) -> bool:
-        """Whether it is an array that the library can take as it lies, and is done with before a kernel replaces it."""
+        """Says whether the library can read this array where it lies, and is done before a kernel replaces it."""
         program, operand = self._program, node.attribute
         if node.op != "load" or not node.level.is_fine or operand.role == "input" or program.access is not Access.DENSE:
             return False
@@ -190,7 +192,7 @@ def _frame_of(level: Level) -> Level:
 
 
 def _level_within(level: Level, frame: Level) -> Level:
-    """As the frame's program sees it."""
+    """Returns a level as the frame's program sees it, which takes the frame for the tensor's shape."""
     if frame in (_LIBRARY, Level.ELEMENT) or level.within(Level.MATRIX):
         return level
     return Level.ELEMENT if level == frame else Level.matrix(level.down and ROWS, level.across and COLUMNS)

@@ -21,6 +21,8 @@ _FOLDS = (Level.ROW, Level.COLUMN, Level.MATRIX, Level.TENSOR, Level.MODEL)
 
 
 class _Task(NamedTuple):
+    """One thing that a step has to do, such as storing an operand or exporting a value to another level."""
+
     kind: Literal["export", "reduce", "store", "decide", "all_reduce", "sweep", "products"]
     variant: int = MODEL
     subject: Node | Operand | int | None = None
@@ -40,7 +42,7 @@ def schedule(unit: Unit) -> tuple[Stage, ...]:
 
 
 def _part(unit: Unit, is_prelude: bool) -> Unit:
-    """With nothing to do for the other variants."""
+    """Returns the unit with work only for its preludes, or only for its other variants."""
     idle = functools.partial(replace, stores={}, contributions={}, when=TRUE)
     return replace(unit, variants=tuple(p if p.is_prelude == is_prelude else idle(p) for p in unit.variants))
 
@@ -55,6 +57,8 @@ def _if_applied(stage: Pass, applied: Node) -> Pass:
 
 
 class _Scheduler:
+    """Finds what each task waits for, and gathers the tasks that are ready into as few stages as it can."""
+
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
         self._sweeps, self._decides_first = cut(unit), decides_first(unit)
@@ -96,7 +100,10 @@ class _Scheduler:
         return self._stages
 
     def _early_scalars(self, index: int) -> list[_Task]:
-        """A sweep's tensor- and model-level needs that wait for no sweep. Done early, they break no chain."""
+        """Lists a sweep's tensor- and model-level needs that wait for no sweep.
+
+        Doing those early keeps chains whole.
+        """
         needs = self._closure(self._needs.get(_Task("sweep", subject=index), ()))
         scalars = [task for task in needs if self._place(task) in (Level.TENSOR, Level.MODEL)]
         waiting = {task.variant for task in scalars if any(each.kind == "sweep" for each in self._closure([task]))}
@@ -111,7 +118,7 @@ class _Scheduler:
         return [_Task("products", subject=operand.stage) for operand in stored if operand.role == "scratch"]
 
     def _closure(self, tasks: Iterable[_Task]) -> list[_Task]:
-        """The tasks that are not done, and all that they wait for."""
+        """Lists those of the tasks that are not done, and all that they wait for."""
         found: dict[_Task, None] = {}
         pending = list(tasks)
         for task in pending:
@@ -207,7 +214,7 @@ class _Scheduler:
         return self._reads(variant, nodes_of_pass([root], level), level)
 
     def _reads(self, variant: int, nodes: Iterable[Node], level: Level | None) -> list[_Task]:
-        """What must be done before a pass of this level can compute these nodes."""
+        """Lists the tasks that must be done before a pass of this level can compute these nodes."""
         needs = []
         for node in nodes:
             if node.op == "const":

@@ -8,7 +8,7 @@ from optgen.ir.program import Program
 
 
 def shard(program: Program, axes: int) -> Program:
-    """`axes` holds the bits of the axes along which the tensor is split."""
+    """Adds the all-reduces for a tensor that is split along `axes`, a mask of BATCH_AXIS, ROW_AXIS and COLUMN_AXIS."""
 
     def rule(node: Node) -> Node:
         if node.op in REDUCTIONS and node.attribute & ~node.level & axes:

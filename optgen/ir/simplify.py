@@ -1,4 +1,4 @@
-"""Algebraic rewrites. Constants are already folded, common subexpressions merged and dead code unreachable.
+"""Applies algebraic rewrites. Constants are already folded, subexpressions merged and dead code unreachable.
 
 Results keep their NaNs, infinities and signed zeros; only roundings may differ.
 """
@@ -36,9 +36,8 @@ def _arithmetic(node: Node) -> Node:
         return apply("mul", x, 1 / constant)
     if node.op == "pow" and constant in (-1, 2, 3, 4):
         square = apply("mul", x, x)
-        return {-1: apply("div", 1, x), 2: square, 3: apply("mul", square, x), 4: apply("mul", square, square)}[
-            constant
-        ]
+        powers = {-1: apply("div", 1, x), 2: square, 3: apply("mul", square, x), 4: apply("mul", square, square)}
+        return powers[constant]
     return node
 
 
@@ -60,7 +59,7 @@ def _narrow_reduction(node: Node, program: Program) -> Node:
 
 
 def _reduction(op: str, value: Node, source: Level, target: Level) -> Node:
-    """A pass over the elements cannot reduce each matrix, so it reduces the rows, and those are reduced in turn."""
+    """Makes a reduction. An element pass cannot reduce each matrix, so that goes through the matrix's rows."""
     if (source, target) == (Level.ELEMENT, Level.MATRIX):
         return make(op.removesuffix("_squares"), (make(op, (value,), source, Level.ROW),), Level.ROW, target)
     return make(op, (value,), source, target)

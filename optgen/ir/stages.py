@@ -37,6 +37,7 @@ class Fold:
         return [*self.exports, *arguments, *self.stores.values(), *self.outputs.values(), self.applied]
 
     def nodes(self) -> list[Node]:
+        """Lists the nodes that the fold computes, in order, after the values that it starts from."""
         return nodes_of_pass(self.roots, self.level)
 
     def loads(self) -> dict[Node, Operand]:
@@ -62,7 +63,10 @@ Work = Sweep | Fold | Chain
 
 
 def element_traffic(work: Work, is_quiet: bool = False) -> tuple[list[Operand], list[Operand]]:
-    """The element-level arrays that it reads from memory, and writes. What an earlier link touched is in the cache."""
+    """Lists the element-level arrays that the work reads from memory, and those that it writes.
+
+    An array that an earlier link of a chain has touched is in the cache, and is not counted again.
+    """
     reads: list[Operand] = []
     writes: list[Operand] = []
     for whole in (link for link in work.links if isinstance(link, Sweep)):
@@ -74,6 +78,8 @@ def element_traffic(work: Work, is_quiet: bool = False) -> tuple[list[Operand], 
 
 @dataclass(frozen=True)
 class Pass:
+    """One launch over the values of one level."""
+
     level: Level
     work: dict[int, Work]  # by variant
 
@@ -89,6 +95,8 @@ class Pass:
 
 @dataclass(frozen=True)
 class AllReduce:
+    """A stage that combines partial results across the shards of each tensor."""
+
     nodes: Mapping[int, tuple[Node, ...]]  # by variant; each combines its argument's export in place
 
 
@@ -104,9 +112,11 @@ Stage = Pass | AllReduce | MatrixProducts
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
+    """A unit's stages in order, with all else that the CPU's or CUDA's kernels are built for."""
+
     unit: Unit
     stages: tuple[Stage, ...]
-    scopes: tuple[Level, ...]  # those that `fuse` was given
+    scopes: tuple[Level, ...]  # for each variant, the coarsest level of which its chunks hold whole values
     has_layouts: bool  # whether arrays may be strided: the code for that costs a GPU registers even when unused
     columns: tuple[int, ...]  # for each variant, the length of its rows if the kernels are built for just one; or 0
 
@@ -115,7 +125,7 @@ class Schedule:
         return [stage for stage in self.stages if isinstance(stage, Pass)]
 
     def when(self, stage: Stage) -> Node:
-        """A condition on a tensor, without which the stage has nothing to do for it."""
+        """Returns the condition on a tensor without which the stage has nothing to do for it."""
         if not isinstance(stage, Pass) or MODEL in stage.work:
             return TRUE
         return functools.reduce(functools.partial(apply, "or"), (self.unit.variants[v].when for v in stage.work))
@@ -124,11 +134,12 @@ class Schedule:
         return [link for stage in self.passes if variant in stage.work for link in stage.work[variant].links]
 
     def bytes_per_element(self, variant: int, is_quiet: bool = False) -> float:
-        """What the element passes load and store for each element. A quiet step takes no periodic branch."""
+        """Returns the bytes that element passes move for each element. A quiet step takes no periodic branch."""
         work = (stage.work[variant] for stage in self.passes if variant in stage.work)
         traffic = (operands for each in work for operands in element_traffic(each, is_quiet))
         return sum(map(bytes_per_element, itertools.chain.from_iterable(traffic)))
 
 
 def nodes_of_pass(roots: Iterable[Node], level: Level) -> list[Node]:
+    """Lists what a pass of this level computes for the roots, down to reductions and values of other levels."""
     return in_order(roots, stop=lambda node: node.level != level or node.op in (*REDUCTIONS, "all_reduce"))

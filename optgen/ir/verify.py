@@ -1,4 +1,4 @@
-"""The invariants that every pass keeps. A failure is a bug in the compiler, never in a spec."""
+"""Checks the invariants that every pass keeps, for the tests. A failure is a bug in the compiler, not in a spec."""
 
 from optgen.ir.node import Level, Node, argument_levels, in_order, join
 from optgen.ir.ops import MATRIX_OPS, OPS, REDUCTIONS, Type

@@ -1,1 +1,1 @@
-"""From a checked spec and its settings to the IR."""
+"""Lowers a checked spec and its settings to the IR."""

@@ -42,7 +42,7 @@ def sparse_access(lowered: Lowered, known: Known, lazy: bool | str | None, accum
 
 
 def _ignores_untouched_rows(lowered: Lowered, holds: Callable[[Node], bool]) -> bool:
-    """Whether a row whose gradient is zero keeps its weights and its state, and adds nothing to any reduction."""
+    """Says whether a row whose gradient is zero keeps its weights and state, and adds nothing to any reduction."""
     program = lowered.program
     totals = list(filter(spans_rows, in_order(program.roots)))
     if any(REDUCTIONS[total.op] != "add" for total in totals):

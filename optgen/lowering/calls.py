@@ -18,13 +18,13 @@ from optgen.lowering.scope import EVALUATE, Frame, Scope
 from optgen.lowering.shapes import bare, broadcast
 from optgen.lowering.values import Value, from_constant, number
 
-_MOST_SUMS = 8  # each takes a walk through the rule, and a loop could assign the weights a thousand times
+_MOST_SUMS = 8  # of a rule's intermediate weights that are remembered; each costs a walk through the rule
 
 Run = Callable[[syntax.Block], Value]
 
 
 def inline(scope: Scope, call: syntax.Call, callee: Frame, run: Run) -> Value:
-    """Runs the callee's body. Its `view` ends with it, and a fault in a bundled file is put down to the user's call."""
+    """Runs the callee's body. Its `view` ends with it, and a fault in a bundled file is reported at the user's call."""
     view, tensor_used, scope.tensor_used = scope.view, scope.tensor_used, False
     requirements, origins = len(scope.requirements), len(scope.origins)
 
@@ -45,7 +45,7 @@ def inline(scope: Scope, call: syntax.Call, callee: Frame, run: Run) -> Value:
 def call_rule(
     scope: Scope, call: syntax.Call, rule: Rule, callee: Frame, gradient: Node, given: Mapping[str, Value], run: Run
 ) -> Node:
-    """The change that the rule would make to the weights. Its state moves on, while `param` and `grad` stay."""
+    """Returns the change that the rule would make to the weights. Its state moves on; `param` and `grad` stay."""
     for keyword in call.keywords:
         _check_constant(rule.settings[keyword.name.text], given[keyword.name.text], keyword.value.span)
     inherited = scope.frame.spec.wrapped.get(call, {})
@@ -76,7 +76,7 @@ def layout_options(frame: Frame) -> dict[str, Value]:
 
 
 def _check_constant(setting: Setting, value: Value, span: syntax.Span) -> None:
-    """Holds the constants that a call gives to the setting's declaration, as a user's values are."""
+    """Checks the constants that a call gives for a setting against its declaration, as a user's values are."""
 
     def plain(item: Value) -> object:
         if isinstance(item, tuple):

@@ -28,12 +28,12 @@ from optgen.lowering.weight_average import EXCEPT_EMA
 
 
 def resolve_settings(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Every hyper and option, checked; and the runtime settings that are given or that the spec has a default for."""
+    """Returns every hyper and option, checked, and the runtime settings that are given or have a `default` line."""
     return with_runtime_defaults(spec, resolve_live_settings(spec, given))
 
 
 def resolve_live_settings(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
-    """For hypers that may yet change: a runtime setting that follows from them by the spec's default is left None."""
+    """Resolves settings whose hypers may yet change: runtime settings that a `default` line gives are left None."""
     settings = all_settings(spec, "hyper", "option")
     refuse_unknown(given, [*settings, *builtins.RUNTIME_SETTINGS], spec.name)
     values = {**given, **named_dtypes(given)}
@@ -54,7 +54,7 @@ def resolve_live_settings(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any
 def with_runtime_defaults(
     spec: Spec, values: Mapping[str, Any], names: Collection[str] = builtins.RUNTIME_SETTINGS
 ) -> dict[str, Any]:
-    """With the spec's default in place of each runtime setting that is None and has one."""
+    """Fills in each of these runtime settings that is None, if the spec has a `default` line for it."""
     values = dict(values)
     for name, default in _defaults(spec).items():
         if name in names and values.get(name) is None:
@@ -71,6 +71,7 @@ def with_runtime_defaults(
 
 
 def read_by_runtime_defaults(spec: Spec) -> set[str]:
+    """Returns the names that the spec's `default` lines for runtime settings read."""
     runtime = (default.value for name, default in _defaults(spec).items() if name in builtins.RUNTIME_SETTINGS)
     return syntax.names_in(tuple(runtime))
 

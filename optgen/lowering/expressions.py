@@ -1,4 +1,4 @@
-"""Expressions to IR. Assumes a checked spec; raises the errors that depend on settings and the kinds of values."""
+"""Lowers the expressions of a checked spec, and raises the errors that depend on settings or on kinds of values."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _assigned_names(tree: syntax.Syntax) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _call_numbers(body: syntax.Block) -> dict[syntax.Call, tuple[int, int]]:
-    """Each call's place among all of the body's calls, and among the unnamed calls of its function."""
+    """Returns each call's place among all of the body's calls, and among the unnamed calls of its function."""
     numbers: dict[syntax.Call, tuple[int, int]] = {}
     counts: dict[str, int] = {}
     for node in syntax.walk(body):
@@ -84,7 +84,10 @@ class Expressions:
         return number(self.value(tree), tree.span)
 
     def branch(self, tree: syntax.If | syntax.Conditional, then: Side, otherwise: Side) -> Value:
-        """A state exists or not for a whole step, so a condition that guards one is put to the host."""
+        """Lowers an `if`.
+
+        The host settles a condition that guards a state, since that exists or not for a whole step.
+        """
         condition, has_state = truth(self.value(tree.condition)), declares_state(self.scope.frame.spec, tree)
         return self.scope.branch(condition, then, otherwise, _assigned_names(tree), ask_host=has_state)
 

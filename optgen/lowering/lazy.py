@@ -35,7 +35,7 @@ class RowStarts(NamedTuple):
 
 
 def split_lazy(lowered: Lowered, access: Access) -> tuple[Program, Program | None]:
-    """The step for the touched rows, and the dense program that gives every row's state its first value."""
+    """Returns the step for the touched rows, and the dense program that gives every row's state its first value."""
     if (refusal := lazy_refusal(without_tensor_reports(lowered), access)) is not None:
         raise refusal
     program, (values, preset) = lazy_program(lowered, access), row_starts(lowered, access)
@@ -44,7 +44,7 @@ def split_lazy(lowered: Lowered, access: Access) -> tuple[Program, Program | Non
 
 
 def lazy_program(lowered: Lowered, access: Access) -> Program:
-    """With NaN for each tensor's reports that the touched rows alone do not give. A report never changes a step."""
+    """Returns the program with NaN for each tensor's report that the touched rows alone cannot give."""
     quiet = without_tensor_reports(lowered)
 
     def is_change(node: Node) -> bool:
@@ -69,7 +69,7 @@ def without_tensor_reports(lowered: Lowered) -> Lowered:
 
 
 def row_starts(lowered: Lowered, access: Access) -> RowStarts:
-    """An untouched row's weight is not decayed or otherwise changed, so its state starts from the stored weight."""
+    """Returns the first values for a whole table. They read the stored weights, as an untouched row's never change."""
     starts = {state: start for state, start in lowered.starts.items() if not state.level.within(Level.TENSOR)}
     stored = next(load(operand) for operand in lowered.program.stores if operand.role == "param")
     changed = (weight for weight in lowered.weights if stored in find([weight], ["load"]))
@@ -80,7 +80,7 @@ def row_starts(lowered: Lowered, access: Access) -> RowStarts:
 
 
 def lazy_refusal(lowered: Lowered, access: Access) -> SpecError | None:
-    """The error to raise if the rule has no meaning on some rows alone."""
+    """Returns the error to raise if the rule has no meaning on some rows alone, and else None."""
     program = lowered.program
     conditional = {state.name for state, value in program.stores.items() if value.op != "const"}
 
@@ -113,4 +113,5 @@ def lazy_refusal(lowered: Lowered, access: Access) -> SpecError | None:
 
 
 def spans_rows(node: Node) -> bool:
+    """Says whether the node is a reduction that combines different rows."""
     return node.op in REDUCTIONS and bool(node.attribute & ~node.level & ROW_AXIS)

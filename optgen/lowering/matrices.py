@@ -1,4 +1,4 @@
-"""`@`, and the built-in functions that make, decompose and reorder matrices. Each treats a stack matrix by matrix.
+"""Lowers `@` and the functions that make, decompose and reorder matrices. Each treats a stack matrix by matrix.
 
 A level gives the last two axes: a row value is (rows, 1), a column one (1, columns).
 """
@@ -114,7 +114,7 @@ def _take(scope: Scope, argument: Argument, indices: Argument) -> Node:
 
 
 def _matrix(function: str, argument: Argument) -> tuple[Node, Node, Node]:
-    """The argument and its two lengths."""
+    """Returns the argument and its two lengths, and raises if it is one number."""
     a = number(*argument)
     if a.level.within(Level.TENSOR):
         raise fault("bad-matrix", f"`{function}` takes a matrix, but this is one number", argument[1])
@@ -122,6 +122,7 @@ def _matrix(function: str, argument: Argument) -> tuple[Node, Node, Node]:
 
 
 def _line(subject: str, argument: Argument) -> tuple[Node, Node, Node]:
+    """Returns the argument and its two lengths, and raises unless it is a single row or column."""
     x = number(*argument)
     down, across = x.level.down or ONE, x.level.across or ONE
     if x.level.within(Level.TENSOR) or ONE not in (down, across):

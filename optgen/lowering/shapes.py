@@ -19,7 +19,7 @@ def broadcast(value: Node, level: Level) -> Node:
 
 
 def recast(value: Node, level: Level) -> Node:
-    """The value at a level that has its lengths, however they are written."""
+    """Moves the value to a level that has the same lengths, however they are written."""
     if value.type is Type.BOOL:
         return apply("ne", recast(apply("number", value), level), 0)
     inner = bare(value)
@@ -28,7 +28,7 @@ def recast(value: Node, level: Level) -> Node:
 
 
 def apply(op: str, *operands: Node | float) -> Node:
-    """Like `node.apply`, but the result has its operands' shape even where constants settle it."""
+    """Works like `node.apply`, but the result has its operands' shape even where constants settle it."""
     result = node.apply(op, *(bare(x) if isinstance(x, Node) else x for x in operands))
     shaped = [x for x in operands if isinstance(x, Node) and (x.op == "broadcast" or not x.level.within(Level.TENSOR))]
     return broadcast(result, join(x.level for x in shaped))

@@ -22,7 +22,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Unusable:
-    """Stands where reading would be an error; most are never read."""
+    """Stands for a value that cannot be computed. Reading it is an error, and most are never read."""
 
     reason: str
 
@@ -39,7 +39,7 @@ def from_constant(value: Constant) -> Value:
 
 
 def nonnegative_hypers(spec: Spec) -> frozenset[str]:
-    """Those whose ranges say so."""
+    """Returns the names of the hypers whose declared ranges hold no negative number."""
     hypers = all_settings(spec, "hyper").values()
     return frozenset(hyper.name for hyper in hypers if hyper.bounds and hyper.bounds.lower >= 0)
 
@@ -77,24 +77,24 @@ class Builder:
         self._reads: dict[Node, frozenset[str]] = {}
 
     def reads(self, root: Node) -> frozenset[str]:
-        """Which of "hyper", "step", "shape" and "data" the value depends on."""
+        """Returns which of "hyper", "step", "shape" and "data" the value depends on."""
         for node in in_order([root], stop=self._reads.__contains__):
             if node not in self._reads:
                 self._reads[node] = _own_reads(node).union(*map(self._reads.__getitem__, node.arguments))
         return self._reads[root]
 
     def is_static(self, node: Node) -> bool:
-        """Whether the host can work the value out, from settings and the tensor's shape."""
+        """Says whether the host can work the value out, from settings and the tensor's shape."""
         return self.reads(node) <= {"hyper", "shape"}
 
     def promote(self, node: Node) -> Node:
-        """The model-level form of a value made of hypers and `step` alone; any other value as it is."""
+        """Moves a value that is made of hypers and `step` alone to the model level, and leaves any other as it is."""
         if node.level == Level.TENSOR and self.reads(node) <= {"hyper", "step"}:
             return rewrite([node], _promote_leaf)[node]
         return node
 
     def apply(self, op: str, *operands: Node | float) -> Node:
-        """Like `shapes.apply`, but settings that meet a model-level value stay at the model level with it."""
+        """Works like `shapes.apply`, but settings that meet a model-level value stay at the model level with it."""
         if any(isinstance(x, Node) and x.level == Level.MODEL for x in operands):
             promoted = [self.promote(x) if isinstance(x, Node) else x for x in operands]
             if join(x.level for x in promoted if isinstance(x, Node)) == Level.MODEL:

@@ -28,7 +28,7 @@ _lowered: weakref.WeakKeyDictionary[Spec, dict[Configuration, list[Lowered]]] = 
 
 
 def select_variant(spec: Spec, configuration: Configuration, known: Known) -> Lowered:
-    """Raises if the tensor or the known settings break one of the rule's requirements."""
+    """Returns the tensor's variant. Raises if the tensor or the known settings break one of its requirements."""
     candidates = _lowered.setdefault(spec, {}).setdefault(configuration, [])
     lowered = next((candidate for candidate in candidates if known.selects(candidate.program)), None)
     if lowered is None:
@@ -42,7 +42,7 @@ def select_variant(spec: Spec, configuration: Configuration, known: Known) -> Lo
 
 @functools.lru_cache(maxsize=8)
 def every_variant(spec: Spec, configuration: Configuration, hypers: tuple[tuple[Hyper, float], ...]) -> list[Lowered]:
-    """For tensors of any shape and name. Raises if each variant refuses the settings."""
+    """Returns the variants for tensors of any shape and name. Raises if each of them refuses the settings."""
     known = Known((), hypers=dict(hypers))
     variants = lower_every_shape(spec, configuration, known.hypers)
 
@@ -63,7 +63,7 @@ def enforce(requirement: Requirement, known: Known) -> None:
 
 
 def lower_every_shape(spec: Spec, configuration: Configuration, hypers: Mapping[Hyper, float]) -> list[Lowered]:
-    """One variant for each way that a tensor's shape and name can settle the rule's conditions."""
+    """Lowers one variant for each way that a tensor's shape and name can settle the rule's conditions."""
     known = Known((), hypers=hypers)
     results: list[Lowered] = []
     refusals: list[SpecError] = []
@@ -99,7 +99,7 @@ def lower_every_shape(spec: Spec, configuration: Configuration, hypers: Mapping[
 
 
 def _has_some_ndim(answers: Mapping[Node, bool]) -> bool:
-    """Whether a tensor can give these answers, as far as its number of axes tells."""
+    """Says whether a tensor can give these answers, as far as its number of axes tells."""
 
     def fits(ndim: int) -> bool:
         values = evaluate(list(answers), lambda leaf: float(ndim) if leaf is fact("ndim") else None)

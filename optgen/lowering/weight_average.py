@@ -20,7 +20,7 @@ EXCEPT_EMA = "except_ema"  # a value of `lazy`: the touched rows are stepped, an
 
 @functools.lru_cache(maxsize=128)
 def averaging_every_row(lowered: Lowered) -> Lowered:
-    """For a lazy step, with the average of `ema_decay` split in two parts that add up to its usual update.
+    """Splits the average's update in two parts that add up to the usual one, for a lazy step.
 
     A pass over the table moves it towards the old weights, and the step adds a share of each touched row's change.
     """

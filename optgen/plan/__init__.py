@@ -1,1 +1,1 @@
-"""From a spec, its settings and a description of the tensors to a `Step`. Nothing here touches an array."""
+"""Plans a `Step` from a spec, its settings and a description of the tensors. Nothing here touches an array."""

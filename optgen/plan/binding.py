@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from optgen.dtypes import FLOATS, itemsize
+from optgen.dtypes import FLOATS, FLOATS_IN_WORDS, itemsize
 from optgen.errors import ArrayError
 from optgen.ir.known import Known
 from optgen.ir.node import BATCH_AXIS, COLUMN_AXIS, ROW_AXIS, Level, Operand
@@ -37,12 +37,12 @@ class Buffer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """Shared by all tensors that are alike in shape, layout and settings."""
+    """How a tensor is stepped. All tensors that are alike in shape, layout and settings share one."""
 
     lowered: Lowered
     specialized: Specialized
     program: Program  # the specialized one that this step runs
-    known: Known  # of the whole tensor
+    known: Known  # answers for the whole tensor, not for this process's shard
     param: Layout
     grad: Layout | RowsSignature
     inputs: Mapping[str, Layout]
@@ -57,7 +57,7 @@ class Binding:
         return operand_shape(operand, self.param.shape, self.viewed)
 
     def axis_bit(self, axis: int) -> int:
-        """Which of batch, rows and columns an axis belongs to."""
+        """Says whether an axis of the view belongs to the batch, the rows or the columns."""
         return {1: COLUMN_AXIS, 2: ROW_AXIS}.get(len(self.viewed) - axis, BATCH_AXIS)
 
     @functools.cached_property
@@ -72,7 +72,7 @@ class Binding:
 
     @property
     def has_unit_matrices(self) -> bool:
-        """Whether it is a stack of 1 x 1 matrices, for a rule to which that matters."""
+        """Says whether it is a stack of 1 x 1 matrices, for a rule to which that matters."""
         is_unit = self.lowered.program.is_tiled and len(self.whole) > 2 and self.whole[-2:] == (1, 1)
         return is_unit and not self.sharded_axes & ~BATCH_AXIS
 
@@ -82,12 +82,12 @@ class Binding:
 
     @functools.cached_property
     def matrix_splits(self) -> list[tuple[int, Ranks]]:
-        """The splits that cut through its matrices, as opposed to those between the matrices of a stack."""
+        """The splits that cut through the tensor's matrices, as opposed to those between the matrices of a stack."""
         return [split for split in self.shard.splits if self.axis_bit(split[0]) != BATCH_AXIS] if self.shard else []
 
     @property
     def owner(self) -> int:
-        """The rank that works on its whole matrices, and keeps their states of other shapes."""
+        """The rank that works on the tensor's whole matrices, and keeps its states of other shapes."""
         return self.shard.turn % self.matrix_splits[0][1].size if self.shard and self.matrix_splits else 0
 
     @property
@@ -96,11 +96,11 @@ class Binding:
 
     @property
     def held(self) -> tuple[int, ...]:
-        """The view as its owner has it: this process's part of the stack, with whole matrices."""
+        """The shape that the owner works on: this process's part of the stack, with whole matrices."""
         return (*self.viewed[:-2], *self.whole[-2:])
 
     def in_frame(self, frame: Level) -> Binding:
-        """As kernels see it that go over values of another shape."""
+        """Returns the binding for kernels that go over values of another shape, as if that were the tensor's."""
         if frame == Level.ELEMENT:
             return self
         shape, whole = level_shape(frame, self.held), level_shape(frame, self.whole)
@@ -113,7 +113,7 @@ class Binding:
         return replace(self, param=layout, grad=layout, viewed=shape, order=order, shard=shard, whole=whole)
 
     def walked_shape(self, program: Program) -> tuple[int, ...]:
-        """The tensor as the kernels go through it. A sparse one is a matrix, with a row for each id if it is lazy."""
+        """Returns the shape that the kernels go over. A sparse tensor is a matrix, with a row for each id if lazy."""
         if program.access is Access.DENSE:
             return self.viewed
         assert isinstance(self.grad, RowsSignature)
@@ -133,7 +133,7 @@ class Member(NamedTuple):
 
 
 def bind(lowered: Lowered, runtime: RuntimeSettings, known: Known, tensor: TensorType) -> Binding:
-    """Raises if one of the tensor's arrays does not fit the rule."""
+    """Chooses a tensor's storage and access. Raises if one of its arrays does not fit the rule."""
     param, grad, inputs, shard, label = tensor.param, tensor.grad, dict(tensor.inputs), tensor.shard, tensor.label
     program = lowered.program
     whole = known.shape if tensor.is_generic else known.viewed(program)
@@ -173,7 +173,7 @@ def _check_array(what: str, given: Layout | RowsSignature, shape: tuple[int, ...
     if isinstance(given, Layout) and given.shape != shape:
         raise ArrayError(f"{what} has shape {given.shape}, but should have {shape}")
     if given.dtype not in FLOATS:
-        raise ArrayError(f"{what} is {given.dtype}, but should be {', '.join(FLOATS[:-1])} or {FLOATS[-1]}")
+        raise ArrayError(f"{what} is {given.dtype}, but should be {FLOATS_IN_WORDS}")
     if given.device != device:
         raise ArrayError(f"{what} is on {given.device}, but the parameter is on {device}")
 
@@ -192,6 +192,7 @@ def _check_table(label: str, shape: tuple[int, ...], tiled: tuple[int, ...] | No
 def _local_view(
     viewed: tuple[int, ...], whole: tuple[int, ...], local: tuple[int, ...], shard: Shard | None, label: str
 ) -> tuple[int, ...]:
+    """Returns this process's part of the tensor in the rule's view, and raises if the view cuts across shards."""
     if shard is None or not shard.splits:
         return viewed
     if viewed == whole:

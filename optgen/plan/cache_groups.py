@@ -14,7 +14,7 @@ CACHED_ELEMENTS = 2**20
 
 
 def rereading_stages(schedule: Schedule) -> range:
-    """The last stages, if any, that pass over the elements twice or more with no tensor waiting for another."""
+    """Returns the last stages, if any, that pass over the elements twice or more with no tensor awaiting another."""
 
     def is_local(index: int) -> bool:
         stage = schedule.stages[index]

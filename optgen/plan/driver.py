@@ -13,7 +13,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from optgen.dtypes import FLOATS, working_dtype
+from optgen.dtypes import FLOATS, FLOATS_IN_WORDS, working_dtype
 from optgen.errors import ArrayError
 from optgen.ir.known import Known
 from optgen.ir.node import Node, find
@@ -33,7 +33,7 @@ def plan(
     target: Target,
     knowing: type[Known] = Known,
 ) -> Step:
-    """A tensor that is None sits the step out, and a generic one is a member once for each variant of the rule.
+    """Plans a step. A tensor that is None sits it out, and a generic one is a member once for each variant.
 
     `knowing` answers the rule's questions about a tensor. Raises if the rule refuses a tensor or the settings.
     """
@@ -57,13 +57,13 @@ def plan(
 
 
 def plan_one_group(spec: Spec, values: Mapping[str, Any], tensors: Sequence[TensorType], target: Target) -> Step:
-    """With these resolved settings, and all of the rule's own inputs."""
+    """Plans a step in which every tensor has these resolved settings and all of the rule's own inputs."""
     return plan(spec, [settings_of(spec, values, input_names(spec))], tensors, target)
 
 
 def _bindings(spec: Spec, settings: Settings, tensor: TensorType, knowing: type[Known]) -> list[Binding]:
     if (dtype := tensor.param.dtype) not in FLOATS:
-        raise ArrayError(f"{tensor.label} is {dtype}; parameters must be {', '.join(FLOATS[:-1])} or {FLOATS[-1]}")
+        raise ArrayError(f"{tensor.label} is {dtype}; parameters must be {FLOATS_IN_WORDS}")
     inputs = settings.configuration.inputs.union(name for name, _ in tensor.inputs)
     configuration = replace(settings.configuration, inputs=inputs, dtype=working_dtype(dtype))
     known = knowing(tensor.shard.shape if tensor.shard else tensor.param.shape, tensor.name, dict(settings.known))

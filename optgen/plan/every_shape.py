@@ -1,4 +1,4 @@
-"""One step that holds every variant which a tensor can need, for a host that chooses among them without optgen."""
+"""Plans one step with every variant that a tensor can need, for a host that chooses among them without optgen."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Branch(NamedTuple):
     """One way through the rule's conditions on shapes, names and inputs."""
 
     lowered: Lowered
-    has_inputs: bool  # those that each tensor has its own of
+    has_inputs: bool  # whether it is given the inputs that each tensor has its own of
     guards: dict[Node, bool]
     assumptions: list[Assumption]
 
@@ -61,7 +61,7 @@ class EveryShape(NamedTuple):
 
 
 def every_shape(spec: Spec, values: Mapping[str, Any], dtype: str, grad_dtype: str, is_sparse: bool) -> EveryShape:
-    """For row-major tensors and these resolved settings. `is_sparse` adds the variants for sparse gradients."""
+    """Plans for row-major tensors and these resolved settings. `is_sparse` adds the variants for sparse gradients."""
     grads: list[tuple[tuple[int, ...], Layout | RowsSignature]] = [(s, row_major(s, grad_dtype)) for s in _SHAPES]
     grads += [(s, RowsSignature(256, "int64", grad_dtype, HOST)) for s in _SHAPES if is_sparse and len(s) == 2]
 
@@ -93,7 +93,7 @@ def with_optional_inputs(spec: Spec, planned: Callable[..., Planned]) -> Planned
 
 
 def _is_possible(member: Member) -> bool:
-    """A branch that is for vectors or matrices, or views its tensors as those, needs no variant for stacks."""
+    """Rules out a stack's variant in a branch that is only for vectors or matrices, or views its tensors as those."""
     program = member.binding.lowered.program
     if len(member.tensor.param.shape) == 2:
         return True
@@ -107,7 +107,9 @@ def _is_possible(member: Member) -> bool:
 
 
 def _with_purposes(members: list[Member], is_8_bit: bool, has_inputs: bool) -> EveryShape:
-    def fits_blocks(member: Member) -> bool:
+    """Orders the variants from the most particular, and records which tensors each is for."""
+
+    def takes_blocks(member: Member) -> bool:
         shape = member.tensor.param.shape
         return is_8_bit and has_blocks(member.binding.lowered.program, shape, shape)
 
@@ -116,7 +118,7 @@ def _with_purposes(members: list[Member], is_8_bit: bool, has_inputs: bool) -> E
     if len({member.program.model_effects for member in members}) > 1:
         raise ExportError("what the rule does for the whole model depends on which tensors there are")
     members.sort(
-        key=lambda m: (m.program.access is not Access.DENSE, not fits_blocks(m), not m.binding.has_unit_matrices)
+        key=lambda m: (m.program.access is not Access.DENSE, not takes_blocks(m), not m.binding.has_unit_matrices)
     )
     step, purposes = Step("cuda", members), dict[int, Purpose]()
     branches: dict[object, Branch] = {}
@@ -132,6 +134,6 @@ def _with_purposes(members: list[Member], is_8_bit: bool, has_inputs: bool) -> E
             if all(each.condition is not condition for each in branch.assumptions):
                 branch.assumptions.append(Assumption(condition, access.is_lazy))
         *prelude, variant = step.variants_of(member.binding)
-        purpose = list(branches).index(key), fits_blocks(member), member.binding.has_unit_matrices
+        purpose = list(branches).index(key), takes_blocks(member), member.binding.has_unit_matrices
         purposes.setdefault(variant, Purpose(*purpose, prelude[0] if prelude else None))
     return EveryShape(step, list(branches.values()), purposes)

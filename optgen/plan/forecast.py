@@ -12,17 +12,19 @@ from optgen.ir.node import Node
 from optgen.ir.program import Program
 from optgen.plan.binding import Binding
 
-STEPS = 2000  # that are looked ahead
+STEPS = 2000  # how far a forecast looks ahead
 
 
 class Alternative(NamedTuple):
+    """One program that is left once the costly branches are settled, and the steps that run it."""
+
     program: Program
     steps: list[int]  # those that may take it, counted from 1
     assumed: dict[Node, bool]  # the outcomes of the tests that only the run itself can make
 
 
 def forecast(binding: Binding) -> list[Alternative]:
-    """The one that most steps take comes first."""
+    """Lists a binding's alternatives over the first `STEPS` steps, starting with the one that most steps take."""
     program, tests = binding.program, next_tests(binding.program)
     if not tests or not is_known_to_host(tests[0]):
         return list(_alternatives(program, [None] * len(tests), list(range(1, STEPS + 1)), {}))
@@ -48,7 +50,7 @@ def forecast(binding: Binding) -> list[Alternative]:
 
 
 def period(binding: Binding, longest: int) -> int:
-    """The steps from one refresh to the next once a run has settled, or 1 if there are more than `longest`."""
+    """Returns the steps from one refresh to the next once a run has settled, or 1 if that is more than `longest`."""
     refreshes = ([step for step in each.steps if step <= 2 * longest] for each in forecast(binding)[1:])
     gaps = (steps[-1] - steps[-2] for steps in refreshes if len(steps) > 1)
     return max((gap for gap in gaps if gap <= longest), default=1)
@@ -57,7 +59,7 @@ def period(binding: Binding, longest: int) -> int:
 def _alternatives(
     program: Program, outcomes: Sequence[Any], steps: list[int], assumed: dict[Node, bool]
 ) -> Iterator[Alternative]:
-    """The outcomes that are None are taken to be all false, and then all true."""
+    """Yields the programs left by these outcomes. Unknown ones (None) are taken as all false, and then all true."""
     unknown = [test for test, outcome in zip(next_tests(program), outcomes, strict=True) if outcome is None]
     for guess in (False, True)[: 1 + bool(unknown)]:
         left = taking(program, tuple(guess if outcome is None else bool(outcome) for outcome in outcomes))

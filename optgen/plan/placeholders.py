@@ -21,12 +21,12 @@ PLACEHOLDER = 2.0**-100  # nobody fills a state with it, and every format but fl
 
 
 def flags_of(states: Iterable[Operand]) -> dict[str, str]:
-    """The name of each flag, by that of its state."""
+    """Returns the name of each flag, by that of its state."""
     return {state.of: state.name for state in states if state.kind == "flag"}
 
 
 def first_fill(operand: Operand, states: Collection[Operand]) -> float:
-    """What `init` fills the operand with. `states` are all that the rule has."""
+    """Returns what `init` fills the operand with. `states` are all that the rule has."""
     name = operand.of or operand.name
     if name not in flags_of(states) or any((state.name, state.dtype) == (name, "float16") for state in states):
         return operand.fill
@@ -38,7 +38,7 @@ def first_fill(operand: Operand, states: Collection[Operand]) -> float:
 
 @functools.lru_cache(maxsize=512)
 def keeping_edits(program: Program, specialized: Specialized) -> Program:
-    """One of the specialized programs, with each test of a flag replaced by that of the placeholder."""
+    """Replaces each test of a flag with a test for the placeholder, in one of the programs of `specialized`."""
     states = specialized.program.states
     values = {o.name: load(o) for o in states} | {o.name: codec.decode() for o, codec in specialized.codecs.items()}
 
@@ -49,7 +49,7 @@ def keeping_edits(program: Program, specialized: Specialized) -> Program:
         return apply("or", apply("le", 1, flag), apply("ne", values[flag.attribute.of], flag))
 
     def spared(node: Node) -> Node:
-        """A first value that takes a product or a decomposition must not be computed again once the flag is set."""
+        """Keeps a first value that takes a product or a decomposition from being computed once its flag is set."""
         if node.op != "select" or node.arguments[0] not in tests or not find(node.arguments[2:], COSTLY_OPS):
             return node
         test, value, _ = node.arguments

@@ -15,7 +15,7 @@ from optgen.lowering.weight_average import EXCEPT_EMA
 
 
 class RuntimeSettings(NamedTuple):
-    """Those that may differ between groups, with their defaults. `backend` is one for the whole optimizer."""
+    """The runtime settings that may differ between groups. `backend` is one for the whole optimizer."""
 
     seed: int = 0
     state_dtype: str | None = None
@@ -26,15 +26,15 @@ class RuntimeSettings(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """One group's."""
+    """All of one group's settings that a plan depends on."""
 
-    configuration: Configuration  # with the inputs that have no layout
+    configuration: Configuration  # Its inputs are those given without an array; each tensor adds its own.
     runtime: RuntimeSettings
     known: tuple[tuple[Hyper, float], ...]  # the hypers that are plain numbers, which may pick a variant
 
 
 def settings_of(spec: Spec, values: Mapping[str, Any], inputs: Iterable[str] = ()) -> Settings:
-    """From resolved settings, for a step that is given these inputs."""
+    """Checks and sorts a group's resolved settings, for a step that is given these inputs."""
     known = tuple(known_hypers(spec, values).items())
     return Settings(configuration_of(spec, values, inputs), check_runtime_settings(values), known)
 
@@ -59,5 +59,5 @@ def check_runtime_settings(values: Mapping[str, Any]) -> RuntimeSettings:
 
 
 def seed_word(seed: int) -> float:
-    """The 32 bits that key the noise."""
+    """Folds a seed into the 32 bits that key the noise."""
     return float((int(seed) + (int(seed) >> 32) * 0x9E3779B9) % 2**32)

@@ -1,4 +1,4 @@
-"""The scratch and the launches that sort a sparse gradient's ids and sum their repeats.
+"""Sizes the scratch and the launches that sort a sparse gradient's ids and sum their repeats.
 
 Like those of `geometry.py`, these sizes are also printed as C++.
 """
@@ -16,7 +16,7 @@ _MOST_MERGE_BLOCKS = 2**16  # for each table; that fills any GPU, and a block ca
 
 
 class SortBytes(NamedTuple):
-    """Of one table's scratch, by the field of `Tensor` that points to it."""
+    """The sizes of one table's scratch arrays, each named for the field of `Tensor` that points to it."""
 
     keys: int
     order: int
@@ -34,12 +34,12 @@ class SortLaunch(NamedTuple):
 
 
 def capacity_for(id_count: int) -> int:
-    """The ids that a plan has room for, so that batches of similar size share one."""
+    """Returns how many ids to plan for, rounded up so that batches of similar size share a plan."""
     return max(power_of_two(id_count), 256)
 
 
 def has_room(planned: int, needed: int) -> bool:
-    """Whether a plan of one capacity serves a batch of another, without much waste."""
+    """Says whether a plan of one capacity serves a batch of another, without much waste."""
     return needed <= planned and planned <= 4 * needed
 
 
@@ -51,7 +51,7 @@ def sort_bytes(is_cuda: bool, access: Access, capacity: int, table_rows: int, ro
 
 
 def sort_launches(is_cuda: bool, capacity: int, table_rows: int) -> Iterator[SortLaunch]:
-    """The sizes are the largest of any table's, as for `merge_launches`."""
+    """Yields the launches that sort the ids. Each size is the largest that any of the tables has."""
     tiles = max(ceil_div(capacity, SORT_TILE), 1)  # Empty bags have offsets to check.
     if not is_cuda:
         yield SortLaunch("sort", 1, 0, 0)
@@ -68,7 +68,7 @@ def sort_launches(is_cuda: bool, capacity: int, table_rows: int) -> Iterator[Sor
 
 
 def merge_launches(is_cuda: bool, capacity: int, columns: int, directory_bytes: int) -> Iterator[SortLaunch]:
-    """The CPU has none, since it sums within its passes."""
+    """Yields the launches that sum repeated ids. The CPU has none, since it sums within its passes."""
     stride = 1
     while is_cuda and (stride == 1 or stride < capacity):
         spans = ceil_div(capacity, stride * THREADS)

@@ -41,6 +41,8 @@ def has_blocks(program: Program, shape: tuple[int, ...], viewed: tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Specialized:
+    """A lowered rule with its storage formats and its access chosen."""
+
     program: Program
     evaluation: Program | None
     codecs: Mapping[Operand, Codec]  # by the operands of the lowered program
@@ -89,13 +91,13 @@ def specialize(lowered: Lowered, storage: Storage, access: Access = Access.DENSE
 
 
 def _capacity(format: Format) -> int:
-    """A format that has a sign is the safer of the two with 8 bits."""
+    """Ranks the formats by what they can hold. Of the two with 8 bits, the one with a sign is the safer."""
     return ("uint8", "int8", *reversed(FLOATS)).index(format.dtype)
 
 
 @functools.lru_cache(maxsize=512)
 def localize(program: Program, sharded_axes: int = 0, has_unit_matrices: bool = False) -> Program:
-    """Optimized, and left with only what a kernel can do on its own shard."""
+    """Optimizes a program, and splits off all that a kernel cannot do by itself on its own shard."""
     if has_unit_matrices and program.is_tiled and program.access is Access.DENSE and not program.has_products:
         program = collapse(program)
     return shard(split_products(simplify(program), sharded_axes), sharded_axes)

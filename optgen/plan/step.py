@@ -64,7 +64,7 @@ class Run:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """All but the members is worked out when a host first asks, so that allocating state compiles nothing."""
+    """A planned step. All but `members` is worked out when first asked for, so allocating state compiles nothing."""
 
     target: Target
     members: Sequence[Member]
@@ -74,12 +74,12 @@ class Step:
         return list(dict.fromkeys(member.binding for member in self.members))
 
     def rewritten(self, rewrite: Callable[[Member], Program | None]) -> Step:
-        """With another program for each binding, from one of its members. None leaves its tensors out."""
+        """Gives each binding the program that `rewrite` makes from one of its members. None leaves its tensors out."""
         programs = {binding: rewrite(member) for binding, member in {m.binding: m for m in self.members}.items()}
         return self.running([programs[member.binding] for member in self.members])
 
     def running(self, programs: Sequence[Program | None]) -> Step:
-        """With another program for each member."""
+        """Gives each member another program. None leaves it out."""
         bound = functools.cache(lambda binding, program: replace(binding, program=program))
         pairs = zip(self.members, programs, strict=True)
         return replace(self, members=[m._replace(binding=bound(m.binding, program)) for m, program in pairs if program])
@@ -96,15 +96,15 @@ class Step:
 
     @property
     def pure(self) -> Step:
-        """For a host that is a pure function, and so cannot see who has written to a state."""
+        """The step for a host that is a pure function, which can tell a user's edit of a state only by its values."""
         return self.rewritten(lambda member: keeping_edits(member.program, member.binding.specialized))
 
     def variant_of(self, binding: Binding) -> int:
-        """Among the unit's."""
+        """Returns the index, among the unit's variants, of the binding's own."""
         return self.variants_of(binding)[-1]
 
     def variants_of(self, binding: Binding) -> list[int]:
-        """Those of its prelude and its other frames, if kernels run any, and then its own."""
+        """Returns the indices of the binding's variants: its prelude or other frames, if any, and last its own."""
         return [self.variants[each] for each in self._variants_of[binding]]
 
     @functools.cached_property
@@ -183,14 +183,14 @@ class Step:
         return runs
 
     def _groups(self) -> tuple[range, list[range]]:
-        """Which stages repeat, and for which rows: the waves of the products, or else what fits a CPU's cache."""
+        """Returns the stages that repeat, and each repeat's rows: a wave of products, or what fits a CPU's cache."""
         if self.waves.stages or self.target != "cpu":
             return self.waves.stages, ranges_of([row.wave for row in self.rows])
         return rereading_stages(self.schedule), cached_groups([row.elements for row in self.rows])
 
     @property
     def runs_once_started(self) -> list[Run]:
-        """Those that may have something to do when every flag is set."""
+        """The runs that may still have something to do once every state has its first value."""
 
         def leaf(node: Node) -> float | None:
             return 1.0 if node.op == "load" and node.attribute.kind == "flag" else None
@@ -214,7 +214,7 @@ class Step:
 
 @functools.lru_cache(maxsize=512)
 def parts_of(program: Program) -> tuple[Program, ...]:
-    """Kernels take a prelude, and the work on each other shape, as a variant of its own."""
+    """Splits a program into the variants that kernels run: its prelude or its other frames, and then itself."""
     if program.products is not None:
         return (*program.products.frames, program)
     return (program,) if program.prelude is None else (program.prelude, replace(program, prelude=None))
@@ -222,7 +222,7 @@ def parts_of(program: Program) -> tuple[Program, ...]:
 
 @functools.lru_cache(maxsize=128)
 def _native_schedule(unit: Unit, has_layouts: bool, scopes: tuple[Level, ...], columns: tuple[int, ...]) -> Schedule:
-    """Steps that are alike get the same one, and so share their compiled kernels."""
+    """Schedules a unit. The result is cached, so that steps that are alike share their compiled kernels."""
     if any(program.access is not Access.DENSE for program in unit.variants):
         # A bad row id cannot raise on a device, so there it skips the step.
         is_valid = apply("ne", make("hyper", (), ROWS_VALID, Level.MODEL), 0)

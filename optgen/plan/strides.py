@@ -12,13 +12,13 @@ POSITION = Operand("input", "position", Level.ELEMENT, "int64")  # has a layout 
 
 @functools.lru_cache(maxsize=512)
 def laid_out(program: Program) -> list[Operand]:
-    """The operands whose strides are the user's choice."""
+    """Lists the operands whose strides are the user's choice."""
     positions = [POSITION] if find(program.roots, ["position"]) else []
     return [*(operand for operand in program.operands if operand.role in ("param", "grad", "input")), *positions]
 
 
 def strided_axes(binding: Binding, operand: Operand) -> list[list[int]]:
-    """Lengths and strides from the fastest axis, merged where they can be; none for consecutive elements."""
+    """Lists an array's lengths and strides from the fastest axis, merged where possible, or none if it is dense."""
     given: Layout | RowsSignature | None
     if operand == POSITION:
         given = binding.param._replace(strides=dense_strides((binding.shard or binding.param).shape))

@@ -24,7 +24,10 @@ class Layout(NamedTuple):
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """`order` lists the axes from the slowest to the fastest; by default, row-major."""
+    """Returns strides without gaps.
+
+    `order` lists the axes from the slowest to the fastest, and is row-major if empty.
+    """
     strides, stride = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis], stride = stride, stride * max(shape[axis], 1)
@@ -32,6 +35,8 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
 
 
 class RowsSignature(NamedTuple):
+    """What planning knows of a sparse gradient."""
+
     capacity: int  # ids that a plan has room for, so that batches of similar size share one
     index_dtype: str
     dtype: str
@@ -48,7 +53,7 @@ class Ranks(Protocol):
         """Fills `receive[r]` with rank r's `send[self.rank]`. The arrays have one dtype, and any shapes and strides."""
 
     def all_reduce(self, array: Any, combine: str) -> None:
-        """In place, on a flat float64 array; `combine` is "add", "max" or "min"."""
+        """Combines a flat float64 array across the ranks, in place. `combine` is "add", "max" or "min"."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,7 @@ class TensorType(NamedTuple):
 
     @property
     def likeness(self) -> Hashable:
+        """All that decides how the tensor is stepped, apart from its name."""
         return self.param, self.grad, self.inputs, self.group, self.shard, self.is_generic
 
 
@@ -97,7 +103,7 @@ def typical_tensor(
     device: str = HOST,
     is_sparse: bool = False,
 ) -> TensorType:
-    """A row-major one with a gradient of its own dtype. Without a shape it is generic."""
+    """Returns a row-major tensor with a gradient of its own dtype. Without a shape it is generic."""
     param = row_major(_TYPICAL_SHAPE if shape is None else shape, dtype, device)
     grad = RowsSignature(_TYPICAL_SHAPE[0], "int64", dtype, device) if is_sparse else param
     return TensorType(param, grad, name=name, is_generic=shape is None)

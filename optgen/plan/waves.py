@@ -13,7 +13,7 @@ from optgen.ir.shapes import level_shape
 from optgen.ir.stages import MatrixProducts, Pass, Schedule, Stage
 from optgen.plan.binding import Binding, Member
 
-# Of the factors and results that the kernels and the library hand each other. A larger matrix is a wave by itself.
+# The most bytes of scratch between the kernels and the library. A larger matrix is a wave by itself.
 SCRATCH_LIMIT = 512 * 2**20
 # A CPU gains nothing from batching matrices with more elements, and reads a lone one where it lies.
 LARGEST_CPU_BATCHED = 128 * 128
@@ -21,6 +21,8 @@ LARGEST_CPU_BATCHED = 128 * 128
 
 @dataclass(frozen=True)
 class Batch:
+    """Tensors whose matrices the library stacks, and computes in the same calls."""
+
     wave: int
     program: Program
     members: list[Member]  # in the order of their owners

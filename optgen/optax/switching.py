@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,8 @@ _FIRST_STEP_FLAGS = ("is_init_step", "is_initial_step")
 _SETTINGS = ("b1", "ns_coeffs", "rng_key")  # optax keeps these in its state, and here they are the factory's arguments
 _ESTIMATOR = "hessian_fn_state"
 _OTHER = "it was made for another rule, other arguments or other params"
+# Rules whose state means the same as another's, so that a run can go from one to the other.
+_SAME_STATE = dict.fromkeys(("adamw", "nadam", "nadamw", "lamb", "radam"), "adam") | {"adamaxw": "adamax"}
 _RENAMED = {
     "adadelta": {"e_g": "square_avg", "e_x": "acc_delta"},
     **{name: {"mu": "exp_avg", "nu": "exp_inf"} for name in ("adamax", "adamaxw")},
@@ -57,10 +59,12 @@ def switchable(name: str, inner: Transformation) -> Transformation:
     return bundle(init, inner.update, inner.step, inner.eval_params, inner.convert_state)
 
 
-def from_optax(tx: Any, state: Any, params: Any) -> Any:
-    """The state with which `tx` carries on from this one of optax's. It runs outside jit.
+def from_optax(tx: Any, state: Any, params: Any, *, made_by: str | Collection[str]) -> Any:
+    """Converts optax's state into the one with which `tx` carries on. Call it outside jit.
 
     `tx` is the same transformation with optgen's factories in place of optax's, in any chains, masks and wrappers.
+    `made_by` names the factory of optax's that made the state, or each of several. The state itself does not tell:
+    adam, adamax and yogi keep different things in the same fields.
     """
     token = _links.set([])
     try:
@@ -89,7 +93,15 @@ def from_optax(tx: Any, state: Any, params: Any) -> Any:
             raise CheckpointError(f"optax's state{jax.tree_util.keystr(path)} should have the shape {jnp.shape(mine)}")
         return other
 
-    return structure.unflatten(carried(path, mine, other) for (path, mine), other in zip(parts, theirs, strict=True))
+    result = structure.unflatten(carried(path, mine, other) for (path, mine), other in zip(parts, theirs, strict=True))
+    _check_rules([made_by] if isinstance(made_by, str) else made_by, [link.name for link in links.values()])
+    return result
+
+
+def _check_rules(old: Collection[str], new: Collection[str]) -> None:
+    if {_SAME_STATE.get(name, name) for name in old} != {_SAME_STATE.get(name, name) for name in new}:
+        theirs, ours = (" and ".join(dict.fromkeys(names)) or "none of optgen's rules" for names in (old, new))
+        raise CheckpointError(f"the state of optax's {theirs} does not mean the same to {ours}: use the rule that ran")
 
 
 def _converted(link: _Link, old: Any) -> Any:

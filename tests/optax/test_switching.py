@@ -1,5 +1,7 @@
 """A run that switches from optax to optgen in the middle takes the steps that optax would have."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +19,7 @@ ARGUMENTS = dict(reversed(CHANGED + EXACT))
 PARAMS = {"wide": jnp.ones((3, 5)), "bias": jnp.ones(4)}
 
 
-def assert_carries_on(theirs, ours, shapes=SHAPES, tolerance=1e-6):
+def assert_carries_on(theirs, ours, made_by, shapes=SHAPES, tolerance=1e-6):
     """Returns the converted state."""
     random = np.random.default_rng(0)
 
@@ -36,7 +38,7 @@ def assert_carries_on(theirs, ours, shapes=SHAPES, tolerance=1e-6):
         state = theirs.init(params)
         for _ in range(3):
             _, state, params = their_step(draw(), state, params)
-        first = switched = from_optax(ours, state, params)
+        first = switched = from_optax(ours, state, params, made_by=made_by)
         assert jax.tree.structure(switched) == jax.tree.structure(ours.init(params))
         for grads in (draw(), draw()):
             updates, switched, _ = our_step(grads, switched, params)
@@ -48,7 +50,9 @@ def assert_carries_on(theirs, ours, shapes=SHAPES, tolerance=1e-6):
 
 def both(make, **keywords):
     """`make` builds a transformation from a function that finds factories by name."""
-    return assert_carries_on(make(upstream), make(lambda name: getattr(optgen.optax, name)), **keywords)
+    names = []
+    theirs = make(lambda name: names.append(name) or upstream(name))
+    return assert_carries_on(theirs, make(lambda name: getattr(optgen.optax, name)), names, **keywords)
 
 
 @pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
@@ -84,7 +88,7 @@ def test_inside_optax_s_wrappers(make):
 def test_a_chain_becomes_one_rule_with_other_storage():
     links = optax.clip_by_global_norm(1.0), optax.scale_by_adam(), optax.scale_by_learning_rate(SCHEDULE)
     ours = optgen.optax.adam(SCHEDULE, max_grad_norm=1.0, state_dtype="int8", ema_decay=0.9)
-    state = assert_carries_on(optax.chain(*links), ours, {"table": (2, 32)}, tolerance=0.2)
+    state = assert_carries_on(optax.chain(*links), ours, "adam", {"table": (2, 32)}, tolerance=0.2)
     assert (state.count, state.skipped, state.tensors["mu"]["table"].dtype) == (3, 0, jnp.int8)
 
 
@@ -115,4 +119,23 @@ def with_counts(first, second):
 )
 def test_what_cannot_be_converted_is_refused(ours, state, message):
     with pytest.raises(optgen.CheckpointError, match=message):
-        from_optax(ours, state, PARAMS)
+        from_optax(ours, state, PARAMS, made_by="adam")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("adamax", "adam"), ("adam", "adamax"), ("yogi", "adamw"), ("adopt", "adam"), ("lars", "sgd")]
+)
+def test_a_state_with_the_same_fields_and_another_meaning_is_refused(old, new):
+    ours = getattr(optgen.optax, new)(0.1, **{"momentum": 0.9} if new == "sgd" else {})
+    with pytest.raises(optgen.CheckpointError, match=f"optax's {old} does not mean the same to {new}"):
+        from_optax(ours, upstream(old)(0.1).init(PARAMS), PARAMS, made_by=old)
+
+
+@pytest.mark.parametrize("old", ["lamb", "radam", "nadamw"])
+def test_rules_that_keep_adam_s_moments_exchange_them(old):
+    def moments(tx):
+        return tx.update(PARAMS, tx.init(PARAMS), PARAMS)[1]
+
+    ours = optgen.optax.adam(0.1)
+    switched = from_optax(ours, moments(upstream(old)(0.1, eps=1e-8)), PARAMS, made_by=old)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), switched.tensors, moments(ours).tensors)

@@ -279,6 +279,19 @@ def test_a_standalone_module_does_not_truncate_state_that_was_set_to_integers(fl
 
 
 @flavors
+def test_a_standalone_module_refuses_state_of_another_shape(flavor):
+    body = "state m = 0\nstate r = 0 per row\nstate d = 0 per model\nm += grad\nr += 1\nd += 1\nparam -= m * r * d"
+    module, params = execute(export_module(spec_of(body), flavor, {})), {"w": np.ones((2, 3), "f4")}
+    for key, shape in (("m", (3, 2)), ("r", (1, 2)), ("step", (3,))):
+        state = module.init(params)
+        state["tensors"]["w"][key] = np.zeros(shape, "f4")
+        with pytest.raises(ValueError, match=f"the state `{key}` of parameter w must be an array of shape"):
+            module.step(params, params, state)
+    with pytest.raises(ValueError, match="of the model must be"):
+        module.step(params, params, module.init(params) | {"model": {}})
+
+
+@flavors
 @pytest.mark.parametrize("number", [1, True, 1.0, np.int8(1), np.float16(1)])
 def test_a_scalar_state_may_be_set_to_any_kind_of_number(flavor, number):
     module = execute(export_module(spec_of("state total = 0 per tensor\ntotal += 2**-20\nparam -= grad"), flavor, {}))

@@ -90,12 +90,13 @@ class Standalone:
             if self.library.is_refused_shard(param):
                 raise ValueError(f"the rule depends on all of parameter {name or index}: call step() outside shard_map")
             variant, view, layout = self.choose(name, param, known, tuple(extra), isinstance(grad, tuple))
-            own, read = self.held(own, layout), {key: array(items[index]) for key, items in inputs.items()}
+            own = self.held(f"parameter {name or index}", own, layout)
+            read = {key: array(items[index]) for key, items in inputs.items()}
             for key, shape in self.input_shapes(param.shape, view).items():
                 if key in read and read[key].shape != shape:
                     raise ValueError(f"`{key}` for parameter {name or index} must be an array of shape {shape}")
             tensors.append(Tensor(variant, index, param.shape, view, owned(param), grad, own, hypers, read))
-        model = self.held(state["model"], self.model_layout)
+        model = self.held("the model", state["model"], self.model_layout)
         arrays, model, applied, reports = self.library.run(self.rule, tensors, hypers, model)
         reports |= {key: rebuild(reports[key]) for key in self.rule.tensor_reports}
         params = rebuild([each.pop("param") for each in arrays])
@@ -128,8 +129,12 @@ class Standalone:
         self.rule.variants[-1].check(what, grad, shape, self.library.is_traced)
         return tuple(None if x is None else self.library.array(x) for x in grad)
 
-    def held(self, state: Arrays, layout: Layout) -> Arrays:
-        """The state in the dtypes that `init` gives it. An integer put there would truncate what a step stores."""
+    def held(self, owner: str, state: Arrays, layout: Layout) -> Arrays:
+        """Checks a state, and gives it the dtypes of `init`: an integer put there would truncate what a step stores."""
+        for key, (like, _, _) in layout.items():
+            shape = like if isinstance(like, tuple) else like.shape
+            if key not in state or np.shape(state[key]) != shape:
+                raise ValueError(f"the state `{key}` of {owner} must be an array of shape {shape}, as init() makes it")
         return {key: self.library.owned(x, layout[key][2] if key in layout else None) for key, x in state.items()}
 
     @np.errstate(all="ignore")

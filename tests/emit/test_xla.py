@@ -125,6 +125,30 @@ def test_products_that_depend_on_the_shape_are_exported_under_a_constraint():
         emit_stablehlo(load_spec("muon"), {"ns_steps": 1}, ["a, b"])
 
 
+def test_the_stablehlo_header_shows_the_rule_s_conditions():
+    body = """
+        hyper lr = 0.1
+        require shape[0] > 2, "too few rows"
+        if step > 3:
+            for _ in range(2):
+                grad *= lr
+        else:
+            grad += 1
+        param -= grad
+    """
+    header = [line[3:] for line in emit_stablehlo(spec_of(body), {}).splitlines() if line.startswith("//")]
+    assert header[1:9] == [
+        "Requires (2 < shape[0]).",
+        "The rule:",
+        "    if step > 3:",
+        "        for _ in range(2):",
+        "            grad *= lr",
+        "    if not (step > 3):",
+        "        grad += 1",
+        "    param -= grad",
+    ]
+
+
 def test_a_master_weight_and_its_rounding_come_from_one_value():
     """In this case one weight lands on a tie, where two fusions that contract differently would part."""
     tensors = [{"grouped": True, "seed": 98}, {"shape": [4097, 3], "dtype": "float16", "seed": 25}]

@@ -87,6 +87,11 @@ class Blueprint:
         return {row.member.position: index for index, row in enumerate(self.rows) if row.program.is_main}
 
     @property
+    def elements(self) -> int:
+        """How many the kernels go over, which in a lazy step is far fewer than the tables have."""
+        return sum(row.elements for row in self.rows)
+
+    @property
     def _layouts_at(self) -> int:
         return self.tensors_at + self.tensors.nbytes // WORD
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,7 +28,7 @@ def run(
     grads = {member.position: tensors[member.position].grad for member in step.members}
     sparse = {position: map_arrays(_layout, grad) for position, grad in grads.items() if isinstance(grad, Sparse)}
     layout, platform = CallLayout(step, sparse), step.target
-    key = register(layout, platform, sum(math.prod(tensor.shape) for tensor in tensors))
+    key = register(layout, platform)
     arrays, state = [tensor.arrays for tensor in tensors], dict(state)
 
     def home(use: Use) -> Arrays:

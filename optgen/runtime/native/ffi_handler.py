@@ -60,7 +60,7 @@ def _capability() -> int:
     return found.pop()
 
 
-def register(layout: CallLayout, platform: str, elements: int) -> int:
+def register(layout: CallLayout, platform: str) -> int:
     """The key under which the handler finds this step. It follows from the content, so JAX's own caches stay right."""
     _register_target(platform)
     schedule = layout.schedule
@@ -74,7 +74,7 @@ def register(layout: CallLayout, platform: str, elements: int) -> int:
     else:
         module = cpu.build(schedule)
         code, identity = module.optgen_run, emit_cpp(schedule).encode()
-        launches, threads = cpu.launch_table(schedule, layout.launches), cpu.thread_count(module, 0, elements)
+        launches, threads = cpu.launch_table(schedule, layout.launches), cpu.thread_count(module, 0, layout.elements)
     arrays = (layout.words, layout.relocations, launches)
     digest = hashlib.sha256(b"".join([identity, *names, *(array.tobytes() for array in arrays)])).digest()
     key = int.from_bytes(digest[:8], signed=True)

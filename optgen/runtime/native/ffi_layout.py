@@ -43,7 +43,7 @@ class CallLayout:
     def __init__(self, step: Step, sparse: Mapping[int, Sparse]) -> None:
         """The members are of one group, with no shards or products. `sparse` has gradients' layouts, by position."""
         blueprint = Blueprint(step)
-        self.schedule = blueprint.schedule
+        self.schedule, self.elements = blueprint.schedule, blueprint.elements
         # Every float64 scalar that the kernels read or write lies in one buffer, starting with both rows of hypers.
         self.numbers: list[Hyper | Use | float] = [
             1.0 if x == ROWS_VALID else x for x in 2 * [*blueprint.tables.hypers]

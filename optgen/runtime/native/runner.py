@@ -118,7 +118,7 @@ class NativeRunner:
         self._places = blueprint.rows_of_members
         self._empty = [member.position for member in step.members if 0 in member.binding.param.shape]
 
-        elements = sum(row.elements for row in rows)
+        elements = blueprint.elements
         self._actions = {
             has_started: [
                 self._kernels.bind(self._step, action, elements) if isinstance(action, list) else action

@@ -14,6 +14,8 @@ from optgen.errors import SettingError
 from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Spec
 from optgen.lowering.defaults import resolve_live_settings, with_runtime_defaults
+from optgen.lowering.locality import reads_shape
+from optgen.plan.binding import Binding
 from optgen.plan.driver import plan_one_group
 from optgen.plan.settings import RuntimeSettings, check_runtime_settings
 from optgen.plan.step import Step
@@ -98,6 +100,13 @@ class Arguments:
         for group in groups:
             self.plan_of(group, (each for each in named_params(group) if self._is_for_rule(each[1])))
 
+    def check_complex(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        """Refuses complex parameters by their own shapes, before the rule can complain of their real views' shapes."""
+        for group in groups:
+            params = [each for each in named_params(group) if each[1].is_complex() and is_trainable(each[1])]
+            for binding in self.plan_of(group, params).bindings if params else ():
+                refuse_complex(self.spec.name, binding)
+
     def plan_of(self, group: Mapping[str, Any], params: Iterable[tuple[str | None, torch.Tensor]]) -> Step:
         """For these of the group's named parameters. Raises if the rule refuses one."""
         tensors = [typical_tensor("float32", tuple(param.shape), name) for name, param in params]
@@ -120,6 +129,14 @@ class Arguments:
         settings = RUNTIME_DEFAULTS | resolve_live_settings(self.spec, given)
         check_runtime_settings(with_runtime_defaults(self.spec, settings))
         return settings
+
+
+def refuse_complex(rule: str, binding: Binding) -> None:
+    """A complex tensor is stepped as a real one with an extra axis, which would mislead a rule that reads the shape."""
+    if reads_shape(binding.lowered):
+        raise UnsupportedError(
+            f"{rule.capitalize()} does not support complex parameters: its rule depends on the tensor's axes"
+        )
 
 
 def is_trainable(param: torch.Tensor) -> bool:

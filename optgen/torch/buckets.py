@@ -15,7 +15,9 @@ import torch
 from optgen.ir.link import link
 from optgen.ir.node import find
 from optgen.ir.ops import REDUCTIONS
+from optgen.language import syntax
 from optgen.language.spec import Spec
+from optgen.lowering.matrices import MATRIX_FUNCTIONS
 from optgen.plan.step import Step
 from optgen.plan.waves import LARGEST_CPU_BATCHED
 from optgen.runtime.engine import Engine
@@ -24,11 +26,12 @@ from optgen.runtime.libraries.torch import LIBRARY
 from optgen.runtime.parameters import Parameters
 from optgen.runtime.runner import Outcome
 from optgen.runtime.tensor import Owner
+from optgen.torch.arguments import refuse_complex
 from optgen.torch.distributed import is_flattened
 from optgen.torch.errors import UnsupportedError
 from optgen.torch.settings import ParamGroups, scheduled_ranges
 from optgen.torch.tensors import TorchTensor
-from optgen.torch.views import ShardView, View, has_matrix_work, reads_geometry
+from optgen.torch.views import ComplexView, ShardView, View
 
 BUCKET_BYTES = 32 * 2**20  # of gradients; more would hold memory, and less would cost launches
 IN_BACKWARD = (
@@ -99,10 +102,6 @@ class Place(NamedTuple):
 def buckets_of(
     spec: Spec, tensors: Sequence[TorchTensor], backend: str | None, model: Owner, zero: Any, in_backward: bool
 ) -> list[Bucket]:
-    if any(tensor.source.is_complex() for tensor in tensors) and reads_geometry(spec):
-        raise UnsupportedError(
-            f"{spec.name.capitalize()} does not support complex parameters: its rule depends on the tensor's axes"
-        )
     by_device: dict[torch.device, list[TorchTensor]] = {}
     for tensor in tensors:
         by_device.setdefault(tensor.param.device, []).append(tensor)
@@ -111,7 +110,7 @@ def buckets_of(
         for each in by_device.values():
             whole = Parameters(spec, each, model, backend)  # It refuses tensors that share memory, in any buckets.
             # The library rounds a matrix according to its place in a batch, so the batches must be the ordinary step's.
-            batched = list(filter(_is_batched, each)) if has_matrix_work(spec) else []
+            batched = list(filter(_is_batched, each)) if _has_matrix_work(spec) else []
             others = [tensor for tensor in each if not (batched and _is_batched(tensor))]
             for part in filter(None, [batched, *_parts(others)]):
                 buckets.append(Bucket(spec, part, backend, model, IN_BACKWARD))
@@ -147,6 +146,15 @@ def count_holders(param: torch.Tensor) -> int:
 
 def _storage_of(param: torch.Tensor) -> int:
     return param.untyped_storage()._cdata
+
+
+def _has_matrix_work(spec: Spec) -> bool:
+    """Whether the rule has a product or a function of matrices, under any settings."""
+    return any(
+        (isinstance(node, syntax.Name) and node.text in MATRIX_FUNCTIONS)
+        or (isinstance(node, syntax.Binary) and node.operator == "@")
+        for node in syntax.walk((spec.body, *spec.callees.values()))
+    )
 
 
 def _is_batched(tensor: TorchTensor) -> bool:
@@ -188,6 +196,8 @@ def _admit(name: str, tensors: Sequence[TorchTensor], hidden: str, step: Step) -
         refuse_model_values(name, step, hidden)
     for member in step.members:
         tensor, program = tensors[member.position], member.program
+        if isinstance(tensor, ComplexView):
+            refuse_complex(name, member.binding)
         if is_flattened(tensor.source) and (program.has_products or find(program.roots, REDUCTIONS)):
             raise UnsupportedError(
                 f"with these settings {name} needs whole tensors, but FullyShardedDataParallel has cut "

@@ -14,17 +14,12 @@ import torch
 from optgen.errors import ArrayError
 from optgen.ir.node import Level, Operand
 from optgen.ir.shapes import level_shape, operand_shape
-from optgen.language import syntax
-from optgen.language.spec import Spec
-from optgen.lowering.matrices import MATRIX_FUNCTIONS
 from optgen.plan.binding import Binding
 from optgen.plan.tensors import Shard, dense_strides
 from optgen.runtime.libraries.torch import LIBRARY
 from optgen.runtime.native.owners import Owners
 from optgen.torch.distributed import ProcessRanks, is_dtensor, wrapped_shard
 from optgen.torch.tensors import TorchTensor
-
-_GEOMETRY = {"shape", "ndim", "rows", "columns", "row", "column", "matrix", "transpose"}
 
 
 class View(TorchTensor, ABC):
@@ -205,20 +200,3 @@ def deal_matrices(tensors: Iterable[TorchTensor]) -> None:
 def tensor_of(param: torch.Tensor, index: int, name: str | None, group: int) -> TorchTensor:
     kind = ShardView if is_dtensor(param) else ComplexView if param.is_complex() else TorchTensor
     return kind(param, index, name, group)
-
-
-def reads_geometry(spec: Spec) -> bool:
-    """Whether the rule tells axes apart, so that the extra axis of a real view would change its meaning."""
-    return has_matrix_work(spec) or any(
-        isinstance(node, syntax.View) or (isinstance(node, syntax.Name) and node.text in _GEOMETRY)
-        for node in syntax.walk((spec.body, *spec.callees.values()))
-    )
-
-
-def has_matrix_work(spec: Spec) -> bool:
-    """Whether the rule has a product or a function of matrices, under any settings."""
-    return any(
-        (isinstance(node, syntax.Name) and node.text in MATRIX_FUNCTIONS)
-        or (isinstance(node, syntax.Binary) and node.operator == "@")
-        for node in syntax.walk((spec.body, *spec.callees.values()))
-    )

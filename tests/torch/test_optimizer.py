@@ -474,3 +474,19 @@ def test_a_name_that_torch_uses_is_refused(my_rule, declaration):
     my_rule.write_text(f"optimizer rule:\n  {declaration}\n  param -= grad\n")
     with pytest.raises(optgen.SettingError, match=f"own use for `{declaration.split()[1]}`"):
         optgen.torch.load(my_rule)
+
+
+def test_a_wrapper_takes_complex_parameters_though_its_library_has_matrix_rules():
+    pairs = make_params([(3, 4, 2)])
+    joined = [torch.view_as_complex(pairs[0].detach().clone()).requires_grad_()]
+    pairs[0].grad = torch.randn_like(pairs[0])
+    joined[0].grad = torch.view_as_complex(pairs[0].grad)
+    for params in (pairs, joined):
+        optgen.torch.load("cautious(lion)")(params, backend="numpy").step()
+    assert torch.equal(torch.view_as_real(joined[0]), pairs[0])
+
+
+@pytest.mark.parametrize("rule", ["muon_adamw", "optimizer rule:\n    param -= grad if ndim > 1 else 2 * grad\n"])
+def test_a_rule_that_reads_the_shape_refuses_complex_parameters(rule):
+    with pytest.raises(RuntimeError, match="does not support complex parameters"):
+        run(optgen.torch.load(rule)(make_params([(3, 4)], dtype=torch.complex128)), 1)

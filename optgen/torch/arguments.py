@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import keyword
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -100,10 +100,10 @@ class Arguments:
         for group in groups:
             self.plan_of(group, (each for each in named_params(group) if self._is_for_rule(each[1])))
 
-    def check_complex(self, groups: Sequence[Mapping[str, Any]]) -> None:
+    def check_complex(self, groups: Sequence[Mapping[str, Any]], stepped: Container[torch.Tensor]) -> None:
         """Refuses complex parameters by their own shapes, before the rule can complain of their real views' shapes."""
         for group in groups:
-            params = [each for each in named_params(group) if each[1].is_complex() and is_trainable(each[1])]
+            params = [(name, param) for name, param in named_params(group) if param.is_complex() and param in stepped]
             for binding in self.plan_of(group, params).bindings if params else ():
                 refuse_complex(self.spec.name, binding)
 

@@ -89,8 +89,9 @@ class Stepper:
     def new_attachment(
         self, groups: ParamGroups, state: States, settings: ParamGroups, earlier: Attachment | None = None
     ) -> Attachment:
-        self._arguments.check_complex(groups)
-        return Attachment(self._spec, groups, state, settings[0]["backend"], self.zero, earlier, bool(self.hooks))
+        attachment = Attachment(self._spec, groups, state, settings[0]["backend"], self.zero, earlier, bool(self.hooks))
+        self._arguments.check_complex(groups, attachment.tensors)
+        return attachment
 
     def resume(self, optimizer: torch.optim.Optimizer, attachment: Attachment | None, calls: int) -> None:
         """Goes on from a checkpoint, whose groups and state the optimizer now holds."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,12 @@ from optgen.check.arithmetic import Arithmetic
 from optgen.check.intervals import Array, Grid, Interval, grid_of, point
 from optgen.check.sensitivity import Sensitivity
 from optgen.dtypes import working_dtype
+from optgen.emit.support import linalg
 from optgen.ir.node import BATCH_AXIS, Level, Node, argument_levels, factors, in_order, scalar
 from optgen.ir.ops import DECOMPOSITIONS, MATRIX_OPS, OPS, REDUCTIONS, WITNESSED_OPS, Type
 from optgen.ir.program import Program
 from optgen.ir.shapes import level_shape
+from optgen.plan.geometry import matrices_of
 
 Extents = tuple[int, int, int]
 _MOVES: dict[str, Callable[[Array], Array]] = {
@@ -24,6 +26,11 @@ _MOVES: dict[str, Callable[[Array], Array]] = {
     "triu": np.triu,
     "diagonal": lambda x: np.linalg.diagonal(x)[..., None, :],
 }
+
+
+def stack_shape(level: Level, extents: Extents) -> Extents:
+    """Blocks count as further matrices of the stack."""
+    return matrices_of(level_shape(level, extents))
 
 
 def combine(how: str, a: Interval, axes: tuple[int, ...]) -> Interval:
@@ -88,7 +95,7 @@ class Interpreter:
         return self._sensitivity.narrowed(node, self._read(node), arguments, self._apply)
 
     def _shape(self, level: Level) -> tuple[int, ...]:
-        return level_shape(level, self._extents)
+        return stack_shape(level, self._extents)
 
     def _spread(self, node: Node, arguments: list[Interval]) -> list[Interval]:
         return [x.broadcast(self._shape(level)) for x, level in zip(arguments, argument_levels(node), strict=True)]
@@ -139,4 +146,18 @@ class Interpreter:
             return self._arithmetic.product(first, rest[0], self._product_sums)
         if node.op in ("take_rows", "take_columns"):
             return intervals.taken(first, rest[0], -2 if node.op == "take_rows" else -1)
+        if node.op == "into_blocks":
+            shape = self._shape(node.level)
+            blocks = first.map(lambda x: linalg.into_blocks(x, *shape[-2:], *node.level.edges))
+            return blocks.map(lambda x: x.reshape(*x.shape[:-4], *shape))
+        if node.op == "from_blocks":
+            return Interval(*(self._from_blocks(node, parts) for parts in zip(first, *rest, strict=True)))
         return first.map(_MOVES[node.op]) if node.op in _MOVES else first
+
+    def _from_blocks(self, node: Node, parts: Sequence[Array]) -> Array:
+        samples = np.broadcast_shapes(*(part.shape[:-3] for part in parts))
+        blocks = (
+            np.broadcast_to(part, (*samples, *part.shape[-3:])).reshape(*samples, *level_shape(level, self._extents))
+            for part, level in zip(parts, argument_levels(node), strict=True)
+        )
+        return np.asarray(linalg.from_blocks(np, *self._extents[1:], *blocks))

@@ -11,13 +11,12 @@ import numpy as np
 
 from optgen.check import intervals, storage
 from optgen.check.arithmetic import Arithmetic
-from optgen.check.interpreter import Extents, Interpreter, combine
+from optgen.check.interpreter import Extents, Interpreter, combine, stack_shape
 from optgen.check.intervals import Array, Interval, grid_of, point
 from optgen.dtypes import working_dtype
 from optgen.ir.codecs import Codec
 from optgen.ir.node import ROW_AXIS, Level, Node, Operand
 from optgen.ir.program import Access
-from optgen.ir.shapes import level_shape
 from optgen.lowering.lazy import lazy_program, row_starts
 from optgen.plan.binding import Binding
 from optgen.plan.geometry import matrices_of
@@ -93,7 +92,7 @@ class TensorOracle:
                 own = subject.inputs if operand.role == "input" else subject.arrays
                 arrays = model if operand.level == Level.MODEL else own
                 value = arithmetic.read(codec_of(binding, operand), arrays, binding.shape_of(operand))
-                self._loads[operand] = _reshaped(value, level_shape(operand.level, self.extents))
+                self._loads[operand] = _reshaped(value, stack_shape(operand.level, self.extents))
 
         self.rows: Array | None = None  # the ids that a lazy step runs on, in order
         grad_grid = grid_of(working_dtype(binding.grad.dtype))
@@ -144,7 +143,7 @@ class TensorOracle:
         extents = self._extents_for(self.rows)
         stores = self.program.stores.items()
         return {
-            o: self._converted(o, interpreter.value(node)).broadcast(level_shape(o.level, extents))
+            o: self._converted(o, interpreter.value(node)).broadcast(stack_shape(o.level, extents))
             for o, node in stores
         }
 
@@ -154,7 +153,7 @@ class TensorOracle:
         values, preset = row_starts(binding.lowered, binding.specialized.program.access)
         whole = self._interpret(None, dict(self._loads), {})
         for operand, start in values.items():
-            value = self._converted(operand, whole.value(start)).broadcast(level_shape(operand.level, self.extents))
+            value = self._converted(operand, whole.value(start)).broadcast(stack_shape(operand.level, self.extents))
             self._loads[operand] = self._stored(operand, value)
         return dict(preset)
 

@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 from optgen.check import residuals, storage
 from optgen.check.compare import Mismatch
+from optgen.check.interpreter import stack_shape
 from optgen.check.intervals import Array, Interval, grid_of, point
 from optgen.check.oracle import TensorOracle
 from optgen.ir.branches import as_condition, needed_when
 from optgen.ir.node import ONE, Level, Node, Operand, apply, argument_levels, factors, load, make
 from optgen.ir.ops import DECOMPOSITIONS, WITNESSED_OPS
 from optgen.ir.program import Program
-from optgen.ir.shapes import level_shape
 from optgen.language.spec import Spec
 
 WITNESS_PREFIX = "the "  # No name in a spec has a space.
@@ -97,7 +97,7 @@ def _faults(witness: Witness, oracle: TensorOracle, after: storage.Arrays) -> It
     node = witness.node
     arrays = [_stacked(after[operand.name]).astype(float) for operand in (*witness.arguments, *witness.results)]
     if node.op == "argsort":  # A backend may sort numbers that are wider than its states.
-        keys = oracle.value(node.arguments[0]).broadcast(level_shape(node.level, oracle.extents))
+        keys = oracle.value(node.arguments[0]).broadcast(stack_shape(node.level, oracle.extents))
         return residuals.of_order(keys, arrays[-1])
     return residuals.of_matrices(node.op, arrays, grid_of(oracle.program.dtype))
 

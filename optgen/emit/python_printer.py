@@ -35,6 +35,7 @@ from optgen.ir.node import (
 )
 from optgen.ir.ops import (
     BLOCK,
+    BLOCK_OPS,
     COSTLY_OPS,
     DECOMPOSITIONS,
     IDENTITIES,
@@ -75,7 +76,7 @@ _CASTS = {"float32": "f32", "float64": "f64", FOLLOWS_PARAM: FOLLOWS_PARAM}
 _MODULE_NAMES = """math np jnp computed_once f32 f64 u32 tensor model batch rows columns shape name hypers axis_length
 named positions repeated block_max product sum_of sum_squares_of amax_of amin_of touched rounded keeping_nan
 whole_shape shard_of across_shards eigh qr svd solve_triangular diagonal argsort take eye places only_if branch
-real view"""
+real view into_blocks from_blocks"""
 RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *_MODULE_NAMES.split()])
 _WIDEST_LINE = 112
 
@@ -333,7 +334,7 @@ class Printer:
 
     def level_shape(self, level: Level) -> str:
         """In terms of the names that `axes_of` defines."""
-        return f"(*{self.use('batch')}, {self._length(level.down)}, {self._length(level.across)})"
+        return f"(*{self.use('batch')}, {', '.join(map(self._length, level.axes))})"
 
     def axes_of(self, view: str) -> list[str]:
         """The line that names the axes, if what was printed since the last call needs them."""
@@ -418,6 +419,14 @@ class Printer:
         elif node.op in REORDERINGS:
             axis = -1 if argument_levels(node)[-1].down in (None, ONE) else -2
             text = f"{self.use(node.op.split('_')[0])}({self.xp}, {', '.join(texts)}, axis={axis})"
+        elif node.op in BLOCK_OPS:
+            self.use("batch")  # which defines the rows and the columns too
+            if (partition := node.level.partition) is None:
+                text = f"{self.use(node.op)}({self.xp}, rows, columns, {', '.join(texts)})"
+            else:
+                edges = ", is_bottom=True" * partition.is_bottom + ", is_right=True" * partition.is_right
+                lengths = f"{self._length(partition.down)}, {self._length(partition.across)}"
+                text = f"{self.use(node.op)}({texts[0]}, {lengths}{edges})"
         elif node.op == "triu":
             text = f"{self.xp}.triu({texts[0]})"
         else:

@@ -25,6 +25,8 @@ Beside the operations of `ops.py` there are:
 | `triu`, `diagonal`, `argsort` | the argument's `Level` | as in the language |
 | `solve_triangular`, `solve_transposed` | both arguments' `Level`s | the solution for a triangle or its transpose |
 | `take_rows`, `take_columns` | both arguments' `Level`s | the first argument, in the order that the second gives |
+| `into_blocks` | the argument's `Level` | the blocks of each of its matrices that the node's `Partition` names |
+| `from_blocks` | the arguments' `Level`s | the matrices that have these blocks, with an argument for each `Partition` |
 | `length` | "rows" or "columns" | that of the tensor as the rule views it; in levels only |
 """
 
@@ -44,6 +46,36 @@ from optgen.ir.ops import OPS, Type
 BATCH_AXIS, ROW_AXIS, COLUMN_AXIS = 1, 2, 4  # A tensor is seen as (batch, rows, columns).
 
 
+class Partition(NamedTuple):
+    """Those blocks of a matrix that have one shape: the whole ones, or the shorter ones at an edge or in the corner."""
+
+    height: int  # of a whole block; 0 if the rows are not divided
+    width: int
+    is_bottom: bool
+    is_right: bool
+
+    @property
+    def down(self) -> Node:
+        return _divided(ROWS, self.height, self.is_bottom)[1]
+
+    @property
+    def across(self) -> Node:
+        return _divided(COLUMNS, self.width, self.is_right)[1]
+
+    @property
+    def number(self) -> Node:
+        """How many each matrix has."""
+        down, across = _divided(ROWS, self.height, self.is_bottom)[0], _divided(COLUMNS, self.width, self.is_right)[0]
+        return across if down is ONE else down if across is ONE else apply("mul", down, across)
+
+
+def _divided(side: Node, size: int, is_rest: bool) -> tuple[Node, Node]:
+    """How many pieces of one kind a side has, and their length."""
+    if not size or is_rest:
+        return ONE, apply("mod", side, size) if size else side
+    return apply("max", apply("floor", apply("div", side, size)), 1), apply("min", side, size)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Level:
     """A value's symbolic shape, whose lengths are nodes over `ROWS` and `COLUMNS`. Levels are interned."""
@@ -51,6 +83,7 @@ class Level:
     depth: int  # 0 for a constant, then one value for the model, for each tensor, and for each matrix of its stack
     down: Node | None = None  # the length of the axis before the last, or None if the value is the same along it
     across: Node | None = None  # and that of the last axis
+    partition: Partition | None = None  # if there is a value for each of these blocks, along an axis before those two
 
     CONSTANT: ClassVar[Level]
     MODEL: ClassVar[Level]
@@ -61,25 +94,32 @@ class Level:
     ELEMENT: ClassVar[Level]
 
     @staticmethod
-    @functools.cache
     def matrix(down: Node | None, across: Node | None, /) -> Level:
-        return Level(3, down, across)
+        return Level.of_blocks(down, across, None)
+
+    @staticmethod
+    @functools.cache
+    def of_blocks(down: Node | None, across: Node | None, partition: Partition | None, /) -> Level:
+        return Level(3, down, across, partition)
 
     def within(self, other: Level) -> bool:
         """Whether a value of this level broadcasts to the other."""
-        return self.depth <= other.depth and self.down in (None, other.down) and self.across in (None, other.across)
+        if self.depth < 3 or other.depth < 3:
+            return self.depth <= other.depth
+        fits = self.down in (None, other.down) and self.across in (None, other.across)
+        return fits and self.partition == other.partition
 
     def __or__(self, other: Level) -> Level:
         """The broadcast of two levels whose lengths agree."""
         if self.depth != other.depth or self is other:
             return self if self.depth > other.depth else other
-        return Level.matrix(self.down or other.down, self.across or other.across)
+        return Level.of_blocks(self.down or other.down, self.across or other.across, self.partition)
 
     def reduced(self, per: Level) -> Level:
         """What is left of it by a reduction that keeps the axes which `per` has."""
         if min(self.depth, per.depth) < 3:
             return self if self.depth < per.depth else per
-        return Level.matrix(per.down and self.down, per.across and self.across)
+        return Level.of_blocks(per.down and self.down, per.across and self.across, self.partition)
 
     def __and__(self, axes: int) -> int:
         """Those of the tensor's axes that the value lies along, so that a shard of the tensor has a part of it."""
@@ -94,6 +134,21 @@ class Level:
         return not self.within(Level.ELEMENT)
 
     @property
+    def axes(self) -> tuple[Node | None, ...]:
+        """The lengths of those that follow the stack's."""
+        return (self.partition.number, self.down, self.across) if self.partition else (self.down, self.across)
+
+    @property
+    def edges(self) -> tuple[bool, bool]:
+        """Whether it is that of the blocks at the bottom of each matrix, and whether of those at its right."""
+        return (self.partition.is_bottom, self.partition.is_right) if self.partition else (False, False)
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it has one number for a whole matrix or block, or is coarser."""
+        return self.down is None and self.across is None
+
+    @property
     def is_fine(self) -> bool:
         """Whether its values are as many as a matrix has, and so are held in the working dtype instead of float64."""
         return not {None, ONE} & {self.down, self.across}
@@ -104,7 +159,8 @@ class Level:
 
     @property
     def lengths(self) -> str:
-        return f"({length_text(self.down)}, {length_text(self.across)})"
+        lengths = f"({length_text(self.down)}, {length_text(self.across)})"
+        return f"{lengths} for each block" if self.partition else lengths
 
     def __repr__(self) -> str:
         return _NAMES.get(self) or self.lengths
@@ -254,7 +310,8 @@ def factors(decomposition: Node) -> tuple[Node, ...]:
     source, k = decomposition.attribute, decomposition.level.across
     m, n = source.down or ONE, source.across or ONE
     shapes = {"eigh": [(ONE, n), (m, n)], "qr": [(m, k), (k, n)], "svd": [(m, k), (ONE, k), (n, k)]}[decomposition.op]
-    return tuple(make("part", (decomposition,), index, Level.matrix(*shape)) for index, shape in enumerate(shapes))
+    levels = (Level.of_blocks(*shape, source.partition) for shape in shapes)
+    return tuple(make("part", (decomposition,), index, level) for index, level in enumerate(levels))
 
 
 def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:

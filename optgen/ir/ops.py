@@ -55,8 +55,20 @@ PRODUCT_OPS = ("matmul", "transpose", "recast", "rounded")
 DECOMPOSITIONS = ("eigh", "qr", "svd")
 SOLVES = ("solve_triangular", "solve_transposed")
 REORDERINGS = ("argsort", "take_rows", "take_columns")
+BLOCK_OPS = ("into_blocks", "from_blocks")
 # What a pass over the elements cannot do, and of those, what a branch that is not taken should spare.
-MATRIX_OPS = (*PRODUCT_OPS, *DECOMPOSITIONS, *SOLVES, *REORDERINGS, "part", "triu", "diagonal", "eye", "place")
+MATRIX_OPS = (
+    *PRODUCT_OPS,
+    *DECOMPOSITIONS,
+    *SOLVES,
+    *REORDERINGS,
+    *BLOCK_OPS,
+    "part",
+    "triu",
+    "diagonal",
+    "eye",
+    "place",
+)
 COSTLY_OPS = ("matmul", *DECOMPOSITIONS, *SOLVES)
 WITNESSED_OPS = (*DECOMPOSITIONS, *SOLVES, "argsort")  # whose results `optgen check` judges by their residuals
 BLOCK = 32  # consecutive elements that share one scale in 8-bit state

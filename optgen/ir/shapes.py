@@ -52,7 +52,7 @@ def level_shape(level: Level, viewed: tuple[int, ...]) -> tuple[int, ...]:
     def evaluated(length: Node | None) -> int:
         return known[length] if length is None or length in known else int(evaluate([length], known.get)[0])
 
-    return (*(length if level & BATCH_AXIS else 1 for length in batch), evaluated(level.down), evaluated(level.across))
+    return (*(length if level & BATCH_AXIS else 1 for length in batch), *map(evaluated, level.axes))
 
 
 def operand_shape(operand: Operand, shape: tuple[int, ...], viewed: tuple[int, ...]) -> tuple[int, ...]:

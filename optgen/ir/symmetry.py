@@ -7,7 +7,7 @@ So is a polynomial in one symmetric matrix.
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from optgen.ir.node import ONE, Level, Node, argument_levels
+from optgen.ir.node import ONE, Node, argument_levels
 from optgen.ir.ops import OPS
 
 _MOST_FACTORS = 16  # A longer product counts as one matrix, which keeps the work linear in an iteration's length.
@@ -31,7 +31,7 @@ def symmetric_nodes(nodes: Sequence[Node], rounds_factors: bool) -> set[Node]:
     variables: dict[Node, Node] = {}  # for each symmetric node, the matrix that it is a polynomial in
     for node in nodes:
         product = _as_product(node, factors)
-        matrices = [x for x in node.arguments if not x.level.within(Level.MATRIX)]
+        matrices = [x for x in node.arguments if not x.level.is_scalar]
         if node.level.down is node.level.across and node.level.is_fine:
             shared = {variables.get(x) for x in matrices}
             if len(shared) == 1 and None not in shared and _keeps_polynomials(node, matrices, rounds_factors):
@@ -58,7 +58,7 @@ def _as_product(node: Node, factors: dict[Node, tuple[_Factor, ...]]) -> tuple[_
         return _transposed(factors[node.arguments[0]])
     for matrix, scale in (node.arguments, node.arguments[::-1]) if node.op == "mul" else ():
         if matrix.level == node.level and node.level.is_fine and not scale.level.is_fine:
-            diagonal = () if scale.level.within(Level.MATRIX) else (_Factor(scale, "symmetric"),)
+            diagonal = () if scale.level.is_scalar else (_Factor(scale, "symmetric"),)
             return factors[matrix] + diagonal if scale.level.down in (None, ONE) else diagonal + factors[matrix]
     return (_Factor(node, "plain"),)
 

@@ -1,6 +1,9 @@
 """The names that every spec starts with."""
 
 import math
+from collections.abc import Callable
+
+from optgen.language.syntax import Call, Expression, Statement, View
 
 LEVELS = ("element", "row", "column", "matrix", "tensor", "model")
 CONSTANTS = {"inf": math.inf, "pi": math.pi}
@@ -46,3 +49,11 @@ LAYOUT_OPTIONS = ("stacked", "stacked_names", "output_axis")
 HIDEABLE_STEP_OPTIONS = ("stats",)
 # Arguments of the constructor and of `step`, which a setting would collide with.
 RESERVED_SETTINGS = ("params", "groups", "grads", "stream")
+
+
+def block_sizes(statement: Statement, is_defined: Callable[[Call], bool]) -> tuple[Expression, ...] | None:
+    """The arguments of `view blocks(m, n)`. None for any other statement, and where the spec has its own `blocks`."""
+    match statement:
+        case View(shape=Call() as call) if call.function.text == "blocks" and not is_defined(call):
+            return call.arguments
+    return None

@@ -134,6 +134,8 @@ class _Body:
             return "stands only in the optimizer, not in a `def`"
         if isinstance(statement, syntax.Return) and self.is_rule:
             return "stands only in a `def`; the optimizer assigns `param` instead"
+        if self._block_sizes(statement) is not None and (self.is_rule or statement is not self.routine.body[0]):
+            return "of blocks stands only as the first statement of a `def`"
         if isinstance(statement, _RULE_ONLY | syntax.View | syntax.Return) and self.in_loop:
             return "cannot stand in a loop"
         return ""
@@ -156,7 +158,11 @@ class _Body:
                 self._expression(statement.condition, depth)
             case syntax.View():
                 self._once("`view`", statement.span)
-                self._expression(statement.shape, depth)
+                sizes = self._block_sizes(statement)
+                if sizes is not None and (len(sizes) != 2 or syntax.children(statement.shape)[1:] != list(sizes)):
+                    self.faults.add("arity", "`blocks` takes two sizes", statement.span, "the form is `blocks(m, n)`")
+                for expression in [statement.shape] if sizes is None else sizes:
+                    self._expression(expression, depth)
             case syntax.Evaluate():
                 self._once("`evaluate`", statement.span)
                 self._expression(statement.value, depth)
@@ -171,6 +177,9 @@ class _Body:
                 self._level(statement.level)
         if isinstance(statement, SettingDeclaration) and not self.is_rule:
             self.names.bind(statement.name)  # it is misplaced, and its uses need no errors of their own
+
+    def _block_sizes(self, statement: syntax.Statement) -> tuple[syntax.Expression, ...] | None:
+        return builtins.block_sizes(statement, lambda call: call.function.text in self.names.functions)
 
     def _level(self, level: syntax.Expression | None) -> None:
         word = level.text if isinstance(level, Name) else ""

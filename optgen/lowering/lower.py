@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from optgen.ir.codecs import SCALE_SUFFIX
@@ -30,14 +30,16 @@ from optgen.ir.node import (
     make,
 )
 from optgen.ir.program import FLAG_SUFFIX, MODEL_STEP, STEP, Program
-from optgen.language import syntax
+from optgen.language import builtins, syntax
 from optgen.language.diagnostics import SpecError, fault
 from optgen.language.resolve import step_options
 from optgen.language.settings import Configuration, Structure, all_settings, input_names, numbers_of
 from optgen.language.spec import Spec
+from optgen.lowering.blocks import for_each_block
 from optgen.lowering.expressions import Expressions, level_named
 from optgen.lowering.scope import EVALUATE, Decide, Frame, Provisional, Requirement, Scope
 from optgen.lowering.shapes import bare, broadcast
+from optgen.lowering.sizes import LONGEST
 from optgen.lowering.values import (
     Shape,
     Unusable,
@@ -206,6 +208,8 @@ class _Lowering:
         for index, statement in enumerate(statements):
             if isinstance(statement, syntax.Return):
                 return self.expressions.value(statement.value)
+            if sizes := builtins.block_sizes(statement, self.scope.frame.spec.callees.__contains__):
+                return self._blocks(sizes, statements[index + 1 :], statement.span)
             if isinstance(statement, syntax.If):
                 returns = any(isinstance(node, syntax.Return) for node in syntax.walk(statement))
                 # What follows a conditional return belongs to each side that does not return.
@@ -222,6 +226,17 @@ class _Lowering:
             lambda: self.block(statement.then + rest),
             lambda: self.block(statement.otherwise + rest),
         )
+
+    def _blocks(self, sizes: Sequence[syntax.Expression], rest: syntax.Block, span: syntax.Span) -> Value:
+        self._refuse_blocks("`view`", span)
+        height, width = (whole_number(self.expressions.value(x), x.span, "a block's size") for x in sizes)
+        if not 0 <= min(height, width) <= max(height, width) <= LONGEST:
+            raise fault("bad-view", f"a block's size must be from 1 to {LONGEST:,}, or 0 for a whole side", span)
+        return for_each_block(self.scope, height, width, lambda: self.block(rest), self.labels, span)
+
+    def _refuse_blocks(self, what: str, span: syntax.Span) -> None:
+        if self.scope.blocks:
+            raise fault("bad-view", f"{what} cannot stand under `view blocks`", span)
 
     def _statement(self, statement: syntax.Statement) -> None:
         scope, expressions = self.scope, self.expressions
@@ -250,6 +265,7 @@ class _Lowering:
     def _report(self, statement: syntax.Report) -> None:
         """A value of settings and `step` alone is reported once, as a model-level one is."""
         self._need_static_path("a report", statement.span)
+        self._refuse_blocks("a report", statement.span)
         given = self.expressions.number(statement.value)
         level = Level.MODEL if self.scope.promote(given).level.within(Level.MODEL) else Level.TENSOR
         value = self._fit(given, level, "a report", statement.value.span)
@@ -329,19 +345,21 @@ class _Lowering:
         initial = self._fit(initial, level, f"`{name}`", statement.initial.span)
         operand = Operand("state", name, level, "float64" if level.within(Level.TENSOR) else scope.dtype)
         if initial.op == "const" and initial.attribute == initial.attribute and name not in self.flagged:
-            operand = replace(operand, fill=initial.attribute)
+            operand, start = replace(operand, fill=initial.attribute), None
         else:
             flag = Operand("flag", name + FLAG_SUFFIX, level.reduced(Level.TENSOR), "float64", of=name)
-            start = apply("select", truth(load(flag)), load(operand), initial)
-            scope.current[operand] = self.starts[operand] = start
+            start = scope.current[operand] = apply("select", truth(load(flag)), load(operand), initial)
             scope.origins[start] = statement.span
             scope.current[flag] = const(1)
             self.states[flag.name] = flag
-        if self.states.setdefault(name, operand) != operand:
+        stored = scope.blocks.operand(operand) if scope.blocks else operand
+        if start is not None:
+            self.starts[stored] = scope.blocks.node(start) if scope.blocks else start
+        if self.states.setdefault(name, stored) != stored:
             message = f"the state `{name}` is declared twice, differently, and both can be reached"
             raise fault("duplicate-state", message, statement.span, "give each its own name")
         scope.frame.names[statement.name.text] = operand
-        scope.origins[load(operand)] = statement.span
+        scope.origins[load(stored)] = statement.span
         self._label(bare(scope.read(operand)), statement.name, statement.initial.span)
 
     def _claim(self, name: str, span: syntax.Span) -> None:
@@ -376,6 +394,7 @@ class _Lowering:
     def _view(self, statement: syntax.View) -> None:
         scope, span = self.scope, statement.shape.span
         self._need_static_path("`view`", statement.span)
+        self._refuse_blocks("`view`", statement.span)
         if scope.tensor_used:
             raise fault("late-view", "`view` must come once, before any use of the tensor", statement.span)
         value = self.expressions.value(statement.shape)
@@ -396,6 +415,7 @@ class _Lowering:
     def _evaluate(self, statement: syntax.Evaluate) -> None:
         """Lowers the expression as of between steps: states and `param` are what was stored, and `grad` is gone."""
         scope = self.scope
+        self._refuse_blocks("`evaluate`", statement.span)
         if not all(map(scope.is_static, scope.conditions)):
             raise fault(
                 "not-static", "`evaluate` can stand under conditions on settings and shapes only", statement.span

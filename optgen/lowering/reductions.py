@@ -19,6 +19,9 @@ def reduce(scope: Scope, name: str, x: Node, span: Span, per: Level, site: tuple
     scope.tensor_used |= per != Level.ELEMENT
     source = _source(scope, x)
     shape = source.reduced(per)
+    if scope.blocks and per.within(Level.TENSOR) and shape != source:
+        message = f"`{name}` reads the whole {per}, but stands under `view blocks`"
+        raise fault("bad-view", message, span, "`per=matrix` reduces each block")
     if shape == source:
         return apply("abs", x) if name in ("norm", "rms") else x
     # A lone matrix is reduced as a tensor is, which spares the kernels from telling its rows apart.

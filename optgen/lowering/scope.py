@@ -6,7 +6,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from optgen.ir.node import (
     COLUMNS,
@@ -64,6 +64,14 @@ class Frame:
     site: tuple[int, ...] = ()  # the calls and loop rounds that lead here
 
 
+class Blocks(Protocol):
+    """Moves what is lowered under `view blocks` to the levels that it has outside."""
+
+    def operand(self, operand: Operand) -> Operand: ...
+
+    def node(self, root: Node) -> Node: ...
+
+
 def _longest(lengths: list[Node | None], preferred: Node) -> Node | None:
     """The length that the others broadcast to. The tensor's own comes first, since the fused passes can hold it."""
     return max(lengths, key=lambda length: (length is preferred, length is not None, length is not ONE))
@@ -82,6 +90,7 @@ class Scope(Builder):
         self.conditions: list[Node] = []  # those above this point that only the step can settle
         self.view: tuple[Node, ...] | None = None
         self.matrix_views: list[tuple[Node, ...] | None] = []  # those under which rows and columns were told apart
+        self.blocks: Blocks | None = None  # set while the view is that of one block
         self.tensor_used = False
         self.weights = {load(self.param)}  # every value that `param` has held
         self.gradients: set[Node] = set()  # every value that `grad` or a state has been given
@@ -166,8 +175,8 @@ class Scope(Builder):
         return broadcast(settled, condition.level) if condition.op == "broadcast" else settled
 
     def is_stack(self) -> bool:
-        """Whether the tensor has axes before its last two."""
-        return len(self.view) > 2 if self.view is not None else self.has_axis(2)
+        """Whether the tensor has axes before its last two. Blocks are a stack."""
+        return self.has_axis(2) if self.view is None else len(self.view) > 2 or self.blocks is not None
 
     def has_axis(self, axis: int) -> bool:
         return self.settle(apply("lt", axis if axis >= 0 else -axis - 1, fact("ndim"))) is TRUE

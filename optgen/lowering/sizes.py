@@ -12,7 +12,7 @@ from optgen.lowering.values import Value, number
 
 _SIZE_OPS = ("const", "length", "add", "sub", "mul", "div", "mod", "min", "max", "floor", "ceil", "sqrt")
 _MOST_TERMS = 100  # in one size, once it is written out
-_LONGEST = 2**31 - 1
+LONGEST = 2**31 - 1
 
 
 def shaped(scope: Scope, down: tuple[Value, Span], across: tuple[Value, Span]) -> Level:
@@ -34,11 +34,11 @@ def length_of(scope: Scope, value: Value, span: Span, preferred: Node) -> Node:
     given = {node: side for node, side in sides.items() if node is size or node.op != "const"}
     _check_terms(size, given, span)
     length = rewrite([size], lambda node: shortest(*node.arguments) if node.op == "min" else node, given)[size]
-    if length.op == "const" and not (length.attribute.is_integer() and 1 <= length.attribute <= _LONGEST):
-        message = f"a size must be a whole number from 1 to {_LONGEST:,}, but this is {length_text(length)}"
+    if length.op == "const" and not (length.attribute.is_integer() and 1 <= length.attribute <= LONGEST):
+        message = f"a size must be a whole number from 1 to {LONGEST:,}, but this is {length_text(length)}"
         raise fault("bad-size", message, span)
     if not all(map(_keeps_whole, in_order([length]))):
-        is_whole = apply("eq", size, apply("min", apply("abs", apply("floor", size)), _LONGEST))
+        is_whole = apply("eq", size, apply("min", apply("abs", apply("floor", size)), LONGEST))
         steps = (node for node in in_order([size]) if node.op in ("div", "mod", "sqrt"))
         is_whole = scope.all_of([is_whole, *(apply("isfinite", node) for node in steps)])
         message = f"a size must be a whole number that is not negative, and {length_text(length)} is not"

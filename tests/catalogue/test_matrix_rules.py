@@ -97,6 +97,9 @@ SIDES = ["all", "left", "right"]
         (SHAMPOO | {"moving_average_for_momentum": True, "decoupled_weight_decay": True}, "rmsprop", "right"),
         (SHAMPOO | {"inverse_exponent_override": 3, "statistics_compute_steps": 2}, "sgd", "all"),
         (SHAMPOO | {"start_preconditioning_step": 1, "no_preconditioning_for_layers_with_dim_gt": 2}, "sign", "all"),
+        (SHAMPOO | {"block_size": 2}, "adagrad", "all"),
+        (SHAMPOO | {"block_size": 3}, "none", "all"),
+        (SHAMPOO | {"block_size": 0}, "sgd", "all"),
     ],
 )
 def test_shampoo(monkeypatch, settings, graft, sides):

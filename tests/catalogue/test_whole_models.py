@@ -90,7 +90,7 @@ def test_vectors_and_named_matrices_go_to_adamw(name):
 def test_a_side_that_is_too_long_goes_without(name, limit):
     opt = stepped(name, {"wide": (3, 20), "tall": (20, 3)}, **{limit: 10})
     for state in opt.state.values():
-        shapes = {each.shape for each in state.values()}
+        shapes = {each.shape[-2:] for each in state.values()}
         assert (3, 3) in shapes and (20, 20) not in shapes
     if name not in WITH_NOISE:
         turned = stepped(name, {"wide": (3, 20)}, lambda grads: {"tall": grads["wide"].T.copy()}, **{limit: 10})

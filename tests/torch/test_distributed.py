@@ -36,6 +36,7 @@ SCENARIOS = {}  # by name: the size of the world, and a function of a folder tha
 # On three ranks the shards are uneven, and the last one of the second and third tensor is empty.
 SHAPES = ((7, 64), (2, 32), (4,), (7, 64), (5, 2, 32))
 MATRICES = ((7, 5), (7, 5), (2, 6), (7, 5), (7, 5))
+BLOCKS = {"block_size": 4, "preconditioning_compute_steps": 1, "matrix_eps": 1e-3, "pre_conditioner_type": "left"}
 RULES = {  # the class, its settings, the parameters' dtype and shapes, and the tolerance
     "clipped_adamw": ("AdamW", {"max_grad_norm": 0.5, "eps": 0.1}, torch.float64, SHAPES, 1e-13),
     "lamb": ("Lamb", {}, torch.float64, SHAPES, 1e-13),
@@ -44,6 +45,7 @@ RULES = {  # the class, its settings, the parameters' dtype and shapes, and the 
     "prodigy": ("Prodigy", {"d0": 0.01}, torch.float64, SHAPES, 1e-13),
     "muon": ("Muon", {}, torch.float64, MATRICES, 1e-13),
     "preconditioned": (PRECONDITIONED, {}, torch.float64, (*MATRICES, (4,), (2, 4, 3)), 1e-10),
+    "blocks": ("Shampoo", BLOCKS, torch.float64, ((10, 4), (10, 4)), 1e-10),
     "sgld": ("Sgld", {"seed": 5}, torch.float64, SHAPES, 0),
     "bfloat16": ("AdamW", {"lr": 0.01}, torch.bfloat16, SHAPES, 0),
     "int8": ("AdamW", {"state_dtype": "int8", "master_weights": True}, torch.bfloat16, SHAPES, 0),

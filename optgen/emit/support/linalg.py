@@ -108,4 +108,37 @@ def places(xp: Any, shape: Shape, matrices: Array = None) -> Array:
     *batch, m, n = shape
     if matrices is None:
         matrices = xp.arange(math.prod(batch), dtype=xp.uint32).reshape(*batch, 1, 1)
+    elif matrices.ndim < len(shape):  # Each matrix has blocks.
+        matrices = matrices[..., None] * batch[-1] + xp.arange(batch[-1], dtype=xp.uint32)[:, None, None]
     return (matrices * m + xp.arange(m, dtype=xp.uint32)[:, None]) * n + xp.arange(n, dtype=xp.uint32)
+
+
+def into_blocks(a: Array, m: int, n: int, is_bottom: bool = False, is_right: bool = False) -> Array:
+    """Each matrix's (m, n) blocks along a new axis, row by row. At an edge they are its last rows or columns."""
+    *batch, rows, columns = a.shape
+    top, down = (rows - m, 1) if is_bottom else (0, _pieces(rows, m))
+    left, across = (columns - n, 1) if is_right else (0, _pieces(columns, n))
+    grid = a[..., top : top + down * m, left : left + across * n].reshape((*batch, down, m, across, n))
+    return grid.swapaxes(-3, -2).reshape((*batch, down * across, m, n))
+
+
+def from_blocks(xp: Any, rows: int, columns: int, *parts: Array) -> Array:
+    """Matrices from their whole blocks, and then any at the right edge, at the bottom and in the corner."""
+
+    def merged(blocks: Array, down: int, across: int) -> Array:
+        *batch, _, m, n = blocks.shape
+        return blocks.reshape((*batch, down, across, m, n)).swapaxes(-3, -2).reshape((*batch, down * m, across * n))
+
+    def counts(length: int, size: int) -> list[int]:
+        return [_pieces(length, size)] + [1] * (_pieces(length, size) * size < length)
+
+    def joined(arrays: list[Array], axis: int) -> Array:
+        return xp.concat(arrays, axis=axis) if len(arrays) > 1 else arrays[0]
+
+    (m, n), remaining = parts[0].shape[-2:], iter(parts)
+    bands = [[merged(next(remaining), down, across) for across in counts(columns, n)] for down in counts(rows, m)]
+    return joined([joined(band, -1) for band in bands], -2)
+
+
+def _pieces(length: int, size: int) -> int:
+    return length // size if size else 1

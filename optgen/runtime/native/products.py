@@ -14,7 +14,7 @@ from optgen.errors import UsageError
 from optgen.ir.calls import as_calls
 from optgen.ir.evaluate import calls_of, run
 from optgen.ir.known import Known
-from optgen.ir.node import BATCH_AXIS, ONE, Node, Operand, find
+from optgen.ir.node import BATCH_AXIS, ONE, Level, Node, Operand, find
 from optgen.ir.ops import DECOMPOSITIONS, REDUCTIONS, SOLVES
 from optgen.ir.products import first_stages
 from optgen.ir.shapes import level_shape
@@ -200,10 +200,21 @@ class _Calls:
             "argsort": functools.partial(linalg.argsort, xp, axis=-1 if node.level.down in (None, ONE) else -2),
             "take_rows": functools.partial(linalg.take, xp, axis=-2),
             "take_columns": functools.partial(linalg.take, xp, axis=-1),
+            "into_blocks": lambda value: linalg.into_blocks(value, *shape[-2:], *node.level.edges),
+            "from_blocks": functools.partial(linalg.from_blocks, xp, *shape[-2:]),
             "broadcast": lambda value: xp.broadcast_to(value, shape),
             "transpose": operator.methodcaller("swapaxes", -1, -2),
             "recast": lambda value: value,
             # A zero stays an array, since a library would ignore the term that it scales, and lose its NaNs.
             "on_host": lambda value: float(self._known.value(node.attribute) or 0) or value,
         }
-        return table.get(node.op) or algebra.elementwise(node.op)
+        function = table.get(node.op) or algebra.elementwise(node.op)
+        is_coarse = [x.level in (Level.MODEL, Level.TENSOR) for x in node.arguments]
+        is_mixed = node.level.partition and any(is_coarse)
+        return functools.partial(_with_axis_of_blocks, function, is_coarse) if is_mixed else function
+
+
+def _with_axis_of_blocks(function: Callable[..., Array], is_coarse: Sequence[bool], *values: Array) -> Array:
+    """Each tensor's own numbers get one more axis, so that they broadcast over its blocks."""
+    pairs = zip(values, is_coarse, strict=True)
+    return function(*(x[..., None] if needs_axis and getattr(x, "ndim", 0) else x for x, needs_axis in pairs))

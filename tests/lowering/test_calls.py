@@ -207,6 +207,15 @@ def test_rules_that_view_a_tensor_differently_are_refused():
     assert_same_weights(run("agc(muon)", shapes=shapes, agc_clipping=1e9), run("muon", shapes=shapes))
 
 
+@pytest.mark.parametrize("wrapper", ["agc", "centralize"])
+@pytest.mark.parametrize(("output_axis", "flat"), [(0, (4, 36)), (-1, (48, 3))])
+def test_flattened_kernels_are_stepped_as_matrices(wrapper, output_axis, flat):
+    kernel = run(f"{wrapper}(flatten_kernels(adafactor))", shapes={"w": (4, 4, 3, 3)}, output_axis=output_axis)
+    matrix = run(f"{wrapper}(adafactor)", shapes={"w": flat}, output_axis=output_axis)
+    np.testing.assert_allclose(kernel.params["w"].reshape(flat), matrix.params["w"], rtol=1e-12)
+    assert kernel.state["w"]["row_var"].shape == (flat[0], 1)
+
+
 def test_a_requirement_of_a_bundled_rule_points_at_the_call():
     with pytest.raises(optgen.SpecError) as caught:
         run(calling("muon", body="param += muon(grad)"))

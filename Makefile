@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test thorough lint gpu gpu-docs generated images
+.PHONY: demo test thorough lint gpu gpu-docs figures figures-docs generated images
 
 # Compiles a spec, imports it and trains a small model, with the base install alone.
 demo: .venv-demo/installed
@@ -24,9 +24,18 @@ lint: .venv/installed
 gpu:
 	$(PYTHON) -m scripts.gpu $(STAGES)
 
-# Writes those reports into docs/benchmarks.md. OUT may name several folders.
+# Writes those reports into the README and docs/benchmarks.md. OUT may name several folders.
 gpu-docs: .venv/installed
 	.venv/bin/python -m scripts.gpu.docs $(OUT)
+
+# The CPU benchmarks, in the current Python. It installs nothing, and leaves reports in build/figures.
+# TABLES picks from those of scripts/figures/benchmarks.py.
+figures:
+	$(PYTHON) -m scripts.figures $(TABLES)
+
+# Writes those reports into the README and docs/benchmarks.md.
+figures-docs: .venv/installed
+	.venv/bin/python -m scripts.figures.docs
 
 # Refreshes generated/, tests/pinned/ and the table in docs/catalogue.md.
 generated: .venv/installed

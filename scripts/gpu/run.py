@@ -17,11 +17,12 @@ from optgen.errors import BackendError
 from optgen.files import write_atomically
 from optgen.runtime.native.cuda_driver import driver
 from optgen.runtime.toolchain import load_nvrtc, require_cxx
+from scripts.figures.rows import untimed
 from scripts.gpu import ROOT, needs
 from scripts.gpu.benchmarks import BENCHMARKS
 from scripts.gpu.jobs import Record, run_jobs
 from scripts.gpu.stages import jobs_of
-from scripts.gpu.tables import read_reports, tally, targets_table, untimed
+from scripts.gpu.tables import read_reports, tally, targets_table
 
 _BYTES_PER_PROCESS = 3 * 2**30  # of GPU memory: a context, the libraries' code, and a test's arrays
 _MOST_PROCESSES = 16

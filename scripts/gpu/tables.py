@@ -1,13 +1,14 @@
-"""Turns the stages' reports into Markdown."""
+"""Reads the stages' reports, and makes the tables of the targets and of the checks."""
 
 import collections
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from scripts.figures.tables import table
 from scripts.gpu import STAGES
-from scripts.gpu.benchmarks import BENCHMARKS, TARGETS, Benchmark, Target
+from scripts.gpu.benchmarks import BENCHMARKS, TARGETS, Target
 
 Reports = Mapping[str, Any]  # by stage
 Result = Mapping[str, Any]  # one case of `optgen bench --json`
@@ -28,27 +29,8 @@ def bench_report(reports: Reports, title: str) -> Any:
     return next((job["results"] for job in jobs if job["name"] == title and job["results"]), {"results": []})
 
 
-def untimed(report: Mapping[str, Any]) -> Iterator[str]:
-    """Why each case or contender of a benchmark has no time."""
-    for result in report["results"]:
-        for each in (result, *result["timings"]):
-            if each["skipped"]:
-                yield f"{each.get('name', result['spec'])} was not timed on {result['workload']}: {each['skipped']}"
-
-
-def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Columns whose cells are all empty are left out."""
-    used = [index for index in range(len(headers)) if any(row[index] for row in rows)]
-    lines = [headers, ["---"] * len(headers), *rows]
-    return "\n".join(f"| {' | '.join(line[index] for index in used)} |" for line in lines)
-
-
 def _ms(result: Result, name: str | None) -> float | None:
     return next((timing["ms"] for timing in result["timings"] if timing["name"] == name), None)
-
-
-def _format_ms(ms: float | None) -> str:
-    return "" if ms is None else f"{ms:,.0f}" if ms >= 99.95 else f"{ms:#.3g}"
 
 
 def _format_ratio(ratio: float | None, is_share: bool) -> str:
@@ -87,34 +69,6 @@ def targets_table(reports: Reports) -> str:
     verdicts = ", ".join(f"{counts[each]} {each}" for each in ("met", "missed", "not measured") if counts[each])
     headers = ["Step", "Workload", "Target", "`opt.step`", "Its adapter", "Verdict"]
     return f"{table(headers, rows)}\n\nOf {len(rows)} targets: {verdicts}."
-
-
-def _case_rows(result: Result) -> Iterator[list[str]]:
-    """One for plain steps, and one for replayed graphs if there are any."""
-    for timing in result["timings"]:
-        if timing["name"].startswith(_STEP):
-            suffix = timing["name"].removeprefix(_STEP)
-            peer, cold, extra = timing["best_peer"], timing["cold_first_step_ms"], result["bytes_beyond_state"]
-            has_floor = timing["times_floor"] and not result["has_products"]
-            yield [
-                _label(result["spec"], result["dtype"]) + suffix,
-                result["workload"],
-                _format_ms(timing["ms"]) or timing["skipped"],
-                *(_format_ms(_ms(result, adapter + suffix)) for adapter in _ADAPTERS),
-                f"{_format_ms(_ms(result, peer))}, {peer.removesuffix(suffix)}" if peer else "",
-                _format_ratio(timing["speedup"], is_share=False),
-                f"{1 / timing['times_floor']:.0%}" if has_floor else "",
-                "" if cold is None else f"{cold / 1000:.2f} s",
-                "" if extra is None else f"{extra / 1e6:.1f} MB",
-            ]
-
-
-def benchmark_section(reports: Reports, benchmark: Benchmark) -> str | None:
-    rows = [row for result in bench_report(reports, benchmark.title)["results"] for row in _case_rows(result)]
-    headers = ["Rule", "Workload", "`opt.step`", "`optgen.torch`", "`optgen.optax`", "Fastest peer", "Speedup"]
-    headers += ["Of copy speed", "To the first step, with an empty cache", "Memory beyond the state"]
-    command = f"```sh\noptgen bench {benchmark.arguments}\n```"
-    return f"### {benchmark.title}\n\n{command}\n\n{table(headers, rows)}" if rows else None
 
 
 def checks_table(reports: Reports) -> str | None:

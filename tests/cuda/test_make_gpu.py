@@ -20,9 +20,11 @@ from optgen.bench.devices import Gpu, Host
 from optgen.bench.results import Measurement, Timing
 from optgen.bench.workloads import select_workloads
 from optgen.cli import main
+from scripts.figures.rows import rows_of, untimed
 from scripts.gpu import ROOT, docs, needs, stages, tables
 from scripts.gpu.benchmarks import BENCHMARKS, TARGETS
 from scripts.gpu.jobs import RESULTS, Job, Record, run_jobs
+from tests.support.pages import copy_pages
 
 
 def python(name, code, **options):
@@ -242,13 +244,8 @@ def timed(workload, dtype, ours, **peers):
     return dataclasses.asdict(result)
 
 
-@pytest.fixture
-def page(tmp_path):
-    (tmp_path / "images").mkdir()
-    return tmp_path.joinpath(shutil.copy(docs.PAGE, tmp_path))
-
-
-def test_reports_become_the_manuals_tables_and_chart(tmp_path, page, capsys):
+def test_reports_become_the_manuals_tables_and_chart(tmp_path, capsys):
+    readme, page = copy_pages(tmp_path)
     adamw = [timed("gpt2", "float32", 1.04, torch_fused=2), timed("gpt2", "bfloat16", 1.25, torch_fused=2)]
     adamw += [timed("tiny", "float32", 1, torch_fused=4.9), timed("lora_8b", "float32", 1, torch_fused=None)]
     int8 = [timed("llama_1b", "bfloat16", 1, torch_fused=1.5, flashoptim=3)]
@@ -257,7 +254,7 @@ def test_reports_become_the_manuals_tables_and_chart(tmp_path, page, capsys):
     second = write_report(tmp_path / "b", "tests", tests={"one": {"status": "passed"}, "two": {"status": "skipped"}})
     before = page.read_text()
     for _ in range(2):
-        docs.write_docs([first, second], page)
+        docs.write_docs([first, second], tmp_path)
     text = page.read_text()
     for row in (
         "| AdamW | gpt2 | 96% of copy speed | 96.2% | 48.1% | met |",
@@ -265,18 +262,20 @@ def test_reports_become_the_manuals_tables_and_chart(tmp_path, page, capsys):
         "| AdamW | tiny | 5x torch fused | 4.90x | 2.45x | missed |",
         "| AdamW | lora_8b | 3x torch fused |  |  | not measured |",
         "| 8-bit AdamW, bfloat16 | llama_1b | 2x flashoptim | 3.00x | 1.50x | met |",
-        "| adamw | gpt2 | 1.04 | 2.08 | 2.00, torch fused | 1.92x | 96% |",
+        "| adamw | gpt2 | **1.04** | 2.08 | 2.00 | 0.96x | 48% |",
+        "| adamw, bfloat16 | gpt2 | torch fused | 0.80x |",
         "| Tests | 1 passed, 1 skipped |",
     ):
         assert text.count(row) == 1, row
     assert "Of 18 targets: 2 met, 2 missed, 14 not measured." in capsys.readouterr().out
-    assert (page.parent / docs.CHART).read_bytes().startswith(b"\x89PNG")
-    assert text.startswith(before.partition(docs.START)[0]) and text.endswith(before.partition(docs.END)[2])
+    assert (tmp_path / docs.CHART).read_bytes().startswith(b"\x89PNG")
+    assert text.endswith(before.partition("### Machine code")[2])
+    assert "On one made-up GPU, a step is" in readme.read_text()
 
     with pytest.raises(SystemExit, match="different GPUs"):
-        docs.write_docs([first, write_report(tmp_path / "c", "bench", gpu="another")], page)
+        docs.write_docs([first, write_report(tmp_path / "c", "bench", gpu="another")], tmp_path)
     with pytest.raises(SystemExit, match="run `make gpu` first"):
-        docs.write_docs([second], page)
+        docs.write_docs([second], tmp_path)
     assert page.read_text() == text
 
 
@@ -290,11 +289,11 @@ def test_the_tables_read_what_the_bench_command_writes(monkeypatch, tmp_path):
     reports = tables.read_reports([write_report(tmp_path, "targets", AdamW=report)])
     (target,) = (target for target in TARGETS if target.workload == "tiny")
     assert tables.measured(reports, target) == report["results"][0]["timings"][0]["speedup"]
-    assert list(tables.untimed(report)) == ["adamw was not timed on 1000000x1000000: does not fit in memory"]
-    assert "torch fused |" in tables.benchmark_section(reports, EVERY_BENCHMARK["AdamW"])
+    assert list(untimed(report)) == ["adamw was not timed on 1000000x1000000: does not fit in memory"]
+    assert [list(row.ms) for row in rows_of([report])] == [["opt.step", "torch fused"]]
 
 
 def test_the_manual_states_each_target():
-    text = docs.PAGE.read_text()
+    text = (ROOT / "docs" / "benchmarks.md").read_text()
     for row in tables.targets_table({}).splitlines()[2 : 2 + len(TARGETS)]:
         assert row.removesuffix(" not measured |") in text

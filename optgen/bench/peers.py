@@ -51,8 +51,7 @@ _PYTORCH_OPTIMIZER = {
     "kl_soap": Peer("pytorch_optimizer.KLSOAP"),
     "psgd_kron": Peer("pytorch_optimizer.Kron"),
     "scion": Peer("pytorch_optimizer.SCION"),
-    # Whole matrices, as the rule takes them.
-    "shampoo": Peer("pytorch_optimizer.ScalableShampoo", {"block_size": 8192, "shape_interpretation": False}),
+    "shampoo": Peer("pytorch_optimizer.ScalableShampoo"),
     "soap": Peer("pytorch_optimizer.SOAP"),
     "splus": Peer("pytorch_optimizer.SPlus"),
 }

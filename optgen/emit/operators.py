@@ -8,10 +8,13 @@ BITWISE = (Binds.OR, Binds.XOR, Binds.AND, Binds.SHIFT)
 
 
 class Code(NamedTuple):
+    """An expression's text, and how tightly its outermost operator binds."""
+
     text: str
     binds: Binds = Binds.ATOM
 
     def within(self, binds: int) -> str:
+        """Returns the text, in parentheses unless it binds at least this tightly."""
         return self.text if self.binds >= binds else f"({self.text})"
 
 

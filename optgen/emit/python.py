@@ -60,7 +60,7 @@ def export_module(
     is_sparse: bool = False,
     support: str = OWN_SUPPORT,
 ) -> str:
-    """For parameters of this dtype and of every shape, with these settings as its defaults.
+    """Returns a module's source, for parameters of this dtype and any shape, with these settings as its defaults.
 
     `support` is where it imports the fixed code from: optgen itself, or a folder beside the module's package.
     """
@@ -117,7 +117,7 @@ def export_module(
 
 
 def support_of(flavor: Flavor, is_sparse: bool) -> list[str]:
-    """The files of `support/` from which an export's imports start."""
+    """Lists the files of `support/` that an export needs, apart from those that they import."""
     return [f"{flavor}_{part}.py" for part in ("standalone", "sparse" if is_sparse else "dense")]
 
 
@@ -135,7 +135,7 @@ def _level_shape(host: Printer, level: Level, whole: str, view: str) -> str:
 def _plan(
     spec: Spec, flavor: Flavor, values: Mapping[str, Any], dtype: str, is_sparse: bool
 ) -> tuple[Step, Sequence[frozenset[str]]]:
-    """A member for each kind of tensor, and the inputs that each of the step's groups is given."""
+    """Plans a step with a member for each kind of tensor. Also returns the inputs that each of its groups is given."""
     tensors = [typical_tensor(dtype, is_sparse=rows) for rows in dict.fromkeys([False, is_sparse])]
     if values.get("state_dtype") == "int8":  # These come second, for the tensors that have no room for blocks.
         odd = [typical_tensor(dtype, (3, 3), is_sparse=rows) for rows in dict.fromkeys([False, is_sparse])]
@@ -170,7 +170,7 @@ def _range(bounds: Bounds) -> str:
 
 
 def _test(host: Printer, condition: Node, failure: str, unknown: str | None = None) -> list[str]:
-    """Lines that run `failure` unless the condition holds, and `unknown` if it reads a hyper that is not known yet."""
+    """Returns lines that run `failure` unless the condition holds, or `unknown` if it reads a traced hyper."""
     is_negated = condition.op == "not"
     lines, (holds,) = host.body(condition.arguments if is_negated else [condition])
     lines += [f"if {holds}:" if is_negated else f"if not ({holds}):", f"    {failure}"]
@@ -181,6 +181,7 @@ def _test(host: Printer, condition: Node, failure: str, unknown: str | None = No
 
 
 def _fit(host: Printer, member: Member, follows_param: bool) -> list[str]:
+    """Returns the body of the function that tests whether a tensor belongs to this member's variant."""
     program, lowered, lines = member.program, member.binding.lowered, ["shape = param.shape"]
     conditions = settled(lowered.program.guards)
     facts = find([*conditions, *(each.condition for each in lowered.requirements), *(program.view or ())], ["fact"])
@@ -203,6 +204,8 @@ def _fit(host: Printer, member: Member, follows_param: bool) -> list[str]:
 
 
 def _layout(host: Printer, states: Sequence[Operand], follows_param: bool, view: str = "") -> str:
+    """Returns the text of a dict that gives each state's shape, first value and dtype."""
+
     def like(state: Operand) -> str:
         if state.block > 1:
             return f"(shape[0], math.prod(shape[1:]) // {state.block})"

@@ -31,7 +31,10 @@ class Emitted(NamedTuple):
 
 
 def emit_module(unit: Unit, flavor: Flavor, has_shards: bool = False) -> str:
-    """With `has_shards` the module runs inside `shard_map`, and each tensor says along which mesh axes it is split."""
+    """Returns the module's source.
+
+    With `has_shards` it runs inside `shard_map`, on tensors that name their mesh axes.
+    """
     functions, table, modules, used = Emitter(unit, flavor, has_shards).emit()
     imports = [f"from optgen.emit.support.{module} import *" for module in modules]
     return "\n\n".join([*imports, "import ml_dtypes" if "ml_dtypes" in used else "", *functions, table])
@@ -50,17 +53,17 @@ def execute(source: str) -> types.ModuleType:
 
 
 def suffixes(unit: Unit) -> list[str]:
-    """What tells the variants' functions apart."""
+    """Returns for each variant the suffix of its functions' names."""
     return [f"_{index}" for index in range(len(unit.variants))] if len(unit.variants) > 1 else [""]
 
 
 def docstring_text(text: str) -> str:
-    """The text as the inside of a docstring, whatever it holds."""
+    """Escapes any text so that it can stand inside a docstring."""
     return "\n".join(line.encode("unicode_escape").decode().replace('"', '\\"') for line in text.split("\n"))
 
 
 def filled(opening: str, items: Sequence[str], closing: str, start: int = 20) -> str:
-    """On one line if they fit after column `start`, and else on as few as they need."""
+    """Puts the items in brackets: on one line if they fit after column `start`, or else on as few as they need."""
     if start + len(line := f"{opening}{', '.join(items)}{closing}") <= _WIDEST_LINE:
         return line
     rows = [""]
@@ -75,7 +78,7 @@ def dict_text(entries: Mapping[str, str]) -> str:
 
 
 class _Function(NamedTuple):
-    """All of one but its name."""
+    """An emitted function apart from its name, so that two with the same text compare equal."""
 
     decorator: str
     parameters: str
@@ -84,6 +87,8 @@ class _Function(NamedTuple):
 
 
 class Emitter:
+    """Prints a unit's functions, and the table that hands them to the support code."""
+
     def __init__(self, unit: Unit, flavor: Flavor, has_shards: bool = False) -> None:
         self.unit, self.flavor = unit, flavor
         totals = {gather: f"model.totals[{index}]" for index, gather in enumerate(unit.gathers)}
@@ -109,7 +114,7 @@ class Emitter:
     def define(
         self, name: str, parameters: str, doc: str, lines: list[str], decorator: str = "", case: str = ""
     ) -> str:
-        """The function's name, which is an earlier one's if that has the same text."""
+        """Adds a function and returns its name. If an earlier one has the same text, that one serves instead."""
         name, cases = self._functions.setdefault(_Function(decorator, parameters, doc, "\n".join(lines)), (name, []))
         cases.append(case)
         return name

@@ -20,6 +20,8 @@ _ARGUMENTS = ("param", "grad", "state")
 
 @dataclass(frozen=True)
 class PlainPrinter(Printer):
+    """Reads arrays and hypers from the function's own arguments, instead of from a `Tensor`."""
+
     keywords: Mapping[str, str] = field(default_factory=dict)  # the argument for each hyper and input
     has_tensor: bool = False  # whether the function also takes a `Tensor`, for what the param's shape does not tell
 
@@ -51,7 +53,7 @@ class PlainPrinter(Printer):
         return super()._shape(level) if self.has_matrices or self.has_tensor else self.use("shape")
 
     def stored(self, operand: Operand, value: Node, text: str) -> str:
-        """An array even where the value is one number, so that the result can be given back at the next step."""
+        """Returns the value in its state's shape, even if it is one number, so that the next step can take it back."""
         text = super().stored(operand, value, text)
         if self.has_tensor or operand.level.within(Level.TENSOR):
             return text
@@ -61,6 +63,7 @@ class PlainPrinter(Printer):
         return text
 
     def first(self, state: Operand) -> str:
+        """Returns the expression for a state's first value."""
         if state.level.within(Level.TENSOR):
             return literal(state.fill)
         suffix, like = ("_like", "param") if state.level == Level.ELEMENT else ("", self._shape(state.level))
@@ -113,7 +116,7 @@ class PlainEmitter(Emitter):
         return f"{printer.use('by_keyword')}({name}{renamed})"
 
     def _keywords(self, nodes: Collection[Node]) -> dict[str, str]:
-        """An argument's name for each hyper and input that the nodes read, in the spec's order."""
+        """Names an argument for each hyper and input that the nodes read, in the spec's order."""
         inputs = [node for node in nodes if node.op == "load" and node.attribute.role == "input"]
         hypers = [node for node in nodes if node.op == "hyper" and node.level != Level.MODEL]
         read = dict.fromkeys(node.attribute.name for node in (*hypers, *inputs))
@@ -121,7 +124,7 @@ class PlainEmitter(Emitter):
         return public_names(wanted, {*RESERVED, *_ARGUMENTS}.__contains__)
 
     def _opening(self, program: Program, printer: PlainPrinter) -> list[str]:
-        """The lines that name the working dtype and the lengths, where the function has used them."""
+        """Returns the lines that define the working dtype and the lengths, if the function has used them."""
         if printer.has_tensor or program.view is None:
             lines = printer.axes_of("tensor.view" if printer.has_tensor else "shape")
         else:
@@ -131,5 +134,5 @@ class PlainEmitter(Emitter):
 
 
 def _needs_tensor(node: Node) -> bool:
-    """Noise depends on which tensor this is, and on where in it an element lies."""
+    """Whether the node needs the tensor's index or its elements' positions, as noise does."""
     return node.op in ("position", "place") or (node.op == "fact" and node.attribute.kind == "index")

@@ -87,7 +87,7 @@ def quoted(text: str) -> str:
 
 
 def literal(value: object) -> str:
-    """Python for a setting's value. A schedule or an array cannot be written down, and becomes `...`."""
+    """Returns the Python for a setting's value. A schedule or an array cannot be written down, and becomes `...`."""
     if isinstance(value, tuple):
         return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
     if isinstance(value, float) and not math.isfinite(value):
@@ -96,7 +96,10 @@ def literal(value: object) -> str:
 
 
 def _split_values(roots: Sequence[Node]) -> set[Node]:
-    """Values that a codec spreads over two arrays. XLA would compute each twice, and might round them apart."""
+    """Finds the values that a codec spreads over two arrays.
+
+    XLA would compute each twice, and might round them apart.
+    """
     scaled = in_order(
         (node for node in in_order(roots) if node.op == "block_max"), stop=lambda node: node.op == "pattern"
     )
@@ -105,13 +108,13 @@ def _split_values(roots: Sequence[Node]) -> set[Node]:
 
 
 def _reduced_extremes(roots: Sequence[Node]) -> frozenset[Node]:
-    """Each `min` and `max` of arrays that XLA may fuse into a reduction or a product, where it drops their NaNs."""
+    """Finds each `min` and `max` of arrays that XLA may fuse into a reduction or a product, where it drops NaNs."""
     extremes = find(find(roots, [*REDUCTIONS, *COSTLY_OPS]), ["min", "max"])
     return frozenset(node for node in extremes if not node.level.within(Level.TENSOR))
 
 
 def _side_by_side(reads: Iterable[Statement]) -> list[str]:
-    """Assignments that do not depend on each other, as many to a line as fit."""
+    """Joins assignments that do not depend on each other, as many to a line as fit."""
 
     def joined(row: Sequence[Statement]) -> str:
         return f"{', '.join(each.variable for each in row)} = {', '.join(each.text for each in row)}"
@@ -151,22 +154,24 @@ class Printer:
     has_repeats: bool = False  # whether an id may come more than once
     has_shards: bool = False  # whether an array may be one shard of its tensor, under shard_map
     on_host: bool = False  # whether the function takes `shape`, `name` and `hypers` in place of a tensor
-    extremes: frozenset[Node] = frozenset()  # those that need a spelling of their own to keep a NaN
-    needs: Mapping[Node, When] = field(default_factory=dict)  # of the body in hand
+    extremes: frozenset[Node] = frozenset()  # each `min` and `max` that needs a helper to keep a NaN
+    # for the body being printed: when each node's value is read
+    needs: Mapping[Node, When] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)  # the names that the printed code needs from outside its function
 
     def use(self, name: str) -> str:
+        """Records that the printed code needs this name, and returns it."""
         self.used.add(name)
         return name
 
     def took(self, name: str) -> bool:
-        """Whether what was printed since the last call has used this name, which each function defines for itself."""
+        """Whether the code printed since the last call has used this name, which each function defines for itself."""
         was_used = name in self.used
         self.used.discard(name)
         return was_used
 
     def body(self, roots: Sequence[Node]) -> Body:
-        """Statements, and an expression for each root."""
+        """Prints the statements that compute the roots, and an expression for each root."""
         printer = replace(self, needs=needed_when(roots, self.given.__contains__))
         if self.xp == "jnp":
             return replace(printer, extremes=_reduced_extremes(roots))._body(roots, _split_values(roots))
@@ -202,11 +207,11 @@ class Printer:
         return {*RESERVED, *self.given.values()}
 
     def _argument(self, node: Node) -> str | None:
-        """The variable that already holds this leaf, if one does."""
+        """Returns the variable that already holds this leaf, if one does."""
         return self.given.get(node) if self.on_host else None
 
     def _under(self, when: When, lines: list[str], results: list[str], variables: Mapping[Node, str]) -> list[str]:
-        """The lines, made to run only when they are needed. Later lines read the `results`."""
+        """Puts the lines under the condition on which they are needed. Later lines read the variables in `results`."""
         if when == ALWAYS:
             return lines
         negation, both, either = ("not ", " and ", " or ") if self.xp == "np" else ("~", " & ", " | ")
@@ -218,7 +223,7 @@ class Printer:
         return ["", "def branch():", *indented, f"    return {names}", "", call]
 
     def stored(self, operand: Operand, value: Node, text: str) -> str:
-        """The value with as many elements as the operand has, or as a scalar."""
+        """Returns the text of a value to store: a scalar, or an array with as many elements as the operand."""
         if value.level.within(Level.TENSOR):
             return text
         text = self._spread(text, value.level, operand.level)
@@ -333,15 +338,15 @@ class Printer:
         return self.level_shape(level) if self.has_matrices else "tensor.param.shape"
 
     def level_shape(self, level: Level) -> str:
-        """In terms of the names that `axes_of` defines."""
+        """Prints a level's shape in terms of the names that `axes_of` defines."""
         return f"(*{self.use('batch')}, {', '.join(map(self._length, level.axes))})"
 
     def axes_of(self, view: str) -> list[str]:
-        """The line that names the axes, if what was printed since the last call needs them."""
+        """Returns the line that names the axes, if the code printed since the last call needs them."""
         return [f"*batch, rows, columns = (1, 1)[len({view}):] + {view}"] * self.took("batch")
 
     def dtype_of(self, param: str) -> list[str]:
-        """Likewise, the line that names the working dtype."""
+        """Returns the line that names the working dtype, if the code printed since the last call needs it."""
         line = f"{FOLLOWS_PARAM} = {self.xp}.float64 if {param}.dtype == np.float64 else {self.xp}.float32"
         return [line] * self.took(FOLLOWS_PARAM)
 
@@ -388,7 +393,7 @@ class Printer:
         return is_branch and argument.op != "const" and self.needs[argument] not in (ALWAYS, self.needs[reader])
 
     def _choice(self, node: Node, arguments: list[Code]) -> Code:
-        """A branch in NumPy, which reads only the side that is taken."""
+        """Prints a branch for NumPy, which reads only the side that is taken."""
         pairs = zip(arguments[1:], node.arguments[1:], strict=True)
         sides = [self._held(code.within(Binds.COMPARISON), side, node.level) for code, side in pairs]
         if node.op != "select":
@@ -397,7 +402,7 @@ class Printer:
         return Code(f"{sides[0]} if {arguments[0].within(Binds.COMPARISON)} else {sides[1]}", Binds.CHOICE)
 
     def _held(self, text: str, value: Node, level: Level) -> str:
-        """The value in the dtype and the shape of a level."""
+        """Converts a value's text to the dtype and the shape of a level."""
         if value.type is Type.REAL:
             text = self._converted(text, None if value.op == "const" else self._dtype(value.level), level)
         return text if level.within(Level.TENSOR) else self._spread(text, value.level, level)
@@ -406,7 +411,7 @@ class Printer:
         return text if dtype == self._dtype(level) else f"{self._cast(level)}({text})"
 
     def _linear_algebra(self, node: Node, texts: list[str]) -> str:
-        """Decompositions and solves are made in the working dtype. The rest only move numbers."""
+        """Prints a matrix function. Decompositions and solves run in the working dtype; the rest only move numbers."""
         if node.op in COSTLY_OPS:
             dtypes = (None if x.op == "const" else self._dtype(x.level) for x in node.arguments)
             texts = [self._converted(text, dtype, Level.ELEMENT) for text, dtype in zip(texts, dtypes, strict=True)]

@@ -41,7 +41,7 @@ def render(template: str, context: NamedTuple) -> str:
 
 
 def _spelled(character: str) -> str:
-    """The last word of its Unicode name, before any accent: o for LATIN SMALL LETTER O WITH DIAERESIS."""
+    """Spells a character in ASCII by its Unicode name: `o` for LATIN SMALL LETTER O WITH DIAERESIS."""
     if character.isascii():
         return character
     return unicodedata.name(character, "_").partition(" WITH ")[0].split()[-1].lower()
@@ -54,13 +54,13 @@ def ascii_identifier(text: str) -> str:
 
 
 def prose_text(text: str) -> str:
-    """As written, but for what could end a comment's line or carry it on to the next, in Python or C++."""
+    """Makes text safe in a Python or C++ comment, by spelling out whatever could end the line or continue it."""
     shown = "".join(c if c.isprintable() else " " if c == "\t" else _code_point(c) for c in text)
     return re.sub(r"\\\s*$|\?(?=\?)", lambda match: _code_point(match[0][0]), shown)
 
 
 def comment_text(text: str) -> str:
-    """The same in ASCII, for a line of a spec, whose names are then spelled as in the code beside it."""
+    """Makes a line of a spec safe in a comment, and spells its names in ASCII as the code beside it does."""
     return prose_text("".join(_spelled(c) if c.isascii() or c.isalpha() else _code_point(c) for c in text))
 
 
@@ -69,7 +69,7 @@ def _code_point(character: str) -> str:
 
 
 def public_names(wanted: Iterable[str], is_reserved: Callable[[str], object]) -> dict[str, str]:
-    """A distinct identifier for each name that users will type. One that can stay as it is always does."""
+    """Gives each name that users will type a distinct identifier. A name that can stay as it is always does."""
     names = {name: name for name in wanted}
     taken = {name for name in names if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) and not is_reserved(name)}
     for name in [name for name in names if name not in taken]:
@@ -86,7 +86,7 @@ class Names:
     """Hands out distinct identifiers that look like the wanted ones."""
 
     def __init__(self, reserved: Iterable[str] = (), outer: Names | None = None) -> None:
-        """Those of an inner scope differ from all that the `outer` one hands out, before or after."""
+        """With `outer` this is an inner scope, whose names differ from all that the outer one ever hands out."""
         self._taken, self._outer = set(reserved), outer
         self._inside: set[str] = set()
         self._counts: dict[str, int] = {}

@@ -57,7 +57,7 @@ def emit_stablehlo(
     constraints: Sequence[str] = (),
     grad_dtype: str | None = None,
 ) -> str:
-    """The text of `export_step`'s module and a function `defaults`, under a header that lists arguments and results.
+    """Returns the text of `export_step`'s module and of a function `defaults`, under a comment that describes them.
 
     By default the module steps one matrix; a wide one, if the rule's products depend on which side is longer.
     """
@@ -84,14 +84,14 @@ def _constant(number: Any) -> Any:
 
 
 def _defaults(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Of the module's hypers, the model's inputs among them. NaN stands where there is none."""
+    """Returns the default of each hyper and model-level input, or NaN if it has none."""
     hypers = {name: values[name] for name in all_settings(spec, "hyper") if values[name] is not None}
     hypers |= {name: math.nan for name in input_names(spec) if spec.settings[name].level == "model"}
     return dict(jax.tree.map(lambda x: float(x) if isinstance(x, int | float) else math.nan, hypers))
 
 
 def _open_requirements(planned: Step) -> list[str]:
-    """The rule's requirements that depend on a named length or on a hyper, which the module cannot test."""
+    """Lists the rule's requirements on a named length or on a hyper, which the module cannot test."""
     conditions = (
         _settled(requirement.condition, binding.param.shape)
         for binding in planned.bindings
@@ -107,7 +107,7 @@ def export_step(
     dtype: str = "float32",
     constraints: Sequence[str] = (),
 ) -> jax.export.Exported:
-    """A step of one tensor for each of `shapes`, whose lengths are names or numbers, under jax.export's constraints.
+    """Exports a step of one tensor for each of `shapes`, whose lengths are names or numbers, under these constraints.
 
     It maps {"grads", "hypers", "inputs", "model", "tensors"} to {"applied", "model", "reports", "tensors"}; a tensor
     is a dict of its "param" and its state. Every input is given, those of the model level among the hypers. Scalars
@@ -215,7 +215,7 @@ def _plan(
 
 
 def _settled(root: Node, shape: Shape) -> Node:
-    """With the lengths that are numbers, and the comparisons that the constraints decide, as constants."""
+    """Replaces with constants the lengths that are numbers, and the comparisons that the constraints decide."""
 
     def rule(node: Node) -> Node:
         if node.op == "fact" and isinstance(length := _length(node, shape), int):
@@ -231,7 +231,7 @@ def _settled(root: Node, shape: Shape) -> Node:
 
 
 def _length(node: Node, shape: Shape) -> Any:
-    """The node as an integer or a symbolic length, or None if it is neither."""
+    """Returns the node as an integer or a symbolic length, or None if it is neither."""
     if node.op == "const":
         return int(node.attribute) if node.attribute.is_integer() else None
     if node.op == "fact":

@@ -33,7 +33,7 @@ def header_text(
 
 
 def _rule_lines(spec: Spec, planned: Step) -> Iterator[str]:
-    """The statements that the module computes, each below the conditions and loops that it stands in."""
+    """Lists the statements that the module computes, each below the conditions and loops that it stands in."""
     headings = _headings(spec)
     labels = sorted(label for program in planned.unit.variants for label in program.labels.values() if label.text)
     above: tuple[str, ...] = ()
@@ -45,7 +45,7 @@ def _rule_lines(spec: Spec, planned: Step) -> Iterator[str]:
 
 
 def _headings(spec: Spec) -> dict[_Line, tuple[str, ...]]:
-    """For each line inside an `if` or a `for`, the headings of the blocks around it, from the outermost in."""
+    """Maps each line inside an `if` or a `for` to the headings of the blocks around it, from the outermost in."""
     headings: dict[_Line, dict[int, str]] = {}  # A `def` may be met more than once, so each goes by its place.
     for node in syntax.walk((step_options().body, spec.body, *spec.callees.values())):
         if isinstance(node, syntax.If):

@@ -26,6 +26,8 @@ _PERIODS_TRIED = 8  # at each statement, when looking for a loop that starts the
 
 
 class Layout(NamedTuple):
+    """Says which values get a statement of their own, and in what order."""
+
     nodes: list[Node]  # those that get a statement: first the leaves, then the rest
     last_use: dict[Node, int]  # the last statement that reads each; one past the end for what the results read
     quotes: dict[Node, str]  # the spec's statement that starts at each
@@ -43,7 +45,7 @@ class Loop(NamedTuple):
 
 
 def in_spec_order(roots: Sequence[Node], labels: Labels, is_leaf: Callable[[Node], bool]) -> list[Node]:
-    """What the roots depend on: first the leaves, then the rest as the spec names them."""
+    """Orders what the roots depend on: first the leaves, then the rest as the spec names them."""
     inner = {node for node in in_order(roots, is_leaf) if node.arguments and not is_leaf(node)}
     named = sorted((node for node in labels if node in inner), key=labels.__getitem__)
     return sorted(in_order([*named, *roots], is_leaf), key=inner.__contains__)
@@ -57,7 +59,7 @@ def lay_out(
     kept: Collection[Node] = (),
     tests: Mapping[Node, Sequence[Node]] = {},
 ) -> Layout:
-    """A value gets a statement if it is a leaf, named by the spec, read twice, long, or one of those to be `kept`.
+    """Gives a statement to each value that is a leaf, named by the spec, read twice, long, or among the `kept`.
 
     `tests` are the conditions that a node's statement stands under.
     """
@@ -80,7 +82,7 @@ def lay_out(
 
 
 def _quotes(statements: Sequence[Node], first_reader: Mapping[Node, Node], labels: Labels) -> dict[Node, str]:
-    """A value without a name belongs to the statement that first reads it."""
+    """Finds where each line of the spec starts. A value without a name belongs to the statement that first reads it."""
     texts: dict[Node, str] = {}
     for node in reversed(statements):
         texts[node] = labels[node].text if node in labels else texts[first_reader[node]] if node in first_reader else ""
@@ -95,9 +97,9 @@ def variables(
     given: Mapping[Node, str] = {},
     apart: Collection[Node] = (),
 ) -> dict[Node, str]:
-    """As in the spec, a name passes to its next value once the earlier one is no longer read.
+    """Names each statement's variable. As in the spec, a name passes on once its earlier value is no longer read.
 
-    Some nodes are `given` their names, and those `apart` take over none.
+    Some nodes are `given` their names, and those that are `apart` always get a new one.
     """
     names = dict(given)
     holders: dict[tuple[str, Type], list[Node]] = {}
@@ -113,11 +115,12 @@ def variables(
 
 
 def temporary(node: Node, labels: Labels) -> str:
+    """Returns the spec's name for a value, or else a name that tells its type."""
     return labels[node].name if node in labels else _TEMPORARIES[node.type]
 
 
 def described(node: Node, labels: Labels) -> str:
-    """A name for a value that is computed elsewhere, such as `one minus beta1`."""
+    """Makes up a name for a value that is computed elsewhere, such as `one minus beta1`."""
 
     def words(node: Node, depth: int) -> list[str]:
         if node in labels:
@@ -140,7 +143,7 @@ def described(node: Node, labels: Labels) -> str:
 
 
 def rolled(statements: Iterable[Statement]) -> list[Statement | Loop]:
-    """Lowering unrolls loops. This makes a loop again of each run of statements that repeats."""
+    """Turns each run of statements that repeats back into a loop, since lowering has unrolled them."""
     lines, places = list(statements), dict[Statement, list[int]]()
     for index, line in reversed(list(enumerate(lines))):
         places.setdefault(line, []).append(index)

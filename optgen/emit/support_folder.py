@@ -19,7 +19,7 @@ _MODULES = resources.files("optgen.emit.support")
 
 @functools.cache
 def folder_name() -> str:
-    """It follows from the content, so a package keeps the code that it was written for when optgen changes."""
+    """Names the folder by its content, so that a package keeps the code that it was written for when optgen changes."""
     headers = [each.name.removesuffix(".j2") for each in (bundled("templates") / "include").iterdir()]
     modules = [each.name for each in _MODULES.iterdir()]
     names = sorted(name for name in (*headers, *modules) if name.endswith((".h", ".cmake", ".py")))
@@ -27,7 +27,7 @@ def folder_name() -> str:
 
 
 def shared_files(names: Iterable[str], unset: Collection[str] = ()) -> dict[str, str]:
-    """The text of these files, and of all that they include or import, except under the macros that are `unset`.
+    """Returns the text of these files and of all that they include or import, except under macros that are `unset`.
 
     There is no `__init__.py`, so that Python joins the copies in several output folders, whose files may differ.
     """
@@ -40,7 +40,7 @@ def shared_files(names: Iterable[str], unset: Collection[str] = ()) -> dict[str,
 
 
 def homes(modules: Iterable[str], names: Collection[str]) -> dict[str, list[str]]:
-    """Those of the names that each of these modules defines. JAX's are read, since it may not be installed."""
+    """Finds which of the modules defines each name. They are parsed and not imported, since JAX may be missing."""
 
     def defined(statement: ast.stmt) -> list[str]:
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):

@@ -1,4 +1,4 @@
-"""The rules that optax has too. Each takes its signature from the installed optax, and gives optax's results."""
+"""Drop-in factories for optax's own rules. Each takes its signature from the installed optax, and gives its results."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _muon(arguments: Arguments) -> None:
 
 
 def _sophia(arguments: Arguments) -> Wrapper:
-    del arguments["print_win_rate_every_n_steps"]  # it acts with `verbose` only, which is refused
+    del arguments["print_win_rate_every_n_steps"]  # It acts only with `verbose`, which is refused.
     estimator, interval = arguments.pop("hessian_diagonal_fn"), arguments["update_interval"]
     return functools.partial(with_hessian_estimates, estimator=estimator, interval=interval)
 
@@ -79,7 +79,7 @@ def _schedule_free(arguments: Arguments) -> None:
         rate = arguments["learning_rate"] = optax.warmup_constant_schedule(0.0, rate, warmup)
     if callable(rate):
         arguments["next_lr"] = lambda count: rate(count + 1)
-    if not isinstance(arguments["state_dtype"], str):  # a dtype is optax's argument, and a name optgen's setting
+    if not isinstance(arguments["state_dtype"], str):  # A dtype is optax's argument, and a name is optgen's setting.
         arguments["z_dtype"] = arguments.pop("state_dtype")
 
 
@@ -114,9 +114,12 @@ def _polyak_sgd(arguments: Arguments) -> Wrapper:
 
 
 class Alias(NamedTuple):
+    """Says how one of optax's factories maps to a spec."""
+
     spec: str  # a name in the catalogue, or a file in specs/optax
     dtypes: Mapping[str, tuple[str, ...]] = {}  # the arguments that set a dtype, and for which states
-    adapt: Callable[[Arguments], Wrapper] = lambda _: None  # edits the arguments that a name alone does not map
+    # It edits the arguments that do not map to a setting by name alone, and may return a wrapper for the result.
+    adapt: Callable[[Arguments], Wrapper] = lambda _: None
 
 
 _MU = {"mu_dtype": ("mu",)}
@@ -158,6 +161,7 @@ def alias_spec(name: str) -> Spec:
 
 
 def alias_factory(name: str) -> Factory:
+    """Makes the factory that stands in for optax's of this name."""
     alias, spec = ALIASES[name], alias_spec(name)
     original = inspect.signature(getattr(optax, name, None) or getattr(optax.contrib, name)).parameters
     known = set(setting_names(spec))
@@ -179,7 +183,8 @@ def alias_factory(name: str) -> Factory:
             arguments["betas"] = betas
         if arguments.get("weight_decay", 0) is None:
             arguments["weight_decay"] = 0.0
-            masks.append(Mask("weight_decay", False, {"weight_decay": 0.0}))  # no decay at all, so no params are read
+            # With no decay at all, `update` needs no params.
+            masks.append(Mask("weight_decay", False, {"weight_decay": 0.0}))
         dimension_numbers = arguments.pop(ARGUMENT, None)
         for key in set(arguments) - known:
             if arguments.pop(key) is not original[key].default:
@@ -188,7 +193,7 @@ def alias_factory(name: str) -> Factory:
         def masked(masks: Sequence[Mask]) -> Transformation:
             return transformation_of(Rule(spec, dict(arguments), masks, dtypes))
 
-        transformation = masked(masks)  # which checks the settings
+        transformation = masked(masks)  # This also checks the settings.
         if dimension_numbers is not None:
             transformation = with_dimension_numbers(masked, masks, dimension_numbers)
         return switchable(name, wrap(transformation) if wrap else transformation)

@@ -22,7 +22,7 @@ from optgen.runtime.state import tensor_state
 
 
 def converted(rule: Rule, state: State, tree: Any) -> State:
-    """With the structure, dtypes and shardings that `init` gives. It reads the numbers, so it runs outside jit."""
+    """Returns the state with the structure, dtypes and shardings that `init` gives. It cannot run under jit."""
     fresh = initial_state(rule, tree)
     names, params, structure = flatten(tree)
     leaf_settings = rule.leaf_settings(tree, rule.numbers(fresh.count, {}), rule.inputs)

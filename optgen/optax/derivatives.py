@@ -14,14 +14,21 @@ from jax.custom_derivatives import SymbolicZero
 
 
 def differentiated_as(plain: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with the derivatives of `plain`, which has the same results. The first argument is static."""
-    wrapped = jax.custom_jvp(lambda *arguments: function(*arguments), nondiff_argnums=(0,))  # it would trace defaults
+    """Returns `function` with the derivatives of `plain`, which must give the same results.
+
+    The first argument of both is static.
+    """
+    # The lambda hides the function's default arguments, which `custom_jvp` would trace.
+    wrapped = jax.custom_jvp(lambda *arguments: function(*arguments), nondiff_argnums=(0,))
     wrapped.defjvp(functools.partial(_with_tangents, plain), symbolic_zeros=True)
     return wrapped
 
 
 def _with_tangents(plain: Callable[..., Any], static: Any, arguments: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """Only the arrays with a tangent are variables: a zero one, times the infinite slope of a root at 0, is NaN."""
+    """Differentiates `plain` by only the arrays that have a tangent.
+
+    A zero tangent would give NaN where it meets the infinite slope of a root at 0.
+    """
     structure: Any
     arrays, structure = jax.tree.flatten(arguments)
     varying = {i: tangent for i, tangent in enumerate(jax.tree.leaves(tangents)) if type(tangent) is not SymbolicZero}

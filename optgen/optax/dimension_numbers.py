@@ -22,7 +22,10 @@ ARGUMENT = "muon_weight_dimension_numbers"
 def with_dimension_numbers(
     make: Callable[[Sequence[Mask]], Transformation], masks: Sequence[Mask], numbers: Any
 ) -> Transformation:
-    """`make` gives the rule with these masks. It sees each leaf that has numbers as a stack, and keeps its state so."""
+    """Shows the rule each leaf that has dimension numbers as a stack of matrices, and keeps its state in that form.
+
+    `make` returns the rule's transformation for a list of masks.
+    """
 
     def prepare(params: Any) -> tuple[Transformation, Arrange]:
         names, _, structure = flatten(params)
@@ -36,7 +39,7 @@ def with_dimension_numbers(
 
 
 def _for_each_leaf(numbers: Any, params: Any) -> list[Any]:
-    """From a prefix of the params' structure, or a function that gives one."""
+    """Returns each leaf's dimension numbers, given a prefix of the params' structure or a function that returns one."""
     found: list[Any] = []
     try:
         jax.tree.map(
@@ -51,7 +54,7 @@ def _for_each_leaf(numbers: Any, params: Any) -> list[Any]:
 
 
 def _as_matrices(name: str, shape: tuple[int, ...], numbers: Any) -> Arrangement | None:
-    """How the leaf becomes a stack of (inputs, outputs) matrices."""
+    """Returns the arrangement that makes a leaf a stack of (inputs, outputs) matrices, or None if it needs none."""
     if numbers is None:
         return None
     if not isinstance(numbers, MuonDimensionNumbers):

@@ -27,7 +27,7 @@ Arrays = dict[str, Any]
 
 
 class Held(NamedTuple):
-    """What a step replaces."""
+    """The arrays that a step replaces."""
 
     params: list[Any]  # in the result of `update`, the deltas
     states: list[Arrays]
@@ -37,7 +37,7 @@ class Held(NamedTuple):
 
 
 class Given(NamedTuple):
-    """What a step only reads."""
+    """The arrays and numbers that a step only reads."""
 
     grads: list[Any]
     inputs: list[Arrays]
@@ -45,7 +45,7 @@ class Given(NamedTuple):
 
 
 def check_donatable(held: Held, given: Given) -> None:
-    """Outside a jit, XLA refuses a buffer that is donated and also passed elsewhere."""
+    """Raises if a donated array is also passed elsewhere, which XLA refuses outside a jit."""
     donated, read = ([id(x) for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)] for tree in (held, given))
     is_shared = len(set(donated)) < len(donated) or not set(donated).isdisjoint(read)
     if is_shared and not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((held, given))):
@@ -53,13 +53,13 @@ def check_donatable(held: Held, given: Given) -> None:
 
 
 def _advance(planned: TreeStep, held: Held, given: Given, platform: str | None = None, may_loop: bool = True) -> Held:
-    if not planned.step.members:  # a step with nothing to do is not a skipped one
+    if not planned.step.members:  # A step with no tensors still counts as applied.
         held = held._replace(model=held.model | {STEP.name: optax.safe_increment(held.model[STEP.name])})
     return _run(planned, held, given, platform, may_loop)._replace(count=optax.safe_increment(held.count))
 
 
 def _advance_by_kernels(planned: TreeStep, held: Held, given: Given) -> Held:
-    """By the CPU or CUDA kernels where they can run. They leave matrix products to their caller."""
+    """Steps with optgen's CPU or CUDA kernels where they can run. A rule with matrix products stays with XLA."""
     if not planned.step.members or any(binding.program.has_products for binding in planned.step.bindings):
         return _advance(planned, held, given)
     return on_one_device(functools.partial(_advance, planned), held, given)
@@ -70,17 +70,17 @@ def _evaluate(planned: TreeStep, held: Held, given: Given) -> list[Any]:
 
 
 def _jitted(function: Callable[..., Any], plain: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """A function of a `TreeStep`, `Held` and `Given`, with the derivatives of `plain`."""
+    """Jits a function of a `TreeStep`, a `Held` and a `Given`, and gives it the derivatives of `plain`."""
     compiled = jax.jit(differentiated_as(plain, function), static_argnums=0, **options)
 
     def call(*arguments: Any) -> Any:
-        with jax.enable_x64(True):  # or the hypers would be rounded to float32 on their way in
+        with jax.enable_x64(True):  # Otherwise the hypers would be rounded to float32 on their way in.
             return compiled(*arguments)
 
     return call
 
 
-_reversible = functools.partial(_advance, may_loop=False)  # jax.grad cannot go back through a loop of unknown length
+_reversible = functools.partial(_advance, may_loop=False)  # jax.grad cannot go back through a loop of unknown length.
 pure_step = _jitted(_advance, _reversible)
 fused_step = _jitted(_advance_by_kernels, _reversible, donate_argnums=1)  # It may reuse the buffers of `Held`.
 evaluation = _jitted(_evaluate, _evaluate)
@@ -112,7 +112,7 @@ def _run(planned: TreeStep, held: Held, given: Given, platform: Any = None, may_
 
 
 def _report(members: Sequence[Member], new: Any, old: Any) -> Any:
-    """In the form of the old one, which at the tensor level is a tree with a number for each leaf."""
+    """Gives a new report the structure and dtype of the old. At the tensor level that is a number for each leaf."""
     leaves, structure = jax.tree.flatten(old)
     if isinstance(new, list):
         numbers = {member.position: number for member, number in zip(members, new, strict=True)}
@@ -123,4 +123,5 @@ def _report(members: Sequence[Member], new: Any, old: Any) -> Any:
 
 
 def _home(held: Held, index: int, operand: Operand) -> Arrays:
+    """Returns the dict that holds this state of the leaf at this index."""
     return held.model if is_shared(operand) else held.states[index]

@@ -19,7 +19,10 @@ Parameter = inspect.Parameter
 
 
 class _Unset:
-    """Leaves a setting to the spec. `inject_hyperparams` would trace a default that is a number, and pass a None on."""
+    """The default that leaves a setting to the spec.
+
+    A number would not do, since `inject_hyperparams` traces it, and None is a value that settings can have.
+    """
 
     def __repr__(self) -> str:
         return "unset"
@@ -29,7 +32,7 @@ UNSET = _Unset()
 
 
 def setting_names(spec: Spec) -> list[str]:
-    """All that a `Rule` takes."""
+    """Lists every setting that a transformation of this spec takes."""
     return [*all_settings(spec, "hyper", "option"), *RuntimeSettings._fields, "partition_specs"]
 
 
@@ -41,7 +44,10 @@ def make_factory(
     hidden: Iterable[str],
     build: Callable[[dict[str, Any]], Transformation],
 ) -> Factory:
-    """A function of the `own` parameters, and by keyword of every other setting that is not `hidden`."""
+    """Makes a function that takes the `own` parameters, and by keyword every other setting that is not `hidden`.
+
+    It hands them all to `build`.
+    """
     parameters = {parameter.name: parameter for parameter in own}
     others = [each for each in setting_names(spec) if each not in {*parameters, *hidden}]
     unspellable = list(filter(keyword.iskeyword, others))
@@ -65,13 +71,13 @@ def make_factory(
 
 
 def decay_masks(arguments: dict[str, Any], names: Iterable[str]) -> list[Mask]:
-    """Takes these arguments out, as masks on `weight_decay`."""
+    """Removes the named arguments, and returns them as masks on `weight_decay`."""
     trees = {name: arguments.pop(name, None) for name in names}
     return [Mask(name, tree, {"weight_decay": 0.0}) for name, tree in trees.items() if tree is not None]
 
 
 def spec_factory(spec: Spec) -> Factory:
-    """The spec's settings under their own names, with `lr` as `learning_rate`, and a `mask` on any `weight_decay`."""
+    """Makes a factory that takes the spec's own settings, with `lr` as `learning_rate`, and a `mask` for any decay."""
     settings: Mapping[str, Setting] = {
         k: s for k, s in spec.settings.items() if s.kind == "hyper" and not keyword.iskeyword(k)
     }
@@ -90,7 +96,7 @@ def spec_factory(spec: Spec) -> Factory:
         if is_renamed and "learning_rate" in arguments:
             arguments["lr"] = arguments.pop("learning_rate")
         if {"output_axis", "stacked"} <= spec.settings.keys():
-            arguments.setdefault("output_axis", -1)  # JAX's libraries lay kernels out as (..., inputs, outputs)
+            arguments.setdefault("output_axis", -1)  # JAX's libraries lay kernels out as (..., inputs, outputs).
         masked = decay_masks(arguments, masks)
         return transformation_of(Rule(spec, arguments, masked, {}))
 

@@ -23,7 +23,7 @@ _BOXED = jax.tree_util.GetAttrKey("value")
 
 
 def flatten(params: Any) -> tuple[list[str], list[Any], Any]:
-    """The leaves' names, such as "encoder/0/kernel"; the leaves; and the structure."""
+    """Returns the leaves' names, such as "encoder/0/kernel", the leaves, and the tree's structure."""
     leaves, structure = jax.tree.flatten_with_path(params)
     paths = [path for path, _ in leaves]
     if any(path[-1:] == (_BOXED,) for path in paths):
@@ -43,12 +43,13 @@ def leaves_like(structure: Any, tree: Any, what: str) -> list[Any]:
 
 
 def by_leaf(structure: Any, trees: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Turns a dict of trees into a dict for each leaf."""
     columns = {name: leaves_like(structure, tree, f"`{name}`") for name, tree in trees.items()}
     return [{name: column[index] for name, column in columns.items()} for index in range(structure.num_leaves)]
 
 
 def without_absent(params: Any, grads: Any) -> Any:
-    """With None wherever the gradients have it, as they do for the parts of a model that are not trained."""
+    """Returns the params with None wherever the gradients have None, as for the untrained parts of a model."""
     structure: Any
     leaves, structure = jax.tree.flatten(grads, lambda node: node is None)
     if all(leaf is not None for leaf in leaves):
@@ -83,12 +84,14 @@ def as_gradient(value: Any, name: str) -> Any:
 
 
 def describe(name: str, given: LeafSettings, param: Any, grad: Any, inputs: Mapping[str, Any], split: Split) -> Leaf:
+    """Returns what planning needs to know about one leaf."""
     signature = _rows_signature(f"parameter {name!r}", param.shape, grad) if isinstance(grad, Sparse) else _layout(grad)
     layouts = tuple((key, _layout(array)) for key, array in inputs.items())
     shard = None
     # A split table counts as a table of its own, since its ids count from its own first row.
     if split.axes and isinstance(signature, Layout):
-        splits: Any = tuple((axis, None) for axis in split.axes)  # among no processes: JAX's collectives join them
+        # No processes are named, since JAX's collectives join the shards.
+        splits: Any = tuple((axis, None) for axis in split.axes)
         shard = Shard(split.whole(param.shape), (), splits)
     return Leaf(TensorType(_layout(param), signature, layouts, name, shard=shard), given, split)
 

@@ -15,13 +15,14 @@ from optgen.optax.transformation import Transformation, bundle
 
 
 class Arrangement(NamedTuple):
-    """Of one leaf."""
+    """How one leaf's axes are reordered and merged."""
 
     shape: tuple[int, ...]
     order: Sequence[int]
     merged: tuple[int, ...]  # the shape that the rule sees
 
     def of(self, x: Any) -> Any:
+        """Arranges an array that has the leaf's axes."""
         if isinstance(x, jax.ShapeDtypeStruct):
             return jax.eval_shape(self.of, x)
         if getattr(x, "ndim", None) != len(self.shape):  # The rule refuses such a gradient by name.
@@ -33,12 +34,15 @@ class Arrangement(NamedTuple):
         return x.reshape([self.shape[axis] for axis in self.order]).transpose(np.argsort(self.order).tolist())
 
 
-# From a leaf's index and shape to its arrangement, or to None if it stays as it is.
+# Maps a leaf's index and shape to its arrangement, or to None if it stays as it is.
 Arrange = Callable[[int, tuple[int, ...]], Arrangement | None]
 
 
 def rearranged(prepare: Callable[[Any], tuple[Transformation, Arrange]]) -> Transformation:
-    """`prepare` gets the params, and gives the rule and what to do with their leaves."""
+    """Makes a transformation that arranges its arguments for an inner one, and arranges the results back.
+
+    `prepare` gets the params, and returns the inner transformation and the function that arranges each leaf.
+    """
 
     def prepared(params: Any) -> tuple[Transformation, Callable[..., Any]]:
         (inner, arrange), (_, leaves, structure) = prepare(params), flatten(params)

@@ -15,7 +15,7 @@ _KEEP_FINITE = ("add", "sub", "mul", "neg", "abs", "sign", "min", "max", "tanh")
 
 
 def without_terms(program: Program, zeros: Collection[Hyper], unbounded: Collection[str]) -> Program:
-    """Sets these hypers to zero, and drops their products with the weights, so that no decay reads no params.
+    """Sets these hypers to zero and drops their products with the weights, so a rule without decay needs no params.
 
     The weights are taken to be finite. `unbounded` names the hypers and inputs that may not be.
     """
@@ -25,7 +25,7 @@ def without_terms(program: Program, zeros: Collection[Hyper], unbounded: Collect
             return node.arguments[node.arguments[0] is _ZERO]
         return node if node in written and node.op != "hyper" else _folded(zeros, unbounded, {"param"}, node)
 
-    written = set(in_order(program.roots))  # a zero that the spec itself has is left alone
+    written = set(in_order(program.roots))  # A zero that the spec itself has is left alone.
     return program.rewritten(rule)
 
 
@@ -40,6 +40,8 @@ def with_known_zeros(program: Program, zeros: Collection[Hyper], unbounded: Coll
 
 
 def _folded(zeros: Collection[Hyper], unbounded: Collection[str], finite_roles: Collection[str], node: Node) -> Node:
+    """Returns the constant zero if the node is one of the `zeros`, or a product of zero and a finite value."""
+
     def is_finite(part: Node) -> bool:
         if part.op == "load":
             return part.attribute.role in finite_roles

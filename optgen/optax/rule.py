@@ -21,6 +21,8 @@ from optgen.plan.settings import Settings, check_runtime_settings, seed_word
 
 
 class Mask(NamedTuple):
+    """Chooses the leaves that a setting applies to."""
+
     argument: str
     tree: Any  # booleans in a prefix of the params' structure, or a function from the params to them
     otherwise: Mapping[str, Any]  # where it is false: options, and hypers that are zero
@@ -37,10 +39,12 @@ class Mask(NamedTuple):
 
 
 class Rule:
+    """Holds a factory's arguments, and works out from them each step's numbers and each leaf's settings."""
+
     def __init__(
         self, spec: Spec, settings: Mapping[str, Any], masks: Sequence[Mask], dtypes: Mapping[str, str]
     ) -> None:
-        """`dtypes` are those of single states, by name."""
+        """`dtypes` maps the name of a state to its dtype, as optax's `mu_dtype` does."""
         self.spec, self._masks, self._dtypes = spec, masks, tuple(dtypes.items())
         self.inputs = all_settings(spec, "input")
         self._hypers = all_settings(spec, "hyper")
@@ -62,7 +66,7 @@ class Rule:
             )
 
     def numbers(self, count: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """This step's hypers and model-level inputs, as emitted code reads them."""
+        """Returns this step's hypers and model-level inputs, in the form that emitted code reads."""
         numbers = {name: _sampled(setting, self.values[name], count) for name, setting in self._hypers.items()}
         for name, value in inputs.items():
             setting = replace(self.inputs[name], default=0.0)
@@ -72,7 +76,7 @@ class Rule:
     def leaf_settings(
         self, params: Any, numbers: Mapping[str, Any], inputs: Collection[str], has_params: bool = True
     ) -> list[LeafSettings]:
-        """One for each leaf, in a step that is given these inputs. Without params, a zero decay counts as none."""
+        """Returns each leaf's settings for a step with these inputs. Without params, a decay of zero counts as none."""
         length = len(jax.tree.leaves(params))
         if not length:
             return []
@@ -81,13 +85,14 @@ class Rule:
         return [leaf_settings[choice] for choice in choices]
 
     def every_leaf_settings(self, numbers: Mapping[str, Any], inputs: Collection[str]) -> list[LeafSettings]:
+        """Returns the settings of every combination of the masks, whether or not some leaf has it."""
         choices = itertools.product((True, False), repeat=len(self._masks))
         return [self._leaf_settings(numbers, inputs, choice, True) for choice in choices]
 
     def _leaf_settings(
         self, numbers: Mapping[str, Any], inputs: Collection[str], chosen: Iterable[bool], has_params: bool
     ) -> LeafSettings:
-        """For a leaf that each mask has chosen or not."""
+        """Returns the settings of one leaf. `chosen` says for each mask whether it is true there."""
         masked = {
             k: x for mask, keep in zip(self._masks, chosen, strict=True) if not keep for k, x in mask.otherwise.items()
         }
@@ -99,6 +104,7 @@ class Rule:
 
 
 def _sampled(setting: Setting, value: Any, count: Any) -> Any:
+    """Returns a setting's value at this count, with its schedules called."""
     if isinstance(value, tuple):
         return tuple(_sampled(setting, item, count) for item in value)
     if callable(value):

@@ -21,11 +21,12 @@ from optgen.rows import Sparse
 
 
 class Split(NamedTuple):
-    """How a leaf is cut from its tensor. By default it is the whole of it."""
+    """How `shard_map` has cut a leaf from its tensor. By default the leaf is the whole tensor."""
 
     mesh_axes: tuple[tuple[str, ...], ...] = ()  # for each of the leaf's axes
-    counts: tuple[int, ...] = ()  # of the parts along each
-    unknown: Literal["whether", "axis"] | None = None  # an unknown axis is taken to be the first
+    counts: tuple[int, ...] = ()  # the number of parts along each axis
+    # Whether it is split may be unknown, or only along which axis. The first axis then stands in.
+    unknown: Literal["whether", "axis"] | None = None
 
     def whole(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(map(math.prod, zip(shape, self.counts, strict=True))) if self.counts else shape
@@ -40,7 +41,7 @@ def varying_axes(array: Any) -> frozenset[str]:
 
 
 def splits_of(partition_specs: Any, tree: Any, params: Sequence[Any], grads: Sequence[Any]) -> list[Split]:
-    """One for each of the tree's leaves, which are `params`."""
+    """Returns the split of each of the tree's leaves, which are given as `params`."""
     mesh = jax.sharding.get_abstract_mesh()
     names = [name for name in mesh.manual_axes if mesh.shape[name] > 1]
     if not names or not params:
@@ -73,7 +74,7 @@ def _given(spec: Any, param: Any, names: Sequence[str]) -> Split:
 def _inferred(param: Any, grad: Any, names: Sequence[str]) -> Split:
     varying = tuple(name for name in names if name in varying_axes(param))
     if varying and not (param.ndim and varying_axes(grad.values if isinstance(grad, Sparse) else grad) >= set(varying)):
-        return Split(unknown="whether")  # it may be a copy of the whole that was only cast to varying
+        return Split(unknown="whether")  # It may be a whole copy that was only cast to varying.
     return _split([varying], param.ndim)._replace(unknown="axis" if varying and param.ndim > 1 else None)
 
 
@@ -85,10 +86,11 @@ def _split(mesh_axes: Sequence[tuple[str, ...]], ndim: int) -> Split:
 
 
 def check_split(split: Split, binding: Binding, label: str) -> None:
+    """Raises if the rule would be wrong on a leaf that is split in this way, or may be."""
     if split == Split():
         return
     program = binding.lowered.program
-    is_sparse = isinstance(binding.grad, RowsSignature)  # a bad id in one shard must skip the step in all
+    is_sparse = isinstance(binding.grad, RowsSignature)  # A bad id in one shard must skip the step in all.
     remedy = "give the factory `partition_specs`, the params' `in_specs`, or update outside shard_map"
     if split.unknown == "whether" and (is_sparse or reads_whole_tensor(binding.lowered)):
         raise ArrayError(
@@ -107,7 +109,10 @@ def check_split(split: Split, binding: Binding, label: str) -> None:
 
 
 def refuse_moved_shards(partition_specs: Any, tree: Any, is_moved: Callable[[int, tuple[int, ...]], bool]) -> None:
-    """For a wrapper that reorders or merges the axes of some leaves, by index and shape. A split would not follow."""
+    """Raises if a wrapper would reorder or merge the axes of a leaf that `shard_map` has split.
+
+    `is_moved` gets a leaf's index and shape.
+    """
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return
     leaves = jax.tree.leaves(tree)

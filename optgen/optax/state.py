@@ -36,7 +36,7 @@ class State(NamedTuple):
 
     @property
     def skipped(self) -> jax.Array:
-        """The calls so far that changed nothing: for a bad row id, a non-finite gradient, or any other `skip`."""
+        """Counts the calls that changed nothing, for a bad row id, a non-finite gradient or any other `skip`."""
         return self.count - self.model[STEP.name]
 
 
@@ -62,7 +62,7 @@ def initial_state(rule: Rule, tree: Any) -> State:
         except SpecError:
             if inputs:
                 raise
-            continue  # the rule insists on an input
+            continue  # The rule requires an input.
         for member in planned.step.members:
             operands += member.program.states
             reports += member.program.reports.items()
@@ -123,13 +123,13 @@ def _check_one_number(value: Any, label: str) -> None:
 
 
 def _scalar(value: Any, label: str) -> Any:
-    """As wide as JAX's x64 setting allows. The step would store its new value in the dtype of an integer, too."""
+    """Returns a scalar state as a float array, since a step stores the new value in the dtype of the old."""
     _check_one_number(value, label)
     return value if hasattr(value, "dtype") and value.dtype in _SCALAR_DTYPES else jnp.asarray(value, float)
 
 
 def _full(like: Any, shape: tuple[int, ...], dtype: str, fill: float, split: Split | None = None) -> Any:
-    """A new array, sharded as `like` is where that applies."""
+    """Returns a new array, which is sharded as `like` is along the axes that they share."""
     dtype = jax.dtypes.canonicalize_dtype(dtype).name
     if isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer):
         return LIBRARY.full(like, shape, dtype, fill)

@@ -23,7 +23,8 @@ Entry = dict[str, Any]  # one leaf's states, by name
 
 _COUNTS = {"count": 0, "count_m2": 0, "t": 0, "step_count": 1}  # optax's names, and the number that each starts at
 _FIRST_STEP_FLAGS = ("is_init_step", "is_initial_step")
-_SETTINGS = ("b1", "ns_coeffs", "rng_key")  # optax keeps these in its state, and here they are the factory's arguments
+# optax keeps these in its state, but optgen takes them as the factory's arguments.
+_SETTINGS = ("b1", "ns_coeffs", "rng_key")
 _ESTIMATOR = "hessian_fn_state"
 _OTHER = "it was made for another rule, other arguments or other params"
 # Rules whose state means the same as another's, so that a run can go from one to the other.
@@ -49,7 +50,7 @@ _links: contextvars.ContextVar[list[_Link]] = contextvars.ContextVar("links")
 
 
 def switchable(name: str, inner: Transformation) -> Transformation:
-    """Lets `from_optax` find it. optax's wrappers hide a transformation, but they all call its `init`."""
+    """Makes a transformation known to `from_optax` through its `init`, which all of optax's wrappers call."""
 
     def init(params: Any) -> Any:
         state = inner.init(params)
@@ -105,6 +106,7 @@ def _check_rules(old: Collection[str], new: Collection[str]) -> None:
 
 
 def _converted(link: _Link, old: Any) -> Any:
+    """Converts the part of optax's state that belongs to one factory."""
     fresh: State = link.state if isinstance(link.state, State) else link.state[0]  # Sophia's is a pair.
     _check_second_moment(link.name, old)
     labels, params, structure = flatten(link.params)
@@ -148,14 +150,14 @@ def _converted(link: _Link, old: Any) -> Any:
 
 
 def _check_second_moment(name: str, old: Any) -> None:
-    """`nu` is the gradient's variance in one of optax's classes, and its mean square in another."""
+    """Raises if `nu` is the gradient's variance in optax's state and its mean square in the rule, or the reverse."""
     other = optax.ScaleByAdamState if name in ("acprop", "adabelief") else optax.ScaleByBeliefState
     if any(isinstance(node, other) for node in jax.tree.leaves(old, lambda node: isinstance(node, other))):
         raise CheckpointError(f"optax's state has a {other.__name__}, which {name} does not keep: {_OTHER}")
 
 
 def _fields(node: Any) -> Iterator[tuple[str, Any]]:
-    """The named fields that hold arrays, from all links of a chain and from inside masks and partitions."""
+    """Yields the named fields that hold arrays, from all links of a chain and from inside masks and partitions."""
     if isinstance(node, State):
         raise CheckpointError("this state is optgen's already: tx.convert_state(state, params) converts such a one")
     if hasattr(node, "_fields"):
@@ -185,7 +187,7 @@ def _leaves(structure: Any, field: str, tree: Any) -> list[Any]:
 
 
 def _add(entries: list[Entry], labels: list[str], name: str, leaves: list[Any]) -> None:
-    """The parts of a partition, as Muon's are, each have the state for some leaves."""
+    """Adds one state to each leaf's entry. In a partition, such as Muon's, each part has it for some leaves only."""
     for entry, label, leaf in zip(entries, labels, leaves, strict=True):
         if not isinstance(leaf, optax.MaskedNode):
             if name in entry:
@@ -194,7 +196,7 @@ def _add(entries: list[Entry], labels: list[str], name: str, leaves: list[Any]) 
 
 
 def _check_complete(link: _Link, fresh: State, tensors: dict[str, Any], model: dict[str, Any]) -> None:
-    """What optax cannot have is exempt: scales, flags, master weights and the average of `ema_decay`."""
+    """Raises if a state is missing or has the wrong shape, apart from those that optax never keeps."""
     names = {*fresh.tensors, *fresh.model}
     exempt = {STEP.name, "param_ema", *companions(names, SCALE_SUFFIX), *companions(names, FLAG_SUFFIX)}
     labels, _, structure = flatten(link.params)
@@ -211,7 +213,7 @@ def _check_complete(link: _Link, fresh: State, tensors: dict[str, Any], model: d
 
 
 def _adafactor(entry: Entry, param: Any) -> Entry:
-    """optax drops the longest axis for `v_row` and the next for `v_col`, and has one number for an unused state."""
+    """Converts optax's factors: `v_row` lacks the longest axis, `v_col` the next, and an unused one is a dummy."""
     if "v_row" not in entry:
         return entry
     by_row, by_column = entry.pop("v_row"), entry.pop("v_col")
@@ -224,7 +226,7 @@ def _adafactor(entry: Entry, param: Any) -> Entry:
 
 
 def _sm3(entry: Entry, param: Any) -> Entry:
-    """optax has a list of the bounds along each axis."""
+    """Converts optax's list of the bounds along each axis into bounds for rows and columns."""
     if not isinstance(bounds := entry.pop("mu", None), list):
         return entry
     if len(bounds) < 2:
@@ -235,7 +237,7 @@ def _sm3(entry: Entry, param: Any) -> Entry:
 
 
 def _galore(entry: Entry, _: Any) -> Entry:
-    """optax has one pair of moments for all leaves, and an empty projector for those that go to AdamW."""
+    """Splits optax's one pair of moments between the projected leaves and AdamW's, which have an empty projector."""
     if entry.keys() != {"mu", "nu", "projector"}:
         return {}
     if entry["projector"].size == 0:
@@ -244,11 +246,11 @@ def _galore(entry: Entry, _: Any) -> Entry:
 
 
 def _negated_trace(entry: Entry, _: Any) -> Entry:
-    """Where optax takes the momentum after the rate, it sums the changes, and the rules here what they subtract."""
+    """Negates `trace`. optax sums the changes to the weights there, and the spec sums what it subtracts from them."""
     return {name: -x if name == "trace" else x for name, x in entry.items()}
 
 
-# The fields that no state here is named after, and the function that makes a leaf's states from what optax has.
+# For each rule whose state optax lays out otherwise: its extra fields, and the function that converts a leaf's.
 _UNLIKE: dict[str, tuple[tuple[str, ...], Callable[[Entry, Any], Entry]]] = {
     "adafactor": (("v_row", "v_col"), _adafactor),
     "galore": (("mu", "nu", "projector"), _galore),

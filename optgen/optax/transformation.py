@@ -31,14 +31,15 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
     step: Callable[..., tuple[Any, Any]]
     eval_params: Callable[[Any, Any], Any]
     convert_state: Callable[[Any, Any], Any]
-    partition_specs: Any = None  # the factory's, for the wrappers that move a leaf's axes
+    partition_specs: Any = None  # the factory's setting, which wrappers that move a leaf's axes need
 
     def laid_out(self, tree: Any, params: Any) -> Any:
-        """Arrays like the params, as the state holds them. The wrappers that move a leaf's axes replace this."""
+        """Lays out arrays of the params' shapes as the state holds them. Wrappers that move axes replace this."""
         return tree
 
 
 def bundle(init: Any, update: Any, step: Any, eval_params: Any, convert_state: Any, **more: Any) -> Transformation:
+    """Makes a `Transformation` from its functions. optax's base class is a named tuple of just the first two."""
     transformation = Transformation(init, update)
     transformation.__dict__.update(step=step, eval_params=eval_params, convert_state=convert_state, **more)
     return transformation
@@ -55,7 +56,8 @@ def transformation_of(rule: Rule) -> Transformation:
         # A chain gives every link all of its extra arguments.
         inputs = {name: value for name, value in extra_args.items() if name in rule.inputs}
         tree = updates if params is None else without_absent(params, updates)
-        # Such a wrapper's other branch returns zeros like the gradients. Elsewhere, deltas keep their precision.
+        # `apply_if_finite` has a branch that returns zeros like the gradients, so there the deltas must have their
+        # dtypes.
         purpose: Purpose = "conditional update" if is_called_through(optax.apply_if_finite) else "update"
         structure, planned, held, given = _prepare(rule, purpose, updates, state, tree, inputs, params is not None)
         if params is None and planned.reads_params:
@@ -96,7 +98,7 @@ def _prepare(
     extra: Mapping[str, Any],
     has_params: bool = True,
 ) -> tuple[Any, TreeStep, Held, Given]:
-    """The params' structure, the planned step, and the arrays in flat lists. Raises if anything does not fit."""
+    """Checks a call, and returns the params' structure, the planned step, and the arrays in flat lists."""
     _check_is_state(state)
     names, params, structure = flatten(tree)
     grads = list(map(as_gradient, leaves_like(structure, grad_tree, "the gradients"), names))

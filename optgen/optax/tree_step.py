@@ -30,10 +30,12 @@ Purpose = Literal["update", "conditional update", "step", "evaluate"]
 class LeafSettings(NamedTuple):
     settings: Settings
     absent: frozenset[Hyper]  # zeros that stand for a term that the rule does not have for this leaf
-    dtypes: tuple[tuple[str, str], ...]  # of single states, by name
+    dtypes: tuple[tuple[str, str], ...]  # the states that have a dtype of their own, and that dtype
 
 
 class Leaf(NamedTuple):
+    """All that planning knows about one leaf."""
+
     tensor: TensorType
     given: LeafSettings
     split: Split
@@ -58,12 +60,13 @@ class TreeStep:
 
 
 def is_shared(operand: Operand) -> bool:
-    """Every leaf takes part in every step, so one count and one set of flags serve the whole tree."""
+    """Whether one copy of a state serves the whole tree. A count or a flag does, since no leaf ever sits a step out."""
     return operand.level == Level.MODEL or operand == STEP or operand.kind == "flag"
 
 
 @functools.lru_cache(maxsize=1024)
 def own_buffers(binding: Binding) -> list[Buffer]:
+    """Returns the states that each leaf has its own copy of."""
     return [each for each in binding.buffers if not is_shared(each.operand) and each.operand.name != DELTA]
 
 
@@ -97,15 +100,18 @@ def tree_step(spec: Spec, leaves: tuple[Leaf, ...], purpose: Purpose) -> TreeSte
 
 @functools.lru_cache(maxsize=64)
 def possible_programs(spec: Spec, settings: Settings) -> list[Program]:
-    """For a tensor of any shape and dtype: `tree_map_params` needs the same state names whatever the params."""
+    """Returns the programs for every shape and dtype, since `tree_map_params` needs the same states for any params."""
     dtypes = ("bfloat16", "float16") if settings.runtime.master_weights else ("float32",)
-    with contextlib.suppress(SpecError):  # a fault that matters is raised for the leaf that has it
+    with contextlib.suppress(SpecError):  # A fault that matters is raised for the leaf that has it.
         return [each.program for each in plan(spec, [settings], list(map(typical_tensor, dtypes)), "xla").bindings]
     return []
 
 
 def _settings(given: LeafSettings, tensor: TensorType) -> Settings:
-    """Beside bfloat16 params all state is bfloat16, unless some is asked to be wider."""
+    """Returns a leaf's settings.
+
+    State is kept in float32 beside 16-bit params if any state is to be wider than those.
+    """
     settings, is_wider = given.settings, any(dtype != "bfloat16" for _, dtype in given.dtypes)
     if is_wider and settings.runtime.state_dtype is None and working_dtype(tensor.param.dtype) == "float32":
         return settings._replace(runtime=settings.runtime._replace(state_dtype="float32"))
@@ -127,7 +133,10 @@ def _adapted(
 
 
 def _delta_dtype(tensor: TensorType, has_master: bool, purpose: Purpose) -> str | None:
-    """In 16 bits, a delta under half of its weight is still exact."""
+    """Returns the dtype of the deltas, or None if the step stores the params themselves.
+
+    16 bits are enough for a 16-bit weight, since a delta under half of the weight is exact in them.
+    """
     param, grad = tensor.param.dtype, tensor.grad.dtype
     if purpose == "update":
         return param if grad == param and not has_master else working_dtype(param)
@@ -135,7 +144,7 @@ def _delta_dtype(tensor: TensorType, has_master: bool, purpose: Purpose) -> str 
 
 
 def _check_masks(absent: list[frozenset[Hyper]], programs: Iterable[Program]) -> None:
-    """The leaves share the model's state, so they must agree on the hypers that go into it."""
+    """Raises if a mask turns off a hyper that goes into the model's state, which all leaves share."""
     masked = {hyper for each in absent for hyper in each if any(hyper not in other for other in absent)}
     for program in programs if masked else ():
         shared = [program.applied, *(value for state, value in program.stores.items() if state.level == Level.MODEL)]
@@ -146,6 +155,7 @@ def _check_masks(absent: list[frozenset[Hyper]], programs: Iterable[Program]) ->
 
 
 def _check_flags(programs: Iterable[Program]) -> None:
+    """Raises if a state would start at different steps for different leaves, since they share its flag."""
     agreed: dict[Operand, Node] = {}
     for flag, value in (store for program in programs for store in program.stores.items()):
         if flag.kind == "flag" and (agreed.setdefault(flag, value) is not value or find([value], ["fact"])):

@@ -30,7 +30,7 @@ def with_longest_axes_last(inner: Transformation, shortest: int) -> Transformati
 
 
 def with_loss_as_value(inner: Transformation) -> Transformation:
-    """Takes the input `loss` under optax's name for it, too."""
+    """Lets the input `loss` also be given as `value`, which is optax's name for it."""
 
     def around(method: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
         def call(grads: Any, state: Any, params: Any = None, *, value: Any = None, **extra: Any) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from optgen.plan.every_shape import Branch
 
 
 class Refusal(NamedTuple):
-    condition: Node  # under which it is made
+    condition: Node  # under which a tensor is refused
     message: str
     only_sparse: bool = False
 
@@ -26,7 +26,7 @@ def fact_text(node: Node) -> str:
 
 
 def patterns_of(branches: Sequence[Branch]) -> dict[Node, str]:
-    """One POSIX pattern for each test of the name."""
+    """Returns one POSIX pattern for each test of a tensor's name."""
     tests = find([guard for branch in branches for guard in branch.guards], ["named"])
     if len(tests) > 64:
         raise ExportError("the C API can put at most 64 questions to a tensor's name")

@@ -58,7 +58,7 @@ class Field(NamedTuple):
 
 
 def fields_of(spec: Spec, values: Mapping[str, Any], tables: Tables) -> list[Field]:
-    """Each hyper that is not none, each input of the model, and the seed if the kernels draw noise."""
+    """Makes a field for each hyper that is not none, each input of the model, and the seed if noise is drawn."""
 
     def field(wanted: str, numbers: dict[Hyper, float], bounds: Bounds | None, remark: str) -> Field:
         return Field(wanted, numbers, bounds or _ANY, remark)
@@ -76,7 +76,7 @@ def fields_of(spec: Spec, values: Mapping[str, Any], tables: Tables) -> list[Fie
     for name, setting in spec.settings.items():
         if setting.kind == "input" and setting.level == "model":
             fields.append(field(name, {Hyper(name): math.nan}, setting.bounds, setting.comment))
-    if SEED in tables.hypers or not fields:  # C has no empty struct
+    if SEED in tables.hypers or not fields:  # C has no empty struct.
         seed = {SEED: seed_word(check_runtime_settings(values).seed)}
         fields.append(field("seed", seed, Bounds(0, 2**32, True, False), "a whole number, which keys the noise"))
     names = public_names((each.name for each in fields), _is_reserved)
@@ -84,12 +84,12 @@ def fields_of(spec: Spec, values: Mapping[str, Any], tables: Tables) -> list[Fie
 
 
 def _is_reserved(name: str) -> bool:
-    """A name in capitals could be a macro, as NAN, M_PI and I are."""
+    """Whether a name is a keyword or could be a macro, as names in capitals such as NAN, M_PI and I are."""
     return name in _RESERVED.split() or bool(re.match("[A-Z]_?[A-Z]|I$", name))
 
 
 def hyper_entries(fields: list[Field], tables: Tables) -> Iterator[str]:
-    """A `HyperField` for each number of the struct, in order."""
+    """Yields the C++ of a `HyperField` for each number of the struct, in order."""
     shared = {node.attribute for node in find(tables.schedule.unit.roots, ["hyper"]) if node.level == Level.MODEL}
     for field in fields:
         limits = map(text.number, (field.bounds.lower, field.bounds.upper))

@@ -17,7 +17,7 @@ _PIECE = re.compile(
 
 
 def posix_pattern(pattern: str) -> str:
-    """An extended regular expression that finds a match in the same ASCII names as this one of Python's."""
+    """Translates a Python pattern to an extended regular expression that matches the same ASCII names."""
     pieces = list(_PIECE.finditer(pattern))
     if "".join(piece[0] for piece in pieces) != pattern or not pattern.isascii():
         raise ExportError(f"C's regular expressions have no equal of the name pattern {pattern!r}")

@@ -60,7 +60,7 @@ def _type(annotation: ast.expr | None) -> str:
 
 
 def _block(opening: str, body: Sequence[ast.stmt], declared: set[str], closing: str = "}") -> list[str]:
-    """A variable belongs to the block that first assigns it."""
+    """Prints a block in braces. A variable is declared in the block that first assigns it."""
     inner = set(declared)
     return [f"{opening} {{", *(f"    {line}" for each in body for line in _statement(each, inner)), closing]
 

@@ -1,4 +1,4 @@
-"""A spec's text and numbers in C, where they must stay text and numbers."""
+"""Puts a spec's text and numbers into C, so that no text can be read as code."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from optgen.emit.render import prose_text
 
 
 def comment(text: str) -> str:
-    """With nothing that could end a /* comment */ or start another."""
+    """Makes text safe inside a /* comment */, so that it can neither end that nor start another."""
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)", " ", prose_text(text))
 
 

@@ -13,7 +13,7 @@ from optgen.ir.ops import BLOCK
 from optgen.plan import geometry
 from optgen.rows import PADDING_ID
 
-INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)  # by which one header takes in another
+INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)  # the line by which one header takes in another
 _GEOMETRY = (
     *("THREADS", "WARP", "CPU_FOLD_ITEMS", "LOCAL_VALUES", "LONGEST_WHOLE_ROW"),
     *("FAN", "DIRECTORY_ROWS", "SORT_TILE", "MERGE_COLUMNS"),
@@ -46,5 +46,5 @@ def header(name: str) -> str:
 
 @functools.cache
 def pasted(name: str) -> str:
-    """With the headers that it includes, for a compiler that is handed one text."""
+    """Returns a header with all that it includes pasted in, for a compiler that is handed one text."""
     return INCLUDE.sub(lambda line: pasted(line[1]), header(name))

@@ -36,7 +36,7 @@ class Export(NamedTuple):
 
 
 class _PassCode(NamedTuple):
-    function: str  # that runs one block of it
+    function: str  # the call that runs one block of the pass
     works: list[SweepCode | FoldCode]
     resident_blocks: int
 
@@ -65,7 +65,7 @@ def emit_cpp(schedule: Schedule, export: Export | None = None) -> str:
 
 
 def without_spills(schedule: Schedule) -> Callable[[str, str], str]:
-    """For `build_cuda`: the source again, with one resident block less for a pass each time that ptxas spills in it."""
+    """Returns a `revise` for `build_cuda`, which takes one resident block from each pass where ptxas spills."""
     spills = Counter[int]()
 
     def revise(source: str, log: str) -> str:
@@ -112,7 +112,7 @@ def _module(schedule: Schedule, is_cuda: bool, export: Export | None, spills: Ma
 
 
 def _case(program: Program, scope: Level) -> str:
-    """What tells a variant's tensors from the others'."""
+    """Describes a variant's tensors, for a comment."""
     is_narrow = any(operand.role == "param" and operand.dtype != "float64" for operand in program.stores)
     shape = {Level.ROW: "a chunk holds whole rows", Level.MATRIX: "the matrices are small"}.get(scope)
     shape = "the matrices are 1 x 1" if is_narrow and program.dtype == "float64" else shape
@@ -120,7 +120,7 @@ def _case(program: Program, scope: Level) -> str:
 
 
 def _is_stream(program: Program, work: Work, codes: Sequence[SweepCode | FoldCode]) -> bool:
-    """See `cpu_stream.h`."""
+    """Whether the work is lazy and reduces nothing but rows, so that the CPU can run it as in `cpu_stream.h`."""
     if not program.access.is_lazy or not isinstance(codes[0], SweepCode):
         return False
     has_quiet_form = any(isinstance(code, SweepCode) and code.quiet for code in codes)

@@ -21,7 +21,10 @@ class Occupancy(NamedTuple):
 
 
 def occupancy(program: Program, sweep: Sweep, walk: Walk, has_layouts: bool) -> Occupancy:
-    """The registers are an estimate, fitted to the catalogue. Where it is too low, `without_spills` corrects it."""
+    """Estimates a sweep's registers by a formula fitted to the catalogue.
+
+    `without_spills` corrects one that is too low.
+    """
     levels = [node.level for node in sweep.nodes()]
     real, is_sparse = itemsize(program.dtype), program.access is not Access.DENSE
     loaded = (sum(map(bytes_per_element, sweep.loads().values())) + real * levels.count(Level.COLUMN)) * walk.width

@@ -141,7 +141,7 @@ class Slots:
 
 
 def _local_reductions(schedule: Schedule, variant: int) -> list[Node]:
-    """Those whose partial results only the chunk that made them reads. Small matrices would need much scratch."""
+    """Finds the reductions whose partial results only their own chunk reads, so that they need no scratch memory."""
     if schedule.scopes[variant] != Level.MATRIX:
         return []
     work = [stage.work[variant] for stage in schedule.passes if variant in stage.work]
@@ -162,6 +162,8 @@ def _local_reductions(schedule: Schedule, variant: int) -> list[Node]:
 
 @dataclass(frozen=True, eq=False)
 class Tables:
+    """The slots of all variants and of the model, for one schedule."""
+
     schedule: Schedule
     variants: tuple[Slots, ...]
     hypers: dict[Hyper, int]
@@ -180,12 +182,12 @@ class Tables:
 
     @functools.cached_property
     def arrays_per_tensor(self) -> int:
-        """The gradient's address, each input's, and last the `SparseArrays`."""
+        """Counts a tensor's words in `Step::arrays`: the gradient's address, each input's, and the `SparseArrays`."""
         return self._most("arrays") + len(SparseArrays._fields) * self.is_sparse
 
     @functools.cached_property
     def lengths(self) -> dict[str, int]:
-        """Those of the structs' arrays that depend on the rule."""
+        """The lengths of the structs' arrays that depend on the rule."""
         lengths = {kind.upper(): self._most(kind) for kind in ("operands", "layouts", "values", "facts", "buffers")}
         return lengths | {"REPORTS": len(self.reports) or 1, "MODEL_STATES": len(self.model_states) or 1}
 

@@ -19,12 +19,12 @@ def touched(x: Array, part: Part, identity: float) -> Array:
 
 
 def padded(table: Tensor) -> tuple[Array, Array]:
-    """The ids and values, with each padding id moved past the table, where writes are dropped."""
+    """Returns the ids and values, with each padding id moved past the table, where writes are dropped."""
     length = table.shape[0]
     ids, values = flat_rows(jnp, table)
     ids = ids.astype(jnp.int32 if length < 2**31 else jnp.int64)
     ids = jnp.where(ids == table.variant.padding_id, length, ids)
-    return (ids, values) if length else (ids[:0], values[:0])  # an empty table cannot be indexed
+    return (ids, values) if length else (ids[:0], values[:0])  # An empty table cannot be indexed.
 
 
 def summed_rows(table: Tensor) -> tuple[Array, Array]:
@@ -38,7 +38,7 @@ def summed_rows(table: Tensor) -> tuple[Array, Array]:
 
 
 def repeats_of(ids: Array) -> Array:
-    """How often each id has come before."""
+    """Counts how often each id has come before."""
     places = jnp.arange(len(ids), dtype=jnp.int32)
     ids, order = jax.lax.sort_key_val(ids, places)
     first_places = jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1), places, 0))
@@ -75,7 +75,7 @@ def after_prelude(table: Tensor, part: Part, model: Model, applied: Array) -> tu
 
 @dataclass(frozen=True, eq=False)
 class Scattered(Sparse, Dense):
-    may_loop: bool = True  # jax.grad cannot go back through a loop of unknown length
+    may_loop: bool = True  # It is false under jax.grad, which cannot go back through a loop of unknown length.
 
     def allows(self, tensor: Tensor, applied: Array) -> Array:
         ids = tensor.grad[0].astype(jnp.int64)

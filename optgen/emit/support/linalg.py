@@ -16,7 +16,7 @@ def finite_matrices(xp: Any, a: Array) -> Array:
 
 
 def decomposed(xp: Any, decompose: Function, a: Array) -> list[Array]:
-    """`decompose` gets finite matrices, divided by a scale that keeps their squares in range, and that scale."""
+    """Calls `decompose` with finite matrices, divided by a scale that keeps their squares in range, and that scale."""
     is_finite = finite_matrices(xp, a)
     a = xp.where(is_finite, a, 0)
     is_huge = xp.any(xp.abs(a) > 2.0**40, axis=(-2, -1), keepdims=True)
@@ -26,7 +26,7 @@ def decomposed(xp: Any, decompose: Function, a: Array) -> list[Array]:
 
 
 def column_signs(xp: Any, vectors: Array) -> Array:
-    """What makes each column's largest entry positive. Of several that differ only by rounding, the first counts."""
+    """Returns the signs that make each column's largest entry positive. Of nearly equal entries, the first counts."""
     if 0 in vectors.shape:
         return 1
     sizes = xp.abs(vectors)

@@ -52,7 +52,7 @@ class Dense(Variant):
 class NumPyRule(Rule):
     @np.errstate(all="ignore")
     def run(self, tensors: list[Tensor], hypers: dict[str, Any], state: Arrays) -> tuple[bool, Arrays]:
-        """One step, in place, with the model's hypers and state. Returns whether it applied, and its reports."""
+        """Takes a step in place, with the model's hypers and state. Returns whether it applied, and its reports."""
         tensors = self.with_reports(np, tensors)
         parts = [tensor.variant.reached(tensor) for tensor in tensors]
         model = self.gather(parts, hypers, state)

@@ -32,7 +32,7 @@ def dense_gradient(table: Tensor, ids: Array, summed: Array, start: int, stop: i
 
 
 def commit_rows(table: Tensor, parts: Iterable[Part], model: Model) -> None:
-    """What is not held by row comes out the same from every part, and is written last."""
+    """Updates each part's rows. State that is not held by row is the same from every part, and is written last."""
     for part in parts:
         values = stored(np, table.variant.update(part, model), part.arrays)
         for name in values.keys() & table.variant.by_row:
@@ -62,7 +62,7 @@ class Repeated(Sparse):
         return restricted(tensor, ids, values, repeats)
 
     def apply(self, tensor: Tensor, batch: Part, model: Model) -> None:
-        """Rows are independent, so round k applies the k-th occurrence of every id."""
+        """Applies the k-th occurrence of every id in round k, since rows are independent."""
         run_prelude(tensor, model)
         once, sums = self.update_batch(batch, model)
         once = stored(np, once, tensor.state)
@@ -78,7 +78,7 @@ class Scattered(Sparse, Dense):
 
 
 class Blocks:
-    """A table as at least one part, of about 65,536 elements each, so that nothing of the table's size is built."""
+    """Goes through a table in parts of about 65,536 elements, so that nothing of the table's size is built."""
 
     def __init__(self, table: Tensor) -> None:
         self.table, self.rows = table, summed_rows(table)
@@ -92,7 +92,7 @@ class Blocks:
             yield replace(restricted(self.table, np.arange(start, stop), grad), sums=self)
 
     def total(self, combine: Function, reduction: Function, model: Model) -> Array:
-        """A reduction over the whole table. The first block asks for each, before anything is written."""
+        """Reduces the whole table, once. The first block asks for each reduction, before anything is written."""
         if reduction not in self.totals:
             self.totals[reduction] = functools.reduce(combine, (reduction(block, model) for block in self))
         return self.totals[reduction]

@@ -24,7 +24,10 @@ class Sparse(Variant):
     prelude: tuple[Function, Function] | None = None  # whether the whole table is due a pass first, and its stores
 
     def check(self, what: str, grad: Any, shape: Shape, is_traced: Function) -> None:
-        """For an exported module. Under `jit` a bad id or offset cannot raise, and skips the step."""
+        """Checks an exported module's sparse gradient.
+
+        Under `jit` a bad id or offset cannot raise, and skips the step.
+        """
         parts: Any = grad if len(grad) == 4 else (grad[0], None, *grad[1:], None)
         ids, offsets, values, weights = parts
         if len(grad) == 2:
@@ -52,7 +55,7 @@ def restricted(table: Tensor, ids: Array, grad: Array, repeats: Array = None) ->
 
 
 def flat_rows(xp: Any, table: Tensor) -> tuple[Array, Array]:
-    """The ids, and a row of values for each. Bags are looked up, which XLA fuses into whatever reads them."""
+    """Returns the ids, and a row of values for each. Bags are looked up, which XLA fuses into whatever reads them."""
     if len(table.grad) == 2:
         ids, values = table.grad
         return ids.reshape(ids.size), values.reshape((ids.size, *table.shape[1:]))
@@ -68,7 +71,7 @@ def flat_rows(xp: Any, table: Tensor) -> tuple[Array, Array]:
 
 
 def has_good_offsets(grad: tuple[Array, ...]) -> Array:
-    """They rise from 0, and one that follows the last bag's is the number of ids."""
+    """Whether the offsets rise from 0, and any that follows the last bag's is the number of ids."""
     if len(grad) == 2 or grad[1] is None:
         return True
     ids, offsets, values, _ = grad

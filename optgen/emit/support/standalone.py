@@ -33,7 +33,10 @@ class Choice(NamedTuple):
 
 
 def by_keyword(update: Function, /, **renamed: str) -> Function:
-    """An `update(param, grad, state, ...)` as a variant calls it. `renamed` has the settings that have other names."""
+    """Adapts an `update(param, grad, state, ...)` to a `Variant`.
+
+    `renamed` maps keywords to the settings' own names.
+    """
     keywords = {key: renamed.get(key, key) for key in list(inspect.signature(update).parameters)[3:]}
 
     def call(tensor: Tensor, model: Model) -> Arrays:
@@ -103,7 +106,7 @@ class Standalone:
         return params, {"tensors": rebuild(arrays), "model": model, "applied": applied, "reports": reports}
 
     def update(self, param: Array, grad: Any, state: Arrays, given: dict[str, Any]) -> tuple[Array, Arrays]:
-        """For one tensor, whose state also holds the model's, under `model.`."""
+        """Steps one tensor, whose state also holds the model's, under names that start with `model.`."""
         inputs = {key for choice in self.choices for key in choice.inputs if key not in self.model_inputs}
         if state:
             own = dict(state)
@@ -118,7 +121,7 @@ class Standalone:
         return param, whole["tensors"][0] | {f"model.{key}": x for key, x in whole["model"].items()}
 
     def gradient(self, what: str, grad: Any, shape: Shape) -> Any:
-        """As an array, or the tuple of a sparse gradient's."""
+        """Checks a gradient, and returns it as an array, or as a tuple of arrays if it is sparse."""
         if not isinstance(grad, tuple):
             if grad is None or np.shape(grad) != shape:
                 raise ValueError(f"{what} must be an array of shape {shape}")
@@ -163,13 +166,13 @@ class Standalone:
         return self.defaults | given | {"seed": self.seed}
 
     def known(self, hypers: dict[str, Any]) -> dict[str, Any]:
-        """Those whose numbers can be tested now."""
+        """Picks the hypers whose numbers can be tested now, since they are neither missing nor traced."""
         is_traced = self.library.is_traced
         return {key: x for key, x in hypers.items() if not any(n is ... or is_traced(n) for n in numbers(x))}
 
 
 def is_in(interval: str, x: float) -> bool:
-    """For an interval as a spec writes it, such as "[0, 1)"."""
+    """Whether the number lies in an interval that is written as in a spec, such as "[0, 1)"."""
     lower, upper = map(float, interval[1:-1].split(","))
     return lower < x < upper or (x == lower and interval[0] == "[") or (x == upper and interval[-1] == "]")
 

@@ -38,7 +38,7 @@ def combine(how: str, a: Interval, axes: tuple[int, ...]) -> Interval:
 
 
 class Interpreter:
-    """For one tensor. Noise is exact, so `Type.BITS` values are plain arrays; all others are intervals."""
+    """Evaluates one tensor's nodes. Noise is exact, so `Type.BITS` values are arrays; all others are intervals."""
 
     def __init__(
         self, program: Program, extents: Extents, arithmetic: Arithmetic, given: Callable[[Node], Any | None]
@@ -69,7 +69,7 @@ class Interpreter:
         return result
 
     def _read(self, node: Node) -> tuple[Node, ...]:
-        """Its arguments, except that a branch which is sure to take one side reads that side twice."""
+        """Returns the arguments to evaluate. A branch that is sure to take one side has that side in both places."""
         if node.op != "select" or not node.arguments[0].level.within(Level.TENSOR):
             return node.arguments
         condition, then, otherwise = node.arguments
@@ -101,13 +101,16 @@ class Interpreter:
         return [x.broadcast(self._shape(level)) for x, level in zip(arguments, argument_levels(node), strict=True)]
 
     def _found(self, node: Node, arguments: list[Interval]) -> Any:
-        """Where no backend has shown what it found."""
+        """Evaluates a decomposition, a solve or a sort whose result no backend has shown."""
         shapes = [self._shape(x.level) for x in (factors(node) if node.op in DECOMPOSITIONS else [node])]
         results = self._arithmetic.found(node.op, self._spread(node, arguments), shapes, self._working)
         return results if node.op in DECOMPOSITIONS else results[0]
 
     def _grid(self, node: Node, level: Level | None = None) -> Grid:
-        """The library that takes the products may hold coarser values in the working dtype too."""
+        """Returns the format that a node may be rounded to.
+
+        The matrix library may use the working dtype at any level.
+        """
         is_working = (node.level if level is None else level) == Level.ELEMENT or node in self._after_products
         return self._working if is_working else grid_of("float64")
 

@@ -25,13 +25,13 @@ from optgen.rows import PADDING_ID, Bags, Rows, Sparse
 
 @dataclass(frozen=True)
 class JudgedTensor:
-    """A tensor that has a gradient."""
+    """A tensor that has a gradient, with its arrays as they were before the step."""
 
     binding: Binding
     arrays: storage.Arrays  # its param and state
     grad: Array | Sparse
     inputs: storage.Arrays
-    shown: Mapping[Node, Interval] = field(default_factory=dict)  # the backend's own decompositions and their kin
+    shown: Mapping[Node, Interval] = field(default_factory=dict)  # what the backend decomposed, solved or sorted
 
 
 def codec_of(binding: Binding, variable: Operand) -> Codec:
@@ -43,6 +43,8 @@ def report_of(name: str, position: int) -> str:
 
 
 class Oracle:
+    """Bounds one step of a whole model."""
+
     def __init__(self, subjects: Sequence[JudgedTensor], model: storage.Arrays, arithmetic: Arithmetic) -> None:
         self._gathered: dict[Node, Interval] = {}
         self.tensors = [TensorOracle(subject, model, arithmetic, self._gather) for subject in subjects]
@@ -54,7 +56,7 @@ class Oracle:
 
     @property
     def reports(self) -> dict[str, Interval]:
-        """Those of the tensor level are left out unless the step is sure to apply."""
+        """The bounds of the reports. Those of the tensor level are left out unless the step is sure to apply."""
         found = [(tensor, name, node) for tensor in self.tensors for name, node in tensor.program.reports.items()]
         own = {name for _, name, node in found if node.level == Level.TENSOR}
         return {
@@ -75,7 +77,7 @@ def _stacked(scalars: Sequence[Interval]) -> Interval:
 
 
 class TensorOracle:
-    """A sparse gradient that is not lazy is made dense. A lazy one runs the rule on a table of its own rows."""
+    """Bounds one tensor's step. A sparse gradient is made dense, or if lazy gets a table of just its own rows."""
 
     def __init__(
         self, subject: JudgedTensor, model: storage.Arrays, arithmetic: Arithmetic, gather: Callable[[Node], Interval]
@@ -116,7 +118,7 @@ class TensorOracle:
         self.value = self._interpreter.value
 
     def results(self) -> dict[Operand, Interval]:
-        """Each variable after a step that applies, before it is rounded to its format."""
+        """Bounds each variable after a step that applies, before it is rounded to its format."""
         results = self._results(self._interpreter)
         if self.rows is None:
             return results
@@ -158,7 +160,7 @@ class TensorOracle:
         return dict(preset)
 
     def _converted(self, operand: Operand, value: Interval) -> Interval:
-        """On its way to or from an array. Every format but float64 goes through float32, where it may be flushed."""
+        """Rounds a value as loading or storing does: all formats but float64 go through float32, which may flush it."""
         return self._arithmetic.cast(value, grid_of(working_dtype(codec_of(self.subject.binding, operand).dtype)))
 
     def _stored(self, operand: Operand, value: Interval) -> Interval:
@@ -217,7 +219,7 @@ def _reshaped(value: Interval, shape: tuple[int, ...]) -> Interval:
 
 
 def _unpooled(bags: Bags, dtype: str) -> Rows:
-    """Weights apply in the working dtype."""
+    """Gives each id its own copy of its bag's gradient, times its weight in the working dtype."""
     ids, offsets, values, weights = bags
     lengths = ids.shape[1] if offsets is None else np.diff(offsets[: len(values)], append=ids.size)
     values = np.repeat(values, lengths, axis=0)

@@ -28,6 +28,8 @@ WITNESS_PREFIX = "the "  # No name in a spec has a space.
 
 
 class Witness(NamedTuple):
+    """One decomposition, solve or sort, and the added states that keep its arguments and results."""
+
     node: Node
     is_run: Node
     arguments: dict[Operand, tuple[Node, Level]]
@@ -36,12 +38,13 @@ class Witness(NamedTuple):
 
 @functools.lru_cache(maxsize=32)
 def witnessed(spec: Spec) -> Spec:
+    """Returns the spec with the added states."""
     return replace(spec, instrument=_with_witnesses)
 
 
 @functools.lru_cache(maxsize=256)
 def witnesses(program: Program) -> list[Witness]:
-    """The same for a program before and after it has been given their states."""
+    """Lists a program's witnesses, which are the same before and after it has been given their states."""
 
     def kept(what: str, values: list[tuple[Node, Level]]) -> dict[Operand, tuple[Node, Level]]:
         return {
@@ -75,12 +78,12 @@ def _with_witnesses(program: Program) -> Program:
 
 
 def _apart(level: Level) -> Level:
-    """The same lengths, written so that the state counts as having its own shape, and is never stored narrowly."""
+    """Respells a level so that its state counts as having a shape of its own, and so is never stored narrowly."""
     return level if level.has_own_shape else Level.matrix(apply("max", level.down or ONE, 0), level.across or ONE)
 
 
 def testimony(program: Program, after: storage.Arrays) -> dict[Node, Interval]:
-    """The results that a step which applied has left. Those of a branch that it did not take are stale, and unread."""
+    """Reads the results that an applied step has left. Those of a branch that it did not take are stale, and unread."""
     results = (item for each in witnesses(program) for item in each.results.items())
     return {node: point(_stacked(after[operand.name])) for operand, (node, _) in results if operand.name in after}
 

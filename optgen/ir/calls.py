@@ -25,7 +25,7 @@ from optgen.ir.symmetry import symmetric_nodes
 
 @functools.lru_cache(maxsize=128)
 def as_calls(program: Program) -> dict[Operand, Node]:
-    """The value of each of the library's outputs."""
+    """Returns the value of each of the library's outputs, as a graph of calls."""
     return _Rewriter(program).outputs
 
 
@@ -74,7 +74,10 @@ class _Rewriter:
         return make("broadcast", (_cast(new, _dtype(new) or "float64"),), _dtype(new) or "float64", level)
 
     def _product(self, result: Node, matmul: Node, may_round: bool, *terms: Node) -> Node:
-        """A result that is only rounded next can come out so, from the library's fastest routine."""
+        """Makes the call for a product.
+
+        If its result is only ever rounded, the library's fastest routine may do that.
+        """
         narrow = self._program.matmul_dtype
         dtype = narrow if may_round else self._program.dtype
         factors = (_cast(x, narrow) for x in map(self._at, matmul.arguments, argument_levels(matmul)))
@@ -82,7 +85,7 @@ class _Rewriter:
         return make(op, (*factors, *(_cast(x, dtype) for x in terms[:1]), *terms[1:]), dtype, matmul.level)
 
     def _sum_as_product(self, node: Node) -> Node | None:
-        """The library adds a scaled matrix to a scaled product in the same call."""
+        """Merges `beta * addend + alpha * product` into one call, or returns None if the node is not such a sum."""
         if node.op not in ("add", "sub"):
             return None
         terms = [self._scaled(node.arguments[0], 1), self._scaled(node.arguments[1], -1 if node.op == "sub" else 1)]
@@ -93,7 +96,7 @@ class _Rewriter:
         return None
 
     def _scaled(self, term: Node, sign: int) -> tuple[Node, Node]:
-        """The term times the sign, as a number and a matrix."""
+        """Splits the term, times the sign, into a number that the host knows and a matrix."""
         if term.op == "mul" and self._readers[term] == 1:
             for factor, matrix in (term.arguments, term.arguments[::-1]):
                 source = self._products.inputs.get(factor.attribute, factor) if factor.op == "load" else factor

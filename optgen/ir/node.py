@@ -103,26 +103,26 @@ class Level:
         return Level(3, down, across, partition)
 
     def within(self, other: Level) -> bool:
-        """Whether a value of this level broadcasts to the other."""
+        """Says whether a value of this level broadcasts to the other."""
         if self.depth < 3 or other.depth < 3:
             return self.depth <= other.depth
         fits = self.down in (None, other.down) and self.across in (None, other.across)
         return fits and self.partition == other.partition
 
     def __or__(self, other: Level) -> Level:
-        """The broadcast of two levels whose lengths agree."""
+        """Returns the level that both broadcast to. Their lengths must agree."""
         if self.depth != other.depth or self is other:
             return self if self.depth > other.depth else other
         return Level.of_blocks(self.down or other.down, self.across or other.across, self.partition)
 
     def reduced(self, per: Level) -> Level:
-        """What is left of it by a reduction that keeps the axes which `per` has."""
+        """Returns the level that is left after a reduction that keeps the axes which `per` has."""
         if min(self.depth, per.depth) < 3:
             return self if self.depth < per.depth else per
         return Level.of_blocks(per.down and self.down, per.across and self.across, self.partition)
 
     def __and__(self, axes: int) -> int:
-        """Those of the tensor's axes that the value lies along, so that a shard of the tensor has a part of it."""
+        """Returns those of the `axes` that the value lies along, so that a shard along them has only part of it."""
         inner = 0 if self.has_own_shape else ROW_AXIS * bool(self.down) | COLUMN_AXIS * bool(self.across)
         return axes & (BATCH_AXIS * (self.depth == 3) | inner)
 
@@ -131,6 +131,7 @@ class Level:
 
     @property
     def has_own_shape(self) -> bool:
+        """Says whether the level is a matrix of other lengths than the tensor's, such as `(rows, rows)`."""
         return not self.within(Level.ELEMENT)
 
     @property
@@ -140,17 +141,17 @@ class Level:
 
     @property
     def edges(self) -> tuple[bool, bool]:
-        """Whether it is that of the blocks at the bottom of each matrix, and whether of those at its right."""
+        """Says whether it is that of the blocks at the bottom of each matrix, and whether of those at its right."""
         return (self.partition.is_bottom, self.partition.is_right) if self.partition else (False, False)
 
     @property
     def is_scalar(self) -> bool:
-        """Whether it has one number for a whole matrix or block, or is coarser."""
+        """Says whether it has one number for a whole matrix or block, or is coarser."""
         return self.down is None and self.across is None
 
     @property
     def is_fine(self) -> bool:
-        """Whether its values are as many as a matrix has, and so are held in the working dtype instead of float64."""
+        """Says whether it has a whole matrix of values, which are held in the working dtype instead of float64."""
         return not {None, ONE} & {self.down, self.across}
 
     @property
@@ -206,12 +207,12 @@ class Operand:
 
     @property
     def role(self) -> str:
-        """Its kind, with "state" for every kind that is kept and saved as state is."""
+        """The operand's kind, but "state" for flags, scales and masters too, which are kept and saved as state is."""
         return "state" if self.kind in ("flag", "scale", "master") else self.kind
 
     @property
     def type(self) -> Type:
-        """Integers load sign- or zero-extended and store truncated. Floats store rounded to nearest."""
+        """The type of a load. Integers are extended on loading and truncated on storing; floats round to nearest."""
         return Type.BITS if "int" in self.dtype else Type.REAL
 
 
@@ -246,6 +247,7 @@ _interned: weakref.WeakValueDictionary[tuple[object, ...], Node] = weakref.WeakV
 
 
 def make(op: str, arguments: tuple[Node, ...], attribute: object, level: Level, type: Type = Type.REAL) -> Node:
+    """Returns the one node with these fields, creating it if there is none yet."""
     # repr tells -0.0 from 0.0, and makes one NaN equal another.
     key = (op, arguments, repr(attribute) if op in ("const", "load") else attribute, level, type)
     return _interned.setdefault(key, Node(op, arguments, attribute, level, type))
@@ -264,12 +266,12 @@ def const(value: float, type: Type = Type.REAL) -> Node:
 
 
 def scalar(node: Node) -> Any:
-    """A constant's value, typed so that NumPy computes with it as the IR does."""
+    """Returns a constant's value, typed so that NumPy computes with it as the IR does."""
     return {Type.REAL: np.float64, Type.BOOL: np.bool_, Type.BITS: np.uint32}[node.type](node.attribute)
 
 
 TRUE, FALSE = const(True, Type.BOOL), const(False, Type.BOOL)
-ONE = const(1)  # As a length it broadcasts as an absent axis does, but a state keeps it.
+ONE = const(1)  # A length of ONE broadcasts as an absent axis does, but a state keeps that axis.
 
 
 def load(operand: Operand) -> Node:
@@ -281,7 +283,7 @@ def fact(kind: Literal["ndim", "numel", "extent", "index"], axis: int = 0) -> No
 
 
 def apply(op: str, *operands: Node | float) -> Node:
-    """An elementwise operation, folded where constants settle it."""
+    """Returns the node for an elementwise operation, or a simpler one where constants settle it."""
     types = OPS[op].arguments
     arguments = tuple(x if isinstance(x, Node) else const(x, type) for x, type in zip(operands, types, strict=True))
     if all(x.op == "const" for x in arguments):
@@ -300,13 +302,14 @@ def apply(op: str, *operands: Node | float) -> Node:
 
 
 def argument_levels(node: Node) -> tuple[Level, ...]:
-    """What a reduction or a matrix operation broadcasts each of its arguments to."""
+    """Returns the level that a reduction or a matrix operation broadcasts each of its arguments to."""
     if isinstance(node.attribute, Level | tuple):
         return node.attribute if isinstance(node.attribute, tuple) else (node.attribute,)
     return tuple(x.level if node.op == "part" else node.level for x in node.arguments)
 
 
 def factors(decomposition: Node) -> tuple[Node, ...]:
+    """Returns a `part` node for each result of a decomposition."""
     source, k = decomposition.attribute, decomposition.level.across
     m, n = source.down or ONE, source.across or ONE
     shapes = {"eigh": [(ONE, n), (m, n)], "qr": [(m, k), (k, n)], "svd": [(m, k), (ONE, k), (n, k)]}[decomposition.op]
@@ -315,7 +318,7 @@ def factors(decomposition: Node) -> tuple[Node, ...]:
 
 
 def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """What the roots depend on, each node after its arguments. A node where `stop` holds counts as a leaf."""
+    """Lists what the roots depend on, each node after its arguments. A node where `stop` holds counts as a leaf."""
     order: dict[Node, None] = {}
     pending = [(root, False) for root in roots][::-1]
     while pending:
@@ -331,6 +334,7 @@ def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fal
 
 
 def find(roots: Iterable[Node], ops: Collection[str]) -> list[Node]:
+    """Lists the nodes with these ops that the roots depend on, in order."""
     return [node for node in in_order(roots) if node.op in ops]
 
 

@@ -47,7 +47,7 @@ OPS: dict[str, Op] = {
     "from_pattern": Op((BITS,), REAL, lambda bits: np.uint32(bits).view(np.float32)),
     "to_bits": Op((REAL,), BITS, np.uint32),  # of a whole number in [0, 2**32)
     "from_bits": Op((BITS,), REAL, np.float64),
-    # Its argument, which is 0 for almost every 8-bit block and the same throughout one. Kernels first guess that it is.
+    # This returns its argument, which is the same throughout an 8-bit block and nearly always 0: see `guess.py`.
     "seldom": Op((BITS,), BITS, np.uint32),
 }
 
@@ -56,7 +56,7 @@ DECOMPOSITIONS = ("eigh", "qr", "svd")
 SOLVES = ("solve_triangular", "solve_transposed")
 REORDERINGS = ("argsort", "take_rows", "take_columns")
 BLOCK_OPS = ("into_blocks", "from_blocks")
-# What a pass over the elements cannot do, and of those, what a branch that is not taken should spare.
+# A pass over the elements cannot do the MATRIX_OPS. The COSTLY_OPS are skipped in a branch that is not taken.
 MATRIX_OPS = (
     *PRODUCT_OPS,
     *DECOMPOSITIONS,

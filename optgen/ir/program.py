@@ -9,15 +9,7 @@ from enum import Enum
 
 from optgen.dtypes import itemsize
 from optgen.ir.labels import Labels, relabelled
-from optgen.ir.node import (
-    TRUE,
-    Level,
-    Node,
-    Operand,
-    find,
-    in_order,
-    rewrite,
-)
+from optgen.ir.node import TRUE, Level, Node, Operand, find, in_order, rewrite
 from optgen.ir.ops import MATRIX_OPS, REDUCTIONS
 
 STEP = Operand("state", "step", Level.TENSOR, "float64")  # the updates applied so far
@@ -26,7 +18,7 @@ FLAG_SUFFIX = ".initialized"  # a state `x` whose first value is not a constant 
 
 
 def companions(names: Collection[str], suffix: str) -> set[str]:
-    """Those of the stored names that are another of them with this suffix, as a flag's or a scale's is.
+    """Returns the stored names that are another of them with this suffix, as a flag's or a scale's name is.
 
     The suffix alone does not tell, since a state called `scale` in a function `f` is stored as `f.scale`.
     """
@@ -57,6 +49,8 @@ class Products:
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """One step of one variant of a rule."""
+
     name: str
     dtype: str  # of element-level arithmetic
     stores: Mapping[Operand, Node]  # the param and every state; they happen only if `applied`
@@ -82,7 +76,7 @@ class Program:
 
     @property
     def is_main(self) -> bool:
-        """Whether it is a tensor's own program, and neither its prelude nor the work on another shape."""
+        """Says whether it is a tensor's own program, and neither its prelude nor the work on another shape."""
         return not self.is_prelude and self.frame == Level.ELEMENT
 
     @property
@@ -96,14 +90,14 @@ class Program:
 
     @functools.cached_property
     def model_effects(self) -> frozenset[object]:
-        """What it stores, reports and decides for the whole model."""
+        """All that the program stores, reports and decides for the whole model."""
         stores = (store for store in self.stores.items() if store[0].level == Level.MODEL)
         reports = (report for report in self.reports.items() if report[1].level != Level.TENSOR)
         return frozenset([*stores, *reports, *{self.applied} - {TRUE}])
 
     @functools.cached_property
     def has_products(self) -> bool:
-        """Whether it has matrix operations, or matrices of another shape than the tensor."""
+        """Says whether it has matrix operations, or matrices of another shape than the tensor."""
         nodes = in_order(self.roots)
         levels = [node.attribute if node.op in REDUCTIONS else node.level for node in nodes]
         levels += [operand.level for operand in self.stores]
@@ -123,7 +117,7 @@ class Program:
 
     @functools.cached_property
     def is_tiled(self) -> bool:
-        """Whether any value is per row, column or matrix, so that a pass has to know where an element lies."""
+        """Says whether any value is per row, column or matrix, so that a pass has to know where an element lies."""
         levels = {node.level for node in in_order(self.roots)} | {operand.level for operand in self.stores}
         levels |= {node.attribute for node in find(self.roots, REDUCTIONS)}
         return bool(levels & {Level.MATRIX, Level.ROW, Level.COLUMN})
@@ -132,6 +126,7 @@ class Program:
         return self.rewritten(lambda node: node, replacements)
 
     def rewritten(self, rule: Callable[[Node], Node], replacements: Mapping[Node, Node] | None = None) -> Program:
+        """Returns the program with `rewrite` applied to all of its values."""
         new = rewrite(self.roots, rule, replacements)
         return replace(
             self,

@@ -6,22 +6,11 @@ import functools
 import math
 
 from optgen.ir.evaluate import evaluate
-from optgen.ir.node import (
-    BATCH_AXIS,
-    COLUMNS,
-    ROWS,
-    Level,
-    Node,
-    Operand,
-    apply,
-    const,
-    fact,
-    rewrite,
-)
+from optgen.ir.node import BATCH_AXIS, COLUMNS, ROWS, Level, Node, Operand, apply, const, fact, rewrite
 
 
 def whole_length(view: tuple[Node, ...] | None, length: Node | None) -> Node:
-    """One of a level's lengths as a value of the program, for the whole tensor."""
+    """Returns one of a level's lengths as a value of the program, for the whole tensor and not a shard."""
     if length is None:
         return const(1)
     return rewrite([length], lambda node: node, {ROWS: _from_end(view, -2), COLUMNS: _from_end(view, -1)})[length]
@@ -34,7 +23,7 @@ def _from_end(view: tuple[Node, ...] | None, index: int) -> Node:
 
 
 def elements_per_value(view: tuple[Node, ...] | None, source: Level, target: Level) -> Node:
-    """How many values of the source level lie behind each value of the target level."""
+    """Returns how many values of the source level lie behind each value of the target level."""
     if (source, target) == (Level.ELEMENT, Level.TENSOR):
         return fact("numel")
     area = apply("mul", _from_end(view, -2), _from_end(view, -1))
@@ -45,7 +34,7 @@ def elements_per_value(view: tuple[Node, ...] | None, source: Level, target: Lev
 
 
 def level_shape(level: Level, viewed: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of one tensor's values at a level. It has two axes or more, and reduced ones have length 1."""
+    """Returns the shape of a tensor's values at a level. It has two axes or more, and reduced ones have length 1."""
     *batch, rows, columns = (1,) * (2 - len(viewed)) + viewed
     known = {None: 1, ROWS: rows, COLUMNS: columns}
 
@@ -56,7 +45,7 @@ def level_shape(level: Level, viewed: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def operand_shape(operand: Operand, shape: tuple[int, ...], viewed: tuple[int, ...]) -> tuple[int, ...]:
-    """For a tensor of this shape and view. Reduced axes stay, with length 1."""
+    """Returns the shape of an operand's array, for a tensor of this shape and view. Reduced axes have length 1."""
     level = operand.level
     if operand.block > 1:
         return (shape[0], math.prod(shape[1:]) // operand.block)

@@ -26,7 +26,10 @@ _TRANSPOSED: dict[str, Literal["plain", "transposed", "symmetric"]] = {
 
 
 def symmetric_nodes(nodes: Sequence[Node], rounds_factors: bool) -> set[Node]:
-    """Among these, which are in order. Polynomials that have been rounded coarsely no longer commute."""
+    """Returns the symmetric ones among these ordered nodes.
+
+    If factors are rounded, polynomials in one matrix no longer commute, so their products do not count.
+    """
     factors: dict[Node, tuple[_Factor, ...]] = {}
     variables: dict[Node, Node] = {}  # for each symmetric node, the matrix that it is a polynomial in
     for node in nodes:
@@ -49,7 +52,7 @@ def symmetric_nodes(nodes: Sequence[Node], rounds_factors: bool) -> set[Node]:
 
 
 def _as_product(node: Node, factors: dict[Node, tuple[_Factor, ...]]) -> tuple[_Factor, ...]:
-    """The node as a product of matrices, but for numbers that scale it."""
+    """Writes the node as a product of matrices, leaving out the numbers that scale it."""
     if node.op in ("matmul", "transpose") and tuple(x.level for x in node.arguments) != argument_levels(node):
         return (_Factor(node, "plain"),)  # It broadcasts an argument first.
     if node.op == "matmul":

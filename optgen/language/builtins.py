@@ -43,11 +43,11 @@ RUNTIME_SETTINGS = (
     "lazy",
     "use_gradient_accumulation",
 )
-# Options that describe the tensors, not the rule. Whoever calls a rule that has them has them too.
+# These options describe the tensors, not the rule, so an optimizer inherits them from any rule that it calls.
 LAYOUT_OPTIONS = ("stacked", "stacked_names", "output_axis")
 # Stored specs of version 1 may have settings with these names. Such a setting hides the step option, which stays off.
 HIDEABLE_STEP_OPTIONS = ("stats",)
-# Arguments of the constructor and of `step`, which a setting would collide with.
+# These are arguments of the constructor and of `step`, which a setting would collide with.
 RESERVED_SETTINGS = ("params", "groups", "grads", "stream")
 
 

@@ -1,4 +1,4 @@
-"""Find every fault that shows without knowing the settings.
+"""Finds every fault that shows without knowing the settings.
 
 After these checks each name read is assigned, each call matches its function, each def returns, each statement
 stands where it may, and the rule can be inlined within the limits.
@@ -23,7 +23,7 @@ from optgen.language.declarations import SettingDeclaration, evaluate_constant
 from optgen.language.diagnostics import Faults, listing, suggest
 from optgen.language.names import NamesInScope
 from optgen.language.rules import Namespace, Rules
-from optgen.language.spec import OWN_NAMES, Rule, Setting
+from optgen.language.spec import Rule, Setting, keeps_own_names
 from optgen.language.syntax import Name, Span
 
 _WRITABLE = ("param", "grad")
@@ -32,7 +32,10 @@ _READS_TENSOR = (*builtins.REDUCTIONS, "named", "normal", "uniform", "zeros", "e
 
 
 def check(main: Rule | None, rules: Rules) -> dict[syntax.Call, Routine]:
-    """Checks every def of every file and every rule that is called, and gives the def or rule behind each call."""
+    """Checks every def of every file and every rule that is called.
+
+    Returns the callees of the calls that `main` reaches.
+    """
     faults, settings = rules.faults, main.settings if main else {}
     bodies: dict[Routine, Namespace] = {
         function: names for module, names in rules.namespaces.items() for function in module.functions
@@ -44,10 +47,21 @@ def check(main: Rule | None, rules: Rules) -> dict[syntax.Call, Routine]:
     }
     faults.extend(check_call_graph(footprints))
     faults.raise_any()
-    return {site.call: site.callee for footprint in footprints.values() for site in footprint.sites}
+    return _reachable_calls(main, footprints) if main else {}
+
+
+def _reachable_calls(main: Rule, footprints: Mapping[Routine, Footprint]) -> dict[syntax.Call, Routine]:
+    reached: set[Routine] = set()
+    pending: list[Routine] = [main]
+    for routine in pending:
+        if routine not in reached:
+            reached.add(routine)
+            pending += (site.callee for site in footprints[routine].sites)
+    return {site.call: site.callee for each in footprints if each in reached for site in footprints[each].sites}
 
 
 def main_optimizer(main: syntax.Module, faults: Faults) -> syntax.Optimizer | None:
+    """Returns the file's one optimizer, and reports a fault if it has none or several."""
     if not main.optimizers:
         help = "a rule starts with `optimizer NAME:`"
         faults.add("no-optimizer", "this file defines no optimizer", replace(main.span, end=0), help)
@@ -57,6 +71,7 @@ def main_optimizer(main: syntax.Module, faults: Faults) -> syntax.Optimizer | No
 
 
 def bound_names(statement: syntax.Syntax) -> list[Name]:
+    """Returns the names that a statement gives values to."""
     match statement:
         case syntax.Assign():
             return [node for node in syntax.walk(statement.target) if isinstance(node, Name)]
@@ -84,7 +99,10 @@ class _Body:
         self.in_loop = False
 
     def _readable(self, rule: Rule, functions: Namespace) -> dict[str, Setting]:
-        """A wrapper cannot know what its rules call their settings, so every other meaning of a name comes first."""
+        """Returns the settings that the rule's body can read.
+
+        A wrapper cannot know what its rules call their settings, so any other meaning of a name hides an inherited one.
+        """
         declared = {node.name.text for node in syntax.walk(rule.body) if isinstance(node, SettingDeclaration)}
         hidden = {*self.bindings, *functions, *builtins.FUNCTIONS} - declared
         return {name: setting for name, setting in rule.settings.items() if name not in hidden}
@@ -190,6 +208,7 @@ class _Body:
             )
 
     def _once(self, what: str, span: Span) -> None:
+        """Reports a statement that may stand only once on a path, if this path has had it already."""
         if first := self.names.declared.get(what):
             self.faults.add_duplicate(f"{what} stands twice on one path", span, first)
         self.names.declared.setdefault(what, span)
@@ -283,7 +302,7 @@ class _Body:
             self.faults.extend([error])
 
     def _call(self, call: syntax.Call, depth: int) -> tuple[syntax.Expression, ...]:
-        """Check the call itself, and return those of its arguments that are values."""
+        """Checks the call itself, and returns those of its arguments that are values."""
         callee = self.names.functions.get(call.function.text)
         if unresolved := list(self.names.check_callee(call.function)):
             self.faults.extend(unresolved)
@@ -300,8 +319,8 @@ class _Body:
                 self.footprint.sites.append(CallSite(call, callee, depth, self.in_loop))
             else:
                 self.faults.extend(stateless_alias(call))
-        alias = call.alias
-        if alias and alias.text != OWN_NAMES and (first := self.aliases.setdefault(alias.text, alias)) is not alias:
+        alias = None if keeps_own_names(call, callee) else call.alias
+        if alias and (first := self.aliases.setdefault(alias.text, alias)) is not alias:
             self.faults.add_duplicate(f"two calls are named `{first.text}`", alias.span, first.span)
         levels = [] if callee else [keyword for keyword in call.keywords if keyword.name.text == "per"]
         for keyword in levels:

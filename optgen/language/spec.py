@@ -12,8 +12,6 @@ from optgen.language import syntax
 # Version 1 (optgen 0.1) broadcast a reduction's argument to the whole tensor, and its compiled packages still do.
 LANGUAGE = 2
 
-OWN_NAMES = "self"
-
 Constant = bool | int | float | str | tuple["Constant", ...] | None
 
 
@@ -75,7 +73,7 @@ class Spec:
     docstring: str
     body: syntax.Block
     settings: Mapping[str, Setting]
-    callees: Mapping[syntax.Call, syntax.Function | Rule]  # in every file; the other calls are of built-in functions
+    callees: Mapping[syntax.Call, syntax.Function | Rule]  # of the calls in reach, except of built-in functions
     # For each call that a wrapper makes of one of its rules: the wrapper's name for each setting that it passes on.
     wrapped: Mapping[syntax.Call, Mapping[str, str]]
     source: syntax.Source
@@ -89,7 +87,7 @@ def keeps_own_names(call: syntax.Call, callee: syntax.Function | syntax.Optimize
 
     For a def, `self` is a prefix like any other, as it is in the checkpoints of optgen 0.1.
     """
-    return isinstance(callee, syntax.Optimizer) and call.alias is not None and call.alias.text == OWN_NAMES
+    return isinstance(callee, syntax.Optimizer) and call.alias is not None and call.alias.text == "self"
 
 
 def own_states(spec: Spec, body: syntax.Block) -> Iterator[syntax.State]:

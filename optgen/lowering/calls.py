@@ -14,7 +14,7 @@ from optgen.language.builtins import LAYOUT_OPTIONS
 from optgen.language.diagnostics import SpecError, fault
 from optgen.language.settings import check_value
 from optgen.language.spec import Rule, Setting
-from optgen.lowering.scope import EVALUATE, Frame, Scope
+from optgen.lowering.scope import EVALUATE, CallFrame, Scope
 from optgen.lowering.shapes import bare, broadcast
 from optgen.lowering.values import Value, from_constant, number
 
@@ -23,7 +23,7 @@ _MOST_SUMS = 8  # of a rule's intermediate weights that are remembered; each cos
 Run = Callable[[syntax.Block], Value]
 
 
-def inline(scope: Scope, call: syntax.Call, callee: Frame, run: Run) -> Value:
+def inline(scope: Scope, call: syntax.Call, callee: CallFrame, run: Run) -> Value:
     """Runs the callee's body. Its `view` ends with it, and a fault in a bundled file is reported at the user's call."""
     view, tensor_used, scope.tensor_used = scope.view, scope.tensor_used, False
     requirements, origins = len(scope.requirements), len(scope.origins)
@@ -43,7 +43,7 @@ def inline(scope: Scope, call: syntax.Call, callee: Frame, run: Run) -> Value:
 
 
 def call_rule(
-    scope: Scope, call: syntax.Call, rule: Rule, callee: Frame, gradient: Node, given: Mapping[str, Value], run: Run
+    scope: Scope, call: syntax.Call, rule: Rule, callee: CallFrame, gradient: Node, given: Mapping[str, Value], run: Run
 ) -> Node:
     """Returns the change that the rule would make to the weights. Its state moves on; `param` and `grad` stay."""
     for keyword in call.keywords:
@@ -71,7 +71,7 @@ def call_rule(
     return broadcast(change, Level.ELEMENT)
 
 
-def layout_options(frame: Frame) -> dict[str, Value]:
+def layout_options(frame: CallFrame) -> dict[str, Value]:
     return {name: frame.settings[name] for name in LAYOUT_OPTIONS if name in frame.settings}
 
 

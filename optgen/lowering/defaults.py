@@ -1,29 +1,17 @@
-"""Fills in the settings that a user leaves out."""
+"""Fills in the settings that a user leaves out, from their declarations and the spec's `default` lines."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from optgen.dtypes import named_dtypes
 from optgen.errors import UsageError
-from optgen.ir.node import (
-    Node,
-)
+from optgen.ir.node import Node
 from optgen.language import builtins, syntax
-from optgen.language.settings import (
-    all_settings,
-    check_value,
-    numbers_of,
-    refuse_unknown,
-)
+from optgen.language.settings import all_settings, check_value, numbers_of, refuse_unknown
 from optgen.language.spec import Constant, Spec
 from optgen.lowering.expressions import Expressions
-from optgen.lowering.scope import Frame, Scope
-from optgen.lowering.values import (
-    Shape,
-    Unusable,
-    Value,
-    from_constant,
-)
+from optgen.lowering.scope import CallFrame, Scope
+from optgen.lowering.values import Shape, Unusable, Value, from_constant
 from optgen.lowering.weight_average import EXCEPT_EMA
 
 
@@ -95,5 +83,5 @@ def _evaluate(spec: Spec, default: syntax.Default, settings: Mapping[str, Value]
         assert not isinstance(value, Shape | Unusable)
         return value
 
-    scope = Scope(Frame(spec, spec.body, settings), lambda _: None, "float64")
+    scope = Scope(CallFrame(spec, spec.body, settings), lambda _: None, "float64")
     return constant(Expressions(scope, lambda _: None).value(default.value))

@@ -15,7 +15,7 @@ from optgen.language.spec import Rule, Spec, keeps_own_names
 from optgen.lowering.calls import call_rule, inline, layout_options
 from optgen.lowering.functions import call_builtin
 from optgen.lowering.matrices import matmul
-from optgen.lowering.scope import Frame, Scope, Side
+from optgen.lowering.scope import CallFrame, Scope, Side
 from optgen.lowering.shapes import apply, bare, broadcast
 from optgen.lowering.values import Shape, Unusable, Value, describe, from_constant, number, truth, whole_number
 
@@ -210,7 +210,7 @@ class Expressions:
 
         saved_as = tree.alias.text if tree.alias else name if ordinal == 1 else f"{name}.{ordinal}"
         prefix = frame.prefix if keeps_own_names(tree, function) else f"{frame.prefix}{saved_as}."
-        callee = Frame(frame.spec, function.body, layout_options(frame), prefix=prefix, site=site)
+        callee = CallFrame(frame.spec, function.body, layout_options(frame), prefix=prefix, site=site)
         if isinstance(function, Rule):
             gradient = self.number(tree.arguments[0])
             settings = {key: self.value(argument) for key, argument in keywords.items()}

@@ -1,4 +1,4 @@
-"""The built-in functions, in terms of the IR's operations."""
+"""Lowers the built-in functions to the IR's operations."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""`sum`, `mean` and the other reductions. Each is over its argument's own shape."""
+"""Lowers `sum`, `mean` and the other reductions. Each is over its argument's own shape."""
 
 import functools
 
@@ -45,14 +45,14 @@ def reduce(scope: Scope, name: str, x: Node, span: Span, per: Level, site: tuple
 
 
 def _source(scope: Scope, x: Node) -> Level:
-    """The shape to reduce. A constant is one number for each tensor, as a hyper is."""
+    """Returns the level to reduce from. A constant counts as one number for each tensor, as a hyper does."""
     if scope.language == 1 and not _is_matrix_local(x):
         return Level.ELEMENT
     return Level.TENSOR if x.level == Level.CONSTANT else x.level
 
 
 def _is_matrix_local(x: Node) -> bool:
-    """Whether version 1 of the language, which broadcast all other values to the tensor, left it its own shape."""
+    """Says whether version 1 of the language reduced this value in its own shape, and not in the tensor's."""
     if x.level in (Level.ELEMENT, Level.TENSOR, Level.MODEL, Level.CONSTANT):
         return False
     alike = in_order([x], stop=lambda node: node.level != x.level or node.op in REDUCTIONS)

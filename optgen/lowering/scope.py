@@ -8,20 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from optgen.ir.node import (
-    COLUMNS,
-    FALSE,
-    ONE,
-    ROWS,
-    TRUE,
-    Level,
-    Node,
-    Operand,
-    fact,
-    join,
-    length_text,
-    load,
-)
+from optgen.ir.node import COLUMNS, FALSE, ONE, ROWS, TRUE, Level, Node, Operand, fact, join, length_text, load
 from optgen.ir.program import STEP
 from optgen.ir.shapes import whole_length
 from optgen.language import syntax
@@ -46,15 +33,15 @@ class Requirement:
 
 @dataclass(frozen=True)
 class Provisional(Unusable):
-    """A name that two sides of a branch gave differently written shapes. They have to agree only if it is read."""
+    """A value to which a branch's sides gave differently written shapes. They have to agree only if it is read."""
 
     value: Value
     requirements: tuple[Requirement, ...]
 
 
 @dataclass
-class Frame:
-    """The optimizer's body, or one inlined call."""
+class CallFrame:
+    """The names and settings of the optimizer's body, or of one inlined call."""
 
     spec: Spec
     body: syntax.Block
@@ -73,12 +60,14 @@ class Blocks(Protocol):
 
 
 def _longest(lengths: list[Node | None], preferred: Node) -> Node | None:
-    """The length that the others broadcast to. The tensor's own comes first, since the fused passes can hold it."""
+    """Returns the length that the others broadcast to. The tensor's own wins, since its fused passes can hold that."""
     return max(lengths, key=lambda length: (length is preferred, length is not None, length is not ONE))
 
 
 class Scope(Builder):
-    def __init__(self, frame: Frame, decide: Decide, dtype: str, language: int = LANGUAGE) -> None:
+    """The state of lowering one variant, with the operations that read and change it."""
+
+    def __init__(self, frame: CallFrame, decide: Decide, dtype: str, language: int = LANGUAGE) -> None:
         super().__init__()
         self.language = language
         self.frame = frame
@@ -87,9 +76,9 @@ class Scope(Builder):
         self.grad = Operand("grad", "grad", Level.ELEMENT, dtype)
         self.step = apply("add", load(STEP), 1)
         self.current: dict[Operand, Node] = {}  # the operands assigned so far
-        self.conditions: list[Node] = []  # those above this point that only the step can settle
+        self.conditions: list[Node] = []  # the enclosing conditions that only the step can settle
         self.view: tuple[Node, ...] | None = None
-        self.matrix_views: list[tuple[Node, ...] | None] = []  # those under which rows and columns were told apart
+        self.matrix_views: list[tuple[Node, ...] | None] = []  # the views under which rows met columns
         self.blocks: Blocks | None = None  # set while the view is that of one block
         self.tensor_used = False
         self.weights = {load(self.param)}  # every value that `param` has held
@@ -105,7 +94,7 @@ class Scope(Builder):
         self._is_rehearsal = False
 
     def apply(self, op: str, *operands: Node | float) -> Node:
-        """Operands whose lengths are written differently are required to have the same."""
+        """Applies an elementwise operation, and requires lengths that are written differently to be equal."""
         levels = [x.level for x in operands if isinstance(x, Node)]
         if any(level.has_own_shape for level in levels):
             down, across = _longest([x.down for x in levels], ROWS), _longest([x.across for x in levels], COLUMNS)
@@ -115,7 +104,10 @@ class Scope(Builder):
         return super().apply(op, *operands)
 
     def fitted(self, value: Node, target: Level, clash: str) -> Node:
-        """The value with the target's lengths on the axes that both have. An axis of length 1 broadcasts instead."""
+        """Gives the value the target's lengths on the axes that both have, or requires them.
+
+        A length of 1 broadcasts.
+        """
         if value.level.within(target) or target.within(Level.TENSOR):
             return value
 
@@ -137,7 +129,7 @@ class Scope(Builder):
             self.requirements.append(Requirement(are_equal, clash + unless, self.span))
 
     def use_matrices(self) -> None:
-        """The step sees each tensor in one shape, so every call that tells rows from columns has to agree on it."""
+        """Notes that rows and columns are told apart here. A step has one view, so all such places must agree on it."""
         if self.view not in self.matrix_views:
             self.matrix_views.append(self.view)
             views = self.matrix_views[0], self.view
@@ -164,7 +156,7 @@ class Scope(Builder):
             self.requirements.append(Requirement(holds, message, span))
 
     def settle(self, condition: Node, ask_host: bool = False) -> Node:
-        """The condition as a constant where the variant can depend on it: always for shapes, on request for hypers."""
+        """Makes the condition a constant if a variant can depend on it: always for shapes, and for hypers if asked."""
         reads = self.reads(condition)
         if reads != {"shape"} and not (reads and ask_host and self.is_static(condition) and not self._is_rehearsal):
             return condition
@@ -175,7 +167,7 @@ class Scope(Builder):
         return broadcast(settled, condition.level) if condition.op == "broadcast" else settled
 
     def is_stack(self) -> bool:
-        """Whether the tensor has axes before its last two. Blocks are a stack."""
+        """Says whether the tensor has axes before its last two. Blocks are a stack."""
         return self.has_axis(2) if self.view is None else len(self.view) > 2 or self.blocks is not None
 
     def has_axis(self, axis: int) -> bool:
@@ -187,7 +179,7 @@ class Scope(Builder):
     def branch(
         self, condition: Node, then: Side, otherwise: Side, assigned: Iterable[str] = (), ask_host: bool = False
     ) -> Value:
-        """Runs the side that the variant picks; or else both, and selects between all that they did.
+        """Runs the side that the variant picks, or else runs both and selects between all that they did.
 
         The result and the `assigned` names have at least the condition's shape, even where both sides agree.
         """
@@ -263,12 +255,13 @@ class Scope(Builder):
         return Provisional("its shape depends on a branch", value, added) if added else value
 
     def relied_on(self, value: Value) -> Value:
+        """Returns a name's value for reading, and adds the requirements that a provisional one comes with."""
         if not isinstance(value, Provisional):
             return value
         self.requirements += value.requirements
         return value.value
 
-    def within(self, frame: Frame, run: Callable[[], Returned]) -> Returned:
+    def within(self, frame: CallFrame, run: Callable[[], Returned]) -> Returned:
         outer, self.frame = self.frame, frame
         result = run()
         self.frame = outer

@@ -16,14 +16,14 @@ LONGEST = 2**31 - 1
 
 
 def shaped(scope: Scope, down: tuple[Value, Span], across: tuple[Value, Span]) -> Level:
-    """Of a new matrix."""
+    """Returns the level of a new matrix with these two sizes."""
     scope.tensor_used = True
     scope.use_matrices()
     return Level.matrix(length_of(scope, *down, ROWS), length_of(scope, *across, COLUMNS))
 
 
 def length_of(scope: Scope, value: Value, span: Span, preferred: Node) -> Node:
-    """A view may give the rows and the columns one length, which is then taken for the preferred one."""
+    """Returns a size as a length. If a view makes the rows and the columns equal, it is taken as the `preferred`."""
     size = bare(number(value, span))
     if size is ONE:
         return size
@@ -53,7 +53,7 @@ def _keeps_whole(node: Node) -> bool:
 
 
 def shortest(*lengths: Node) -> Node:
-    """Their `min`, spelled one way however it was nested, so that lengths which are equal are mostly the same node."""
+    """Returns the `min` of lengths, spelled one way however it was nested, so equal lengths are mostly one node."""
     terms = {node for node in in_order(lengths, stop=lambda node: node.op != "min") if node.op != "min"}
     numbers = [term.attribute for term in terms if term.op == "const"]
     ordered = sorted((term for term in terms if term.op != "const"), key=length_text, reverse=True)
@@ -61,7 +61,7 @@ def shortest(*lengths: Node) -> Node:
 
 
 def _sides(scope: Scope, size: Node) -> dict[Node, Node]:
-    """The facts in a size that are `rows` and `columns` under another name, as `shape[0]` is for a matrix."""
+    """Finds the facts in a size that are `rows` and `columns` under another name, as `shape[0]` is for a matrix."""
     found = {}
     for node in (node for node in in_order([size]) if node.op == "fact"):
         kind, axis = node.attribute

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from optgen.ir.program import Program
 from optgen.ir.shapes import level_shape
 from optgen.ir.stages import MatrixProducts, Pass, Schedule, Stage
 from optgen.plan.binding import Binding, Member
+from optgen.plan.packing import pack
 
 # The most bytes of scratch between the kernels and the library. A larger matrix is a wave by itself.
 SCRATCH_LIMIT = 512 * 2**20
@@ -50,26 +52,31 @@ def plan_waves(schedule: Schedule, members: Sequence[Member], programs: Sequence
             key = (program, member.binding.known.shape, member.tensor.group, shard.splits if shard else ())
             alike.setdefault(key, []).append(index)
 
-    limit = SCRATCH_LIMIT if is_cuda else SCRATCH_LIMIT // 16  # a CPU gains nothing from waves beyond its cache
-    of_members, batches = [0] * len(members), list[Batch]()
-    wave, used = 0, 0.0
     # On a CPU the small matrices come first, so that their batches are the same with or without the others.
-    for indices in sorted(alike.values(), key=lambda each: not is_cuda and _is_large(members[each[0]].binding)):
+    kinds = sorted(alike.values(), key=lambda each: not is_cuda and _is_large(members[each[0]].binding))
+    # Ranks take matrices in turn, so only the first matrix of each turn needs more scratch on any rank.
+    sizes: dict[int, int] = {}
+    for indices in kinds:
+        binding = members[indices[0]].binding
+        size, ranks = _scratch_bytes(programs[indices[0]], binding), _rank_count(binding)
+        sizes |= {index: 0 if place % ranks else size for place, index in enumerate(indices)}
+    limit = SCRATCH_LIMIT if is_cuda else SCRATCH_LIMIT // 16  # a CPU gains nothing from waves beyond its cache
+    wave_of = dict(zip(sizes, pack(sizes.values(), limit if is_divisible else math.inf), strict=True))
+
+    batches = []
+    for indices in kinds:
         program, binding = programs[indices[0]], members[indices[0]].binding
-        size, ranks = _scratch_bytes(program, binding), math.prod(ranks.size for _, ranks in binding.matrix_splits)
-        is_alone = not is_cuda and ranks == 1 and _is_large(binding)
-        for place, index in enumerate(indices):
-            if place % ranks == 0:  # Each rank has room for one more matrix.
-                if is_divisible and used and used + size > limit:
-                    wave, used = wave + 1, 0.0
-                used += size
-            if place == 0 or is_alone or batches[-1].wave != wave:
-                batches.append(Batch(wave, program, []))
-            batches[-1].members.append(members[index])
-            of_members[index] = wave
-    for batch in batches:
-        batch.members.sort(key=lambda member: member.binding.owner)
-    return Waves(stages, wave + 1, of_members, batches)
+        is_alone = not is_cuda and _rank_count(binding) == 1 and _is_large(binding)
+        for wave, in_wave in itertools.groupby(indices, wave_of.__getitem__):
+            by_owner = sorted((members[index] for index in in_wave), key=lambda member: member.binding.owner)
+            batches += [Batch(wave, program, [x]) for x in by_owner] if is_alone else [Batch(wave, program, by_owner)]
+    of_members = [wave_of.get(index, 0) for index in range(len(members))]
+    return Waves(stages, max(of_members, default=0) + 1, of_members, batches)
+
+
+def _rank_count(binding: Binding) -> int:
+    """Returns how many ranks each of the tensor's matrices is split among."""
+    return math.prod(ranks.size for _, ranks in binding.matrix_splits)
 
 
 def _is_large(binding: Binding) -> bool:

@@ -40,7 +40,7 @@ class Values:
                     self.ids[member.position] = ids
 
     def of(self, member: Member, roots: Iterable[Node]) -> dict[Node, Any]:
-        """The value of each node that the roots depend on, in order. It broadcasts to the shape of its level."""
+        """Returns the value of each node that the roots depend on, in order. Each broadcasts to its level's shape."""
         nodes = in_order(roots)
         values = {node: self._leaf(member, node) for node in nodes if not node.arguments}
         inner = [node for node in nodes if node.arguments]
@@ -49,7 +49,10 @@ class Values:
         return {node: values[node] for node in nodes}
 
     def stepped(self, member: Member, level: Level) -> Any:
-        """Which elements of a value of this level the step computes. A lazy one leaves out the rows without an id."""
+        """Returns a mask of the elements that the step computes at this level.
+
+        A lazy step leaves out untouched rows.
+        """
         if member.position not in self.ids or level not in (Level.ELEMENT, Level.ROW):
             return np.True_
         mask = np.zeros(member.binding.param.shape, bool)
@@ -57,7 +60,7 @@ class Values:
         return mask.reshape(member.binding.viewed) if level == Level.ELEMENT else mask.reshape(len(mask), -1)[:, :1]
 
     def shares(self, gather: Node) -> list[Any]:
-        """What each tensor contributes to it."""
+        """Returns what each tensor contributes to a reduction over the model."""
         if gather not in self._shares:
             shares = ((member, member.binding.lowered.program.contributions.get(gather)) for member in self._members)
             self._shares[gather] = [self.of(member, [x])[x].reshape(()) for member, x in shares if x is not None]
@@ -109,7 +112,7 @@ class Values:
 
 
 def _made_dense(grad: Sparse, tensor: Tensor) -> tuple[Any, Any]:
-    """The distinct ids, and the gradient of the whole table."""
+    """Returns the distinct ids, and the gradient of the whole table."""
     shape, variant = tensor.param.shape, SimpleNamespace(padding_id=PADDING_ID)
     check_ids(grad, shape[0], tensor.label, np.asarray)
     table = core.Tensor(variant, tensor.index, shape, shape, tensor.param, grad, {}, {}, {})
@@ -138,7 +141,7 @@ def _meaning(member: Member, node: Node) -> Callable[..., Any]:
 
 
 def _function(member: Member, node: Node) -> Callable[..., Any]:
-    """Of a reduction or a matrix operation, for arguments that have their whole shapes."""
+    """Returns the NumPy function for a reduction or a matrix operation, whose arguments have their whole shapes."""
     shape, working = level_shape(node.level, member.binding.viewed), member.binding.lowered.program.dtype
     narrow = numpy_dtype(member.program.matmul_dtype).name
     if node.op in REDUCTIONS:

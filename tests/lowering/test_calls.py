@@ -297,3 +297,7 @@ def test_stats_does_not_overwrite_a_report_of_the_rule(name):
     assert run(text, steps=1).reports[name]["w"] == arrays(1)["w"].max()
     with pytest.raises(optgen.SpecError, match="reported twice"):
         run(text, stats=True)
+
+
+def test_a_spec_has_only_the_calls_that_it_can_reach():
+    assert {callee.name.text for callee in load_spec("cautious(lion)").callees.values()} == {"lion"}

@@ -37,7 +37,7 @@ def main(steps: int = 300) -> list[float]:
         if graph is not None:
             graph.launch()
             continue
-        opt.step(grads)  # the first step compiles and allocates, which a capture may not
+        opt.step(grads)  # The first step compiles and allocates, which a capture may not.
         with cupy.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
             opt.step(grads)

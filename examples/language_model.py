@@ -88,7 +88,7 @@ class Transformer(nn.Module):
 
 
 def read_text() -> tuple[torch.Tensor, torch.Tensor]:
-    """Bytes to train on, and every twentieth paragraph to validate on. The manual repeats some: each counts once."""
+    """Returns bytes to train on, and every twentieth paragraph to validate on. A repeated paragraph counts once."""
     paragraphs = list(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
     parts = [text for index, text in enumerate(paragraphs) if index % 20], paragraphs[::20]
     training, validation = (torch.tensor(list("\n\n".join(part).encode())) for part in parts)

@@ -13,7 +13,7 @@ import optgen
 
 LENGTH, THREADS = 4096, 256
 
-# Of the sum of (x[i] - noisy[i])^2 / 2 + smoothness * (x[i + 1] - x[i])^2 / 2, around a ring.
+# The gradient of the sum of (x[i] - noisy[i])^2 / 2 + smoothness * (x[i + 1] - x[i])^2 / 2, around a ring.
 SOURCE = """
 __global__ void gradient(float* grad, const float* x, const float* noisy, float smoothness) {
     const int length = gridDim.x * blockDim.x, i = blockIdx.x * blockDim.x + threadIdx.x;

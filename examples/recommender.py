@@ -35,7 +35,7 @@ class ClickModel(nn.Module):
 
 
 def clicks(steps: int):
-    """Batches in which a few ids are very common, and a click depends on the user's eagerness and the tags' appeal."""
+    """Yields batches with a few very common ids. A click depends on the user's eagerness and the tags' appeal."""
     eagerness, appeal = 1.5 * torch.randn(USERS), torch.randn(TAGS, 1)
     for _ in range(steps):
         lengths = torch.randint(1, MOST_TAGS + 1, (BATCH,))
@@ -57,7 +57,7 @@ def main(steps: int = 500, backend: str | None = None) -> tuple[list[float], flo
     ]
     losses = []
     for step, (ids, clicked) in enumerate(clicks(steps), 1):
-        # Summed, so that a row's gradient, and with it the meaning of l1, does not depend on the batch size.
+        # The loss is summed, so that a row's gradient, and so the meaning of l1, does not depend on the batch size.
         loss = nn.functional.binary_cross_entropy_with_logits(model(*ids), clicked, reduction="sum")
         model.zero_grad()
         loss.backward()

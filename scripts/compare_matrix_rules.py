@@ -47,7 +47,7 @@ TIMED_SETTINGS = {
 
 
 def costs(name: str) -> tuple[float, float, float]:
-    """On a transformer block: the milliseconds of an ordinary step and of a refresh, and the state in bytes."""
+    """Measures on a transformer block the milliseconds of a step and of a refresh, and the state's bytes per weight."""
     params = [0.02 * torch.randn(shape) for shape in BLOCK]
     opt = optgen.load(name)(params, **TIMED_SETTINGS.get(name, {}))
     times = []

@@ -14,7 +14,7 @@ IMAGES = Path(__file__).parent.parent / "docs" / "images"
 
 
 def weights(spec: str, gradient: float, steps: int, **settings: Any) -> np.ndarray:
-    """One weight that starts at 1, before and after each step with this gradient."""
+    """Follows one weight from 1, through steps that all have this gradient."""
     weight = np.ones(1)
     optimizer = optgen.load(spec)([weight], backend="numpy", **settings)
     history = [weight[0]]

@@ -30,7 +30,7 @@ CASES = {
 
 
 def pinned_files(name: str) -> dict[str, str]:
-    """The JAX module and the CUDA source, without the headers that all rules share."""
+    """Returns a case's JAX module and CUDA source by file name, without the headers that all rules share."""
     case = CASES[name]
     spec = load_spec(case.spec)
     settings = settings_of(spec, resolve_settings(spec, case.settings))

@@ -18,7 +18,8 @@ from optgen.plan.settings import RuntimeSettings
 
 Parameter = inspect.Parameter
 _WIDTH = 120
-_RESHAPED = ("init_step", "ns_coeffs", "trust_ratio_mask")  # optax's arguments take more than these settings do
+# optax's arguments take more kinds of value than these settings do.
+_RESHAPED = ("init_step", "ns_coeffs", "trust_ratio_mask")
 _RUNTIME = {
     name: "Any" if name.endswith("_dtype") else kind.__forward_arg__
     for name, kind in RuntimeSettings.__annotations__.items()
@@ -46,7 +47,7 @@ def __getattr__(name: str) -> {loaded}: ...
 
 
 def annotation(default: Any, setting: Setting | None) -> str:
-    """Of a setting, or of an argument of torch or optax that stands for one."""
+    """Returns the type of a setting, or of an argument of torch or optax that stands for one."""
     if setting is not None and setting.choices:
         return f"Literal{list(setting.choices)}"
     if setting is not None and setting.kind == "option":
@@ -66,7 +67,7 @@ def _default(value: Any) -> str:
 
 
 def _arguments(signature: inspect.Signature, settings: Mapping[str, Setting], shared: Mapping[str, str]) -> list[str]:
-    """The settings that every rule has come as `**shared`, unless this rule takes one of them by position."""
+    """Prints a signature. The settings that every rule has come as `**shared`, unless one of them is positional."""
     parameters = list(signature.parameters.values())
     is_packed = all(each.kind is Parameter.KEYWORD_ONLY for each in parameters if each.name in shared)
     texts: list[str] = []

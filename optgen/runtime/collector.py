@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """The new objects would set off searches of the whole heap, which take as long as the work itself."""
+    """Pauses collection, since many new objects set off searches of the whole heap that take as long as the work."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

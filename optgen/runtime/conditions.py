@@ -23,7 +23,7 @@ def hypers_read(program: Program | Unit, level: Level) -> list[Hyper]:
 
 
 def needed_positions(members: Sequence[Member]) -> list[set[int]]:
-    """Sets of members that act on the model level in a way of their own, so that it matters if a whole set sits out."""
+    """Groups the members by what they do at the model level. If a whole set sits out, the step needs another plan."""
     by_effects: dict[Hashable, set[int]] = {}
     for member in members:
         by_effects.setdefault(member.program.model_effects, set()).add(member.position)
@@ -40,6 +40,7 @@ class SharedHypers:
                 self._groups.setdefault(hyper, []).append(group)
 
     def numbers(self, groups: Sequence[Group], inputs: Mapping[Hyper, Any]) -> dict[Hyper, Any]:
+        """Returns the number of each shared hyper, with the model's inputs. Raises if two groups disagree."""
         numbers = dict(inputs)
         for hyper, readers in self._groups.items():
             if hyper in inputs:
@@ -71,7 +72,7 @@ class Conditions:
                     self._checks.setdefault(group, {})[node, shape] = check
 
     def hold(self, groups: Sequence[Group]) -> bool:
-        """Whether the guards still pick these programs; if so, raises for a broken requirement."""
+        """Whether the guards still pick the same programs. If they do, this raises for any broken requirement."""
         for index, checks in self._checks.items():
             group = groups[index]
             # A schedule's value cannot pick a program, but it is on the host, so it can break a requirement.

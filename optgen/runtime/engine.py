@@ -26,7 +26,7 @@ from optgen.runtime.tensor import TRAINING_WEIGHTS, Owner, Tensor
 
 _KEPT_STEPS = 4
 _NEEDS_STEP = "take one step with the same gradients and settings before capturing a CUDA graph"
-# Each has every hyper, option and field of `RuntimeSettings`. More keys are ignored.
+# Each group's mapping has every hyper, option and field of `RuntimeSettings`. Other keys are ignored.
 GroupValues = Sequence[Mapping[str, Any]]
 
 
@@ -50,7 +50,7 @@ class Engine:
         self._ranges = ranges or spec
         self._groups = Groups(self._ranges, 0)
         self._steps_run = 0
-        self._has_swapped = False  # only building a plan checks the mode, and a plan outlasts `eval`
+        self._has_swapped = False  # After an `eval` each step checks the mode, which otherwise only a new plan does.
         self._replayed: dict[int, object] = {}  # by id, the memory of ours that a CUDA graph may use at any time
 
     def prepare(
@@ -74,7 +74,7 @@ class Engine:
     def check(
         self, grads: Sequence[Any], groups: GroupValues, inputs: Mapping[str, Any], calls: int, stream: int | None
     ) -> tuple[PreparedStep, Call] | None:
-        """The step that fits these arguments, and what it is to be called with. None if there is no gradient."""
+        """Returns the step that fits these arguments and the call to run it with, or None if there is no gradient."""
         if stream is not None and not self.library.takes_stream:
             raise UsageError(f"`stream` is for PyCUDA arrays; {self.library.name} arrays follow their own library")
         if self._has_swapped:
@@ -99,7 +99,7 @@ class Engine:
         if prepared.unstarted and not is_captured:
             unstarted.settle_for_step(self.library, self._reached(prepared, arrays), self._groups)
             prepared.unstarted = [start for start in prepared.unstarted if start.name in start.owner.unstarted]
-        has_started = not prepared.unstarted and self.tensors[0].HIDES_FLAGS  # a user may clear a flag that is shown
+        has_started = not prepared.unstarted and self.tensors[0].HIDES_FLAGS  # A user may clear a visible flag.
         call = Call(
             arrays, per_tensor, self._groups, shared, prepared.memory, stream, is_captured, has_started, self._steps_run
         )
@@ -108,7 +108,7 @@ class Engine:
         return prepared, call
 
     def forget(self) -> None:
-        """Call after giving a tensor state that may not have started."""
+        """Drops the prepared steps. Call it after giving a tensor state that may not have started."""
         self._prepared.clear()
 
     def allocate(self, groups: GroupValues, positions: Sequence[int] | None = None, calls: int = 0) -> None:
@@ -159,6 +159,7 @@ class Engine:
             self.library.mark_written(memory.held_params())
 
     def train(self) -> None:
+        """Swaps the training weights back in."""
         swapped = [(tensor, tensor.training_weights) for tensor in self.tensors if tensor.is_evaluating]
         for tensor, weights in swapped:
             if (found := tuple(weights.shape)) != (shape := tuple(tensor.param.shape)):
@@ -175,6 +176,7 @@ class Engine:
     def _fitting(
         self, grads: Arrays, inputs: Mapping[str, Arrays], numbers: Mapping[Hyper, Any], is_captured: bool
     ) -> PreparedStep:
+        """Returns a kept step that fits these arrays and the present settings, or else prepares a new one."""
         key, signatures = Key(tuple(numbers), tuple(inputs), self._groups.kinds), joint_signatures(grads, inputs)
         for prepared in self._prepared:
             if prepared.fits(key, signatures, self._groups):
@@ -205,6 +207,7 @@ class Engine:
         return outcome
 
     def _reached(self, prepared: PreparedStep, grads: Arrays) -> list[unstarted.Start]:
+        """Lists the unstarted states of the model, and of the tensors that have a gradient."""
         return [
             start
             for start in prepared.unstarted
@@ -212,7 +215,7 @@ class Engine:
         ]
 
     def _keep_for_replay(self, prepared: PreparedStep, call: Call, given: Sequence[Any]) -> None:
-        """The caller's own arrays are the caller's to keep, as for any other kernel in a graph."""
+        """Keeps alive what a CUDA graph will use of optgen's memory. The caller must keep its own arrays alive."""
         kept: list[object] = [prepared.runner]
         if not self.library.has_graph_memory:
             theirs = set(map(id, _parts(given)))
@@ -233,7 +236,10 @@ class Engine:
             self.forget()
 
     def _refresh(self, groups: GroupValues, calls: int) -> None:
-        """Before work between steps, which may put back state that a plan would otherwise have found missing."""
+        """Catches up with the device, the memory and the settings, before work that happens between steps.
+
+        That work may put back state that a prepared step would otherwise have found missing.
+        """
         self._follow_device()
         self._follow_memory()
         self._sample(groups, calls, is_captured=False)
@@ -261,7 +267,7 @@ class Engine:
         return numbers, per_tensor
 
     def _separated(self, prepared: PreparedStep, name: str | None, arrays: Arrays) -> Arrays:
-        """With copies of those that share memory with a param, as the gradient of w * w / 2 may."""
+        """Replaces with a copy each array that shares memory with a param, as the gradient of w * w / 2 may."""
         items, copy = list(arrays.items), self.library.copy
         for position in prepared.overwritten(name, arrays):
             item = items[position]
@@ -270,7 +276,7 @@ class Engine:
 
 
 def check_training_weights(loaded: Iterable[Mapping[str, Any]]) -> None:
-    """These states are to replace those of tensors that are being evaluated, with the only copy of their weights."""
+    """Raises if loading these states over those of evaluating tensors would lose the only copy of their weights."""
     if any(TRAINING_WEIGHTS not in state for state in loaded):
         raise UsageError("the evaluation weights are swapped in: call train() before loading")
 

@@ -21,7 +21,7 @@ from optgen.runtime.overlap import Region
 from optgen.runtime.tensor import Tensor
 
 _ID_DTYPES = ("int32", "int64")
-_LARGEST_OFFSET = 2**40  # a freed array's address is just its offset, so only a lower one needs a closer look
+_LARGEST_OFFSET = 2**40  # A freed array's address is just its offset, so only a lower one needs a closer look.
 
 
 class SparseGradient(NamedTuple):
@@ -32,7 +32,7 @@ class SparseGradient(NamedTuple):
 
 @dataclass
 class Arrays:
-    """An array or None for each tensor. A sparse one is contiguous, and its address is that of its values."""
+    """Holds an array or None for each tensor. A sparse gradient is contiguous, and has the address of its values."""
 
     items: Sequence[Any]
     signatures: list[Hashable]  # None where the item is None
@@ -43,7 +43,7 @@ class Arrays:
 
 
 class Viewed(Sequence[Any]):
-    """Views of the arrays that the user holds. Making one takes longer than stepping it, so that waits for a reader."""
+    """Makes views of the user's arrays only when they are read, since making one takes longer than stepping it."""
 
     def __init__(self, held: Sequence[Any], view: Callable[[int, Any], Any]) -> None:
         """`view` gets a position and the array there."""
@@ -83,7 +83,7 @@ class Inspector:
         return arrays
 
     def _addresses(self, locate: Locator, held: Sequence[Any]) -> list[int] | None:
-        """None unless the same arrays are present as in the last step, with the same signatures."""
+        """Returns the addresses, or None unless the same arrays are present as last time, with the same signatures."""
         if not self._is_complete and [item is not None for item in held] != self._present:
             return None
         present = held if self._is_complete else list(itertools.compress(held, self._present))
@@ -100,6 +100,7 @@ class Inspector:
 
 @collector_paused()
 def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], what: str) -> Arrays:
+    """Checks an item for each tensor, and finds its signature and address. `what` names the items in errors."""
     if library.are_dense(items):
         refuse_freed(library, items, lambda position: f"the {what} of {tensors[position].label}")
         return Arrays(items, library.signatures(items), library.addresses(items))
@@ -141,7 +142,7 @@ def inspect(library: Library, tensors: Sequence[Tensor], items: Sequence[Any], w
 def _inspect_sparse(
     library: Library, tensor: Tensor, grad: Sparse
 ) -> tuple[Sparse, RowsSignature, int, SparseGradient]:
-    """The gradient as kernels can read it, its signature, the address of its values, and where the rest is."""
+    """Returns the gradient as kernels can read it, its signature, its values' address, and where the rest is."""
     parts = [array for array in grad if array is not None]
     if not library.are_dense(parts):
         parts = list(map(library.as_gradient, parts))
@@ -160,7 +161,7 @@ def _inspect_sparse(
 
 
 def _in_form(grad: Sparse, items: Sequence[Any]) -> Any:
-    """The gradient with these in place of its arrays."""
+    """Returns a sparse gradient of the same kind, with these items in place of its arrays."""
     rest = iter(items)
     return map_arrays(lambda _: next(rest), grad)
 
@@ -170,7 +171,7 @@ def _is_row_major(layout: Layout) -> bool:
 
 
 def sparse_arrays(addresses: Sparse, layouts: Sparse) -> SparseArrays:
-    """Each argument has the form of the gradient, with something else in place of its arrays."""
+    """Describes a sparse gradient to the kernels. Both arguments have its form, with other items for its arrays."""
     count = math.prod(layouts.indices.shape)
     if isinstance(addresses, Rows) or isinstance(layouts, Rows):
         return SparseArrays(ids=addresses.indices, id_count=count)
@@ -181,7 +182,7 @@ def sparse_arrays(addresses: Sparse, layouts: Sparse) -> SparseArrays:
 
 
 def count_of_ids(label: str, shape: tuple[int, ...], layouts: Sparse) -> int:
-    """Raises unless arrays with these layouts make a sparse gradient for a table of this shape."""
+    """Counts the ids. Raises unless arrays with these layouts make a sparse gradient for a table of this shape."""
     ids, values = layouts.indices, layouts.values
     if ids is None or values is None:
         raise UsageError(f"the sparse gradient of {label} needs both indices and values")
@@ -198,7 +199,7 @@ def count_of_ids(label: str, shape: tuple[int, ...], layouts: Sparse) -> int:
     for name, layout in zip(layouts._fields, layouts, strict=True):
         if layout is not None and layout.device != values.device:
             raise ArrayError(f"the {name} for {label} are on {layout.device}, but their values on {values.device}")
-    if isinstance(count := math.prod(ids.shape), int) and count > MAX_IDS:  # under jax.export it may be symbolic
+    if isinstance(count := math.prod(ids.shape), int) and count > MAX_IDS:  # Under jax.export it may be symbolic.
         raise ArrayError(f"{label} was given {count:,} row ids; the most in one step is {MAX_IDS:,}")
     return count
 
@@ -231,13 +232,13 @@ def covers(planned: Hashable, given: Hashable) -> bool:
         return True
     if isinstance(given, RowsSignature) and isinstance(planned, RowsSignature):
         return given[1:] == planned[1:] and has_room(planned.capacity, given.capacity)
-    if type(given) is type(planned) is tuple and isinstance(given[0], RowsSignature):  # with inputs
+    if type(given) is type(planned) is tuple and isinstance(given[0], RowsSignature):  # These are joint signatures.
         return given[1:] == planned[1:] and covers(planned[0], given[0])
     return False
 
 
 def joint_signatures(grads: Arrays, inputs: Mapping[str, Arrays]) -> list[Hashable]:
-    """One for each tensor: its gradient's alone if there are no inputs, else a tuple that starts with it."""
+    """Returns a signature for each tensor: its gradient's, or with inputs a tuple of that and of theirs."""
     if not inputs:
         return grads.signatures
     columns = zip(grads.signatures, *(arrays.signatures for arrays in inputs.values()), strict=True)
@@ -245,7 +246,7 @@ def joint_signatures(grads: Arrays, inputs: Mapping[str, Arrays]) -> list[Hashab
 
 
 def layouts_in(library: Library, names: Sequence[str], signature: Any) -> tuple[Any, tuple[tuple[str, Layout], ...]]:
-    """From a joint signature: the gradient's, and those of the named inputs that are given."""
+    """Takes a joint signature apart into the gradient's layout and those of the named inputs that are given."""
     grad, *inputs = signature if names else (signature,)
     named = tuple((name, library.layout_from(each)) for name, each in zip(names, inputs, strict=True) if each)
     return grad if isinstance(grad, RowsSignature) else library.layout_from(grad), named

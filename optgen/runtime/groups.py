@@ -25,7 +25,8 @@ from optgen.language.spec import Bounds, Setting, Spec
 from optgen.lowering.defaults import read_by_runtime_defaults, with_runtime_defaults
 from optgen.plan.settings import RuntimeSettings, Settings, check_runtime_settings, seed_word
 
-Sample = Callable[[Setting, Any], Any]  # gives a hyper's value for this step: schedules called, host arrays read
+# Gives a hyper's value for this step, with schedules called and host arrays read.
+Sample = Callable[[Setting, Any], Any]
 
 
 class Group:
@@ -34,7 +35,7 @@ class Group:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}  # checked, and with schedules called
         self.numbers: dict[Hyper, Any] = {}  # floats and device arrays
-        self.known: dict[Hyper, float] = {}  # those that were given as floats
+        self.known: dict[Hyper, float] = {}  # the numbers that were given as plain floats
         self.version = 0  # counts changes
         self.kind: tuple[Configuration, RuntimeSettings]  # all that picks a program, guards aside
 
@@ -44,7 +45,7 @@ class Group:
 
 
 class Groups(list[Group]):
-    """All groups' settings are compared as one flat list, so a group that has not changed costs no Python."""
+    """Compares all groups' settings as one flat list, so that a group that has not changed costs no Python."""
 
     def __init__(self, spec: Spec, count: int) -> None:
         super().__init__(Group() for _ in range(count))
@@ -64,7 +65,7 @@ class Groups(list[Group]):
 
     def update(self, groups: Sequence[Mapping[str, Any]], sample: Sample) -> None:
         given = list(itertools.chain.from_iterable(map(self._read, groups)))
-        previous, self._given = self._given, []  # so that after a refused value, everything is checked again
+        previous, self._given = self._given, []  # If a value is refused, all are checked again next time.
         replaced = itertools.compress(itertools.count(), map(operator.is_not, given, previous))
         renewed = set() if previous else set(range(len(self)))
         for place in self._volatile.union(replaced) if previous else range(len(given)):
@@ -73,7 +74,7 @@ class Groups(list[Group]):
             group.version += 1
             if type(value) is float and previous and type(previous[place]) is float and index in self._scalars:
                 hyper, bounds = self._scalars[index]
-                if value in bounds:  # as a scheduler leaves every group on every step
+                if value in bounds:  # This is the usual change, which a scheduler makes at every step.
                     group.values[hyper.name] = group.numbers[hyper] = group.known[hyper] = value
                     continue
             (self._volatile.discard if _is_frozen(value) else self._volatile.add)(place)

@@ -1,4 +1,4 @@
-"""A step is many calls, and one that stops between two is half applied. Ctrl-C can wait; an error is remembered."""
+"""Guards against half-applied steps: Ctrl-C waits for a step's end, and an error in the middle is remembered."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Uninterrupted:
     def __enter__(self) -> None:
         self._handlers: dict[int, Any] = {}
         self._waiting: dict[int, FrameType | None] = {}
-        if threading.current_thread() is threading.main_thread():  # the only one that runs handlers
+        if threading.current_thread() is threading.main_thread():  # Only the main thread runs handlers.
             for number in _SIGNALS:
                 if callable(handler := _signal.getsignal(number)):
                     self._handlers[number] = handler
@@ -46,7 +46,7 @@ class Uninterrupted:
 
 
 class Integrity:
-    """Whether an optimizer's steps were all whole. Loading a checkpoint makes a new one."""
+    """Remembers whether a step has failed part of the way through. Loading a checkpoint starts a new record."""
 
     def __init__(self, failure: str | None = None) -> None:
         self.failure = failure  # the name of the error that stopped a step
@@ -58,7 +58,7 @@ class Integrity:
             for part in parts:
                 results.append(part())
         except BaseException as error:
-            if results or not isinstance(error, ArrayError | UsageError):  # a part raises those before it writes
+            if results or not isinstance(error, ArrayError | UsageError):  # A part raises these before it writes.
                 self.failure = type(error).__name__
                 error.add_note(f"optgen: {_HALF_APPLIED.format(self.failure)}: {_CURE}")
             raise
@@ -69,6 +69,6 @@ class Integrity:
             raise BackendError(f"{_HALF_APPLIED.format(self.failure)}: {_CURE}")
 
     def warn(self) -> None:
-        """Saving goes ahead, since torch.distributed.checkpoint needs a state dict to load into."""
+        """Warns of a failed step when saving, which goes ahead: torch.distributed.checkpoint saves in order to load."""
         if self.failure is not None:
             warnings.warn(_HALF_APPLIED.format(self.failure), RuntimeWarning, stacklevel=3)

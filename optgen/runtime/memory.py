@@ -15,7 +15,7 @@ from optgen.runtime.libraries.base import Array, Library
 from optgen.runtime.overlap import Occupied, reaches_of
 from optgen.runtime.tensor import Owner, Tensor
 
-Names = Mapping[Owner, tuple[str, ...]]  # of each one's states
+Names = Mapping[Owner, tuple[str, ...]]  # the names of each owner's states
 
 
 class _Cohort(NamedTuple):
@@ -28,7 +28,7 @@ class _Cohort(NamedTuple):
 
 
 class Memory:
-    """Fetches them from their owners, so that a torch tensor which the user offloads or drops is freed at once."""
+    """Fetches a step's params and states from their owners, so that one which the user drops is freed at once."""
 
     def __init__(
         self, library: Library, tensors: Mapping[int, Tensor], model: Owner, names: Names, layouts: list[Layout]
@@ -46,7 +46,7 @@ class Memory:
         self._layouts = layouts
         self._reaches = reaches_of(self._layouts)
         self.addresses: list[int]
-        """Those of `arrays`: a new list whenever an array has moved, and else the same one."""
+        """The addresses of `arrays()`. This is a new list whenever an array has moved, and else the same one."""
         self.occupied: Occupied | None
         self._take_up(self.arrays(), is_watched=False)
 
@@ -70,7 +70,7 @@ class Memory:
         return [tensor.param for tensor in self._tensors] + states_of(self._names)
 
     def addresses_of(self, owners: Sequence[Any], operand: Operand) -> list[int]:
-        """Of each one's param, or of one of its states."""
+        """Returns for each owner the address of its param, or of one of its states."""
         if operand.kind == "param":
             return [self.addresses[self._param_indices[owner]] for owner in owners]
         return [self.addresses[self._state_starts[owner] + self._names[owner].index(operand.name)] for owner in owners]
@@ -110,7 +110,7 @@ class Memory:
 
 
 def states_of(names: Names) -> list[Any]:
-    """None for each that is missing."""
+    """Lists the named states of each owner, with None for each that is missing."""
     states: list[Any] = []
     for owner, each in names.items():
         states += map(owner.get if owner.HIDES_FLAGS and owner.flags else owner.state.get, each)

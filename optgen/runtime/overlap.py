@@ -14,7 +14,7 @@ from optgen.dtypes import itemsize
 from optgen.errors import ArrayError
 from optgen.plan.tensors import Layout
 
-_SEARCH_LIMIT = 100_000  # the exact question is NP-complete; past this, assume the worst
+_SEARCH_LIMIT = 100_000  # The exact question is NP-complete, so past this much work arrays count as shared.
 
 
 class Region(NamedTuple):
@@ -22,7 +22,7 @@ class Region(NamedTuple):
     layout: Layout
 
     def phantom(self) -> npt.NDArray[Any]:
-        """An array that NumPy can reason about; it must never be read, as it may be on a device."""
+        """Returns an array over the region, for NumPy to reason about. Never read it, since it may be on a device."""
         size = itemsize(self.layout.dtype)
         strides = tuple(stride * size for stride in self.layout.strides)
         interface = {"shape": self.layout.shape, "strides": strides, "typestr": f"<u{size}", "version": 3}
@@ -31,7 +31,7 @@ class Region(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def reach(layout: Layout) -> tuple[int, int]:
-    """The bytes that an array spans, relative to its address; (0, 0) if it is empty."""
+    """Returns the range of bytes that an array spans, relative to its address, or (0, 0) if it is empty."""
     if 0 in layout.shape:
         return 0, 0
     size = itemsize(layout.dtype)
@@ -40,7 +40,7 @@ def reach(layout: Layout) -> tuple[int, int]:
 
 
 def reaches_of(layouts: Iterable[Layout | None]) -> npt.NDArray[np.int64]:
-    """The two ends of each one's reach, as two rows. None spans nothing."""
+    """Returns the starts and the ends of the layouts' reaches, as two rows. None spans nothing."""
     reaches = [(0, 0) if layout is None else reach(layout) for layout in layouts]
     return np.array(reaches, np.int64).reshape(-1, 2).T.copy()
 
@@ -72,10 +72,11 @@ class Occupied:
         order = np.argsort(starts, kind="stable")
         self._indices = order[reaches[1, order] != 0]
         self._starts, self._ends = starts[self._indices], ends[self._indices]
-        self._furthest = np.concatenate([[0], np.maximum.accumulate(self._ends)])  # of the first n regions
+        # the furthest end among the first n regions
+        self._furthest = np.concatenate([[0], np.maximum.accumulate(self._ends)])
 
     def refuse_overlap(self, label: Callable[[int], str]) -> None:
-        """`label` names a region by its index."""
+        """Raises if two regions share memory. `label` names a region by its index."""
         for place in np.flatnonzero(self._furthest[:-1] > self._starts):
             index = int(self._indices[place])
             for other in self._indices[:place][self._ends[:place] > self._starts[place]]:
@@ -84,7 +85,7 @@ class Occupied:
                     raise ArrayError(f"{pair} share memory: give tied weights once, and copy anything else")
 
     def near(self, starts: npt.NDArray[np.int64], ends: npt.NDArray[np.int64]) -> Iterable[int]:
-        """Which of the spans lie across that of a region."""
+        """Returns the indices of the spans that reach into that of some region, and so may share its memory."""
         return np.flatnonzero(self._furthest[self._starts.searchsorted(ends)] > starts).tolist()
 
     def touches(self, region: Region) -> bool:

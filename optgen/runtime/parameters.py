@@ -30,7 +30,8 @@ class Parameters:
     def __init__(self, spec: Spec, tensors: Sequence[Tensor], model: Owner, backend: str | None) -> None:
         self.spec, self.tensors, self.model, self.backend_name = spec, tensors, model, backend
         self.library = _common_library(tensors)
-        self.on_plan: Callable[[Step], None] | None = None  # may refuse it, before any change
+        # It sees each new plan, and may refuse it before any change.
+        self.on_plan: Callable[[Step], None] | None = None
         self._layouts()
         self._device: str | None = None
         self.follow_device()
@@ -51,7 +52,7 @@ class Parameters:
             raise UsageError("the evaluation weights are swapped in: call train() before step()")
 
     def plan_like_params(self, groups: Groups, positions: Sequence[int] | None = None) -> Step:
-        """For gradients that are like their params, and all of the rule's inputs, since it may insist on them."""
+        """Plans for gradients that are laid out as their params, and for all inputs, which the rule may require."""
         chosen = range(len(self.tensors)) if positions is None else positions
         params = self._layouts()
         return self.plan(groups, {at: (params[at], ()) for at in chosen}, input_names(self.spec), params)
@@ -63,7 +64,10 @@ class Parameters:
         inputs: frozenset[str],
         params: Sequence[Layout] = (),
     ) -> Step:
-        """`given` has, by position, the layouts of the gradient and of the inputs that are not among `inputs`."""
+        """Plans for the tensors in `given`, which has by position the layouts of the gradient and of its own inputs.
+
+        `inputs` names those that are given without a layout.
+        """
         types = [
             TensorType(param, *given[at], tensor.name, tensor.index, tensor.group, tensor.shard)
             if at in given
@@ -109,7 +113,7 @@ class Parameters:
 
     @collector_paused()
     def _layouts(self) -> list[Layout]:
-        """Of the params as they are now. Raises if one cannot be updated."""
+        """Returns the params' present layouts. Raises if one cannot be updated."""
         library, tensors = self.library, self.tensors
         params = [tensor.param for tensor in tensors]
         for tensor, param in zip(tensors, params, strict=True):

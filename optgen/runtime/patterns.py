@@ -17,7 +17,7 @@ from optgen.language.spec import Setting, Spec
 def warn_of_unmatched_patterns(
     spec: Spec, groups: Iterable[Mapping[str, Any]], names: Iterable[str | None], stacklevel: int = 2
 ) -> None:
-    """`groups` hold checked settings, and `names` are those of all the optimizer's tensors.
+    """Warns of each pattern in the groups' checked settings that matches none of the tensors' names.
 
     The patterns of a spec's own default suit many models, so only those that the user added count.
     """
@@ -40,7 +40,7 @@ def warn_of_unmatched_patterns(
 
 @functools.lru_cache(maxsize=128)
 def _pattern_options(spec: Spec) -> dict[str, Setting]:
-    """The options that are given to `named`: by name, or as lists, which may reach it through a `def`."""
+    """Finds the options that reach `named`: directly, or as lists, which may reach it through a `def`."""
     nodes = syntax.walk((spec.body, *spec.callees.values()))
     calls = tuple(node for node in nodes if isinstance(node, syntax.Call) and node.function.text == "named")
     given = {node.text for node in syntax.walk(calls) if isinstance(node, syntax.Name)}
@@ -56,4 +56,4 @@ def _matches_none(pattern: str, names: Iterable[str]) -> bool:
     try:
         return not any(map(re.compile(pattern).search, names))
     except re.error:
-        return False  # lowering refuses it, and shows where it is used
+        return False  # Lowering refuses it, and shows where it is used.

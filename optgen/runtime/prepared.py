@@ -22,7 +22,7 @@ from optgen.runtime.parameters import Parameters
 
 
 class Key(NamedTuple):
-    """What a step must have in common with an earlier one to run as that did, its arrays aside."""
+    """Apart from its arrays, this is what a step must have in common with an earlier one to run as that did."""
 
     model_inputs: tuple[Hyper, ...]
     inputs: tuple[str, ...]
@@ -34,7 +34,7 @@ class PreparedStep:
     def __init__(
         self, parameters: Parameters, groups: Groups, key: Key, given: list[Hashable], earlier: list[Hashable]
     ) -> None:
-        """Tensors that had an `earlier` signature stay members, so that gradients can come and go."""
+        """Plans and compiles a step. Tensors with an `earlier` signature stay members, so gradients can come and go."""
         signatures = [old if covers(old, new) else new for new, old in zip(given, earlier, strict=True)]
         layouts_from = functools.cache(functools.partial(layouts_in, parameters.library, key.inputs))
         layouts = {position: layouts_from(each) for position, each in enumerate(signatures) if each is not None}
@@ -53,7 +53,7 @@ class PreparedStep:
             needed_positions(members),
             Conditions(members),
         )
-        self._conditions.hold(groups)  # a requirement on a schedule's value is checked only here
+        self._conditions.hold(groups)  # A requirement on a schedule's value is checked only here.
         self._checked: object = None  # the memory that the addresses in `_apart` were found to be clear of
         self._apart: dict[str | None, list[int]] = {}
         self._layouts: dict[str | None, dict[int, Layout]] = {}
@@ -66,7 +66,7 @@ class PreparedStep:
         }
 
     def fits(self, key: Key, signatures: list[Hashable], groups: Sequence[Group]) -> bool:
-        """Addresses have no part in this: the step takes up the present ones."""
+        """Whether this step can run again. Arrays may have moved, since it takes up their present addresses."""
         if key != self.key:
             return False
         is_same = signatures is self._fitting or signatures == self._fitting
@@ -74,18 +74,18 @@ class PreparedStep:
             return False
         if any(all(signatures[position] is None for position in positions) for positions in self._needed):
             return False
-        self._fitting = signatures  # a steady step hands over the same list
+        self._fitting = signatures  # A steady step hands over this same list again.
         return self._conditions.hold(groups) and self.memory.follow()
 
     def stepped_params(self, grads: Arrays) -> list[Any]:
-        """The user's own arrays, for the tensors that have a gradient."""
+        """Returns the user's own params, for the tensors that have a gradient."""
         params = self.memory.held_params()
         if grads.is_complete:
             return params
         return list(itertools.compress(params, map(grads.signatures.__getitem__, self.memory.tensors)))
 
     def overwritten(self, name: str | None, arrays: Arrays) -> list[int]:
-        """The positions of the gradients (or inputs of this name) that the step would write as it reads them."""
+        """Finds the gradients, or the inputs of this name, that lie in memory which the step writes."""
         written = self.memory.occupied
         if written is not self._checked:
             self._checked, self._apart = written, {}

@@ -21,22 +21,24 @@ from optgen.runtime.toolchain import find_cxx
 
 @dataclass
 class Call:
+    """All that a runner needs for one step."""
+
     grads: Arrays  # a member whose gradient is None sits this step out
     inputs: Mapping[str, Arrays]
     groups: Sequence[Group]
     model_numbers: Mapping[Hyper, Any]  # the model-level hypers and inputs
     memory: Memory  # where the params and states are for this step
     stream: int | None = None
-    is_captured: bool = False  # in a CUDA graph
+    is_captured: bool = False  # whether the step is being recorded in a CUDA graph
     has_started: bool = False  # whether every flag is known to be set
     earlier_steps: int = 0  # how many the engine has run before, with whichever runner
 
 
 class TensorReport(NamedTuple):
-    """A number for each tensor that had a gradient. They are taken apart only if somebody reads them."""
+    """Holds a number for each tensor that had a gradient. They are taken apart only if somebody reads them."""
 
     numbers: Array | list[Array]  # a vector, or a list of arrays of one number
-    places: Mapping[int, int]  # among them, by the tensor's position
+    places: Mapping[int, int]  # each tensor's place among the numbers, by its position
 
     def at(self, position: int) -> Array | None:
         if (place := self.places.get(position)) is None:
@@ -53,11 +55,11 @@ Runner = Callable[[Call], Outcome]
 
 
 class Chooser(ABC):
-    """A runner that does other work on other steps."""
+    """A runner that picks another runner for each step, as a rule with a periodic refresh needs."""
 
     @abstractmethod
     def choose(self, call: Call) -> Runner:
-        """For this call alone. It may compile, and may raise, but changes no param and no state."""
+        """Picks the runner for this call. It may compile, and may raise, but changes no param and no state."""
 
     def __call__(self, call: Call) -> Outcome:
         return self.choose(call)(call)
@@ -72,14 +74,14 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, step: Step) -> Runner:
-        """The members' arrays keep their layouts for the runner's life, but not their addresses."""
+        """Compiles a step. Its arrays may move during the runner's life, but must keep their layouts."""
 
     def is_capturing(self, stream: int | None) -> bool:
         """Whether the step is being recorded in a CUDA graph."""
         return False
 
     def check_earlier_steps(self) -> None:  # noqa: B027
-        """Raises what a step that has since finished could not."""
+        """Raises any error that an earlier step found on the device, after its call had returned."""
 
     def keeps_on_device(self, scalar: Array) -> bool:
         """Whether a hyper given as this array reaches the runner as it is, instead of as a float."""
@@ -96,7 +98,7 @@ BACKENDS = {
 
 
 def create_backend(name: str | None, library: Library, like: Array) -> Backend:
-    """By default, the fastest for arrays like this one."""
+    """Makes the named backend, or by default the fastest one for arrays like this."""
     device = library.layout(like).device
     if not library.is_mutable:
         allowed = ["xla"]

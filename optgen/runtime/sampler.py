@@ -21,7 +21,7 @@ class Sampler:
     def __init__(self, parameters: Parameters, calls: int, is_captured: bool = False) -> None:
         self._parameters, self._calls, self._is_captured = parameters, calls, is_captured
         self._samples: dict[int, Any] = {}
-        self._copies: dict[int, tuple[Any, Any]] = {}  # each scalar is kept too, so that its id stays its own
+        self._copies: dict[int, tuple[Any, Any]] = {}  # The originals are kept too, so that their ids stay theirs.
 
     def __call__(self, setting: Setting, value: Any) -> Any:
         if value is None or type(value) is float:
@@ -31,7 +31,7 @@ class Sampler:
         if callable(value):
             if self._is_captured:
                 raise UsageError(f"for `{setting.name}`, a schedule {_FROZEN}")
-            if id(value) not in self._samples:  # once a step, so that groups which share a schedule agree
+            if id(value) not in self._samples:  # It is called once a step, so groups that share it agree.
                 self._samples[id(value)] = value(self._calls)
             value = self._samples[id(value)]
             if value is None or callable(value):
@@ -48,7 +48,7 @@ class Sampler:
         return self(setting, check_value(item, value))
 
     def _on_device(self, setting: Setting, value: Any) -> Any:
-        """The array as the backend can read it without a sync, or None."""
+        """Returns the scalar as the backend can read it without a sync, or None if it cannot."""
         parameters, library = self._parameters, library_of(value)
         if library is None or not library.is_addressable(value):
             return None

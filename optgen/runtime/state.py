@@ -29,7 +29,7 @@ _SLICE = BLOCK << 15  # elements converted at a time, to bound the temporaries
 
 
 def is_complete(library: Library, binding: Binding, tensors: Sequence[Tensor]) -> bool:
-    """A quick test that `tensor_state` would change nothing for any of these."""
+    """Tests quickly whether `tensor_state` would change nothing for any of these tensors."""
     wanted = {operand.name: layout for operand, layout, _ in binding.buffers}
     layouts = list(wanted.values())
     if any(len(t.state) + len(t.flags) * t.HIDES_FLAGS != len(layouts) for t in tensors):
@@ -42,7 +42,7 @@ def is_complete(library: Library, binding: Binding, tensors: Sequence[Tensor]) -
 def tensor_state(
     library: Library, like: Array, binding: Binding, state: Mapping[str, Any], label: str
 ) -> dict[str, Array]:
-    """The entries that must be added to the state, or replace its own; None for what another format left."""
+    """Returns the entries that a tensor's state must gain or replace, and None for each that it must lose."""
     states = binding.program.tensor_states
     if not state:
         return {each.operand.name: _new_array(library, like, each, states) for each in binding.buffers}
@@ -70,7 +70,7 @@ def looks_like_codes(value: Any, has_scales: bool = False) -> bool:
         return False
     if (library := library_of(value)) is None or library.is_sparse(value):
         return False
-    for part in (value[:1], value):  # the first row nearly always settles it, and spares a copy from the device
+    for part in (value[:1], value):  # The first row nearly always settles it, and spares a copy from the device.
         blocks = to_numpy(part).reshape(-1, BLOCK).astype(np.float32)
         if not ((blocks == np.rint(blocks)).all() and blocks.min() >= -128 and blocks.max() <= 255):
             return False
@@ -81,16 +81,16 @@ def looks_like_codes(value: Any, has_scales: bool = False) -> bool:
 
 
 def _with_flags(state: Mapping[str, Any], states: Sequence[Operand], label: str) -> dict[str, Any]:
-    """A copy of the state, in which each flag suits the value that it belongs to."""
+    """Returns a copy of the state, in which each flag says rightly whether its state has a value."""
     given = dict(state)
     for name in (operand.name for operand in states):
         if (library := library_of(value := given.get(name))) is not None and library.is_addressable(value):
             refuse_freed(library, [value], lambda _: f"the state `{name}` of {label}")  # noqa: B023
     for name, flag in flags_of(states).items():
         if given.get(name) is None:
-            given[flag] = 0.0  # a state that was removed starts again
+            given[flag] = 0.0  # A state that was removed starts again.
             given.pop(name + SCALE_SUFFIX, None)
-        elif given.get(flag) is None:  # as in torch's checkpoints
+        elif given.get(flag) is None:  # torch's checkpoints have no flags.
             _check_numeric(name, given[name], label)
             given[flag] = float(not is_blank(given, name))
     return given
@@ -120,7 +120,7 @@ def _array(
         return value
     host = to_numpy(value)
     if operand.dtype == "int16" and host.dtype.name == "bfloat16":
-        host = host.view(np.int16)  # as a torch state dict holds it
+        host = host.view(np.int16)  # A torch state dict holds these bits as bfloat16.
     elif "int" in operand.dtype and host.dtype.kind == "f" and not (host == np.rint(host)).all():
         raise ArrayError(f"the state `{operand.name}` of {label} holds bits that have been cast to {host.dtype}")
     array = library.full(like, shape, operand.dtype, None, order)
@@ -128,7 +128,7 @@ def _array(
 
 
 def _new_array(library: Library, like: Array, buffer: Buffer, states: Sequence[Operand]) -> Array:
-    """A state with a computed first value gets a placeholder."""
+    """Allocates a state. One whose first value is computed is filled with a placeholder."""
     operand, fill = buffer.operand, buffer.operand.fill
     if operand.kind != "flag" and (operand.of or operand.name) in flags_of(states):
         fill = BLANK_SCALE if operand.kind == "scale" else BLANK if "float" in operand.dtype else 0
@@ -148,7 +148,7 @@ def _check_shape(name: str, value: object, shape: tuple[int, ...], label: str) -
 
 
 def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], label: str) -> dict[str, Any]:
-    """A variable in the codec's format, rounded to nearest, if it is in blocks and should not be or the reverse."""
+    """Converts a variable to or from 8-bit blocks, rounding to nearest, if it is not in the codec's format."""
     name = codec.variable.name
     _check_shape(name, given[name], shape, label)
     dtype = dtype_of(given[name])

@@ -17,7 +17,7 @@ State = MutableMapping[str, Any]  # arrays by name; the user may edit it between
 
 @dataclass(eq=False, kw_only=True)
 class Owner:
-    """Of state: the model, or as a `Tensor` one parameter."""
+    """Whatever has state: the model, or as a `Tensor` one parameter."""
 
     STATE_FIELD: ClassVar[str] = "state"  # the attribute that is the user's own dict
     HIDES_FLAGS: ClassVar[bool] = False  # whether `flags` is a dict of its own, out of the user's reach
@@ -49,12 +49,12 @@ class Tensor(Owner):
     name: str | None = None
     group: int = 0
     shard: Shard | None = None
-    # The training weights once more, so that clearing the state after `eval` does not lose them.
+    # A second reference to the training weights, so that clearing the state after `eval` does not lose them.
     backup: Array | None = None
 
     @property
     def training_weights(self) -> Array:
-        """None unless `eval` has swapped others in."""
+        """The weights to train with while `eval` has swapped others in, or else None."""
         return self.state.get(TRAINING_WEIGHTS, self.backup)
 
     @property

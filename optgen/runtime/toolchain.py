@@ -48,7 +48,7 @@ class Compiler(NamedTuple):
 
 
 def require_cxx() -> Compiler:
-    """The compiler in $CXX, or else the first usual one on the path that works."""
+    """Returns the compiler in $CXX, or else the first usual one on the path that works."""
     named = tuple(shlex.split(os.environ.get("CXX", "")))
     commands = [named] if named else [("c++",), ("g++",), ("clang++",)]
     faults = []
@@ -64,7 +64,7 @@ def require_cxx() -> Compiler:
 
 
 def find_cxx() -> Compiler | None:
-    """As `require_cxx`, for a caller that has a slower way to go on: it warns instead of raising."""
+    """Returns the compiler, or warns and returns None, for a caller that has a slower way to go on."""
     try:
         return require_cxx()
     except BackendError as error:
@@ -74,7 +74,7 @@ def find_cxx() -> Compiler | None:
 
 @functools.cache
 def _probe(command: tuple[str, ...]) -> Compiler | str:
-    """The compiler with its fastest flags, or what went wrong with its plainest."""
+    """Returns the compiler with its fastest flags, or else the error that it gave with its plainest."""
     for openmp, target in itertools.product(_OPENMP_FLAGS, _TARGET_FLAGS):
         flags = ("-O3", *openmp, *target)
         try:
@@ -106,7 +106,7 @@ def _load(source: str, command: tuple[str, ...]) -> ctypes.CDLL:
 
 @functools.cache
 def _identity(command: tuple[str, ...]) -> str:
-    """The predefined macros name the compiler's version, and what -march=native means on this machine."""
+    """Hashes the compiler's predefined macros, which tell its version and what -march=native means here."""
     return hashlib.sha256(f"{sys.platform}{_run([*command, '-x', 'c++', '-E', '-dM', '-'], '')}".encode()).hexdigest()
 
 
@@ -118,7 +118,7 @@ def _run(command: list[str], text: str) -> str:
 
 
 def cuda_module(name: str) -> Any:
-    """`driver` or `nvrtc` from NVIDIA's bindings."""
+    """Imports `driver` or `nvrtc` from NVIDIA's bindings."""
     try:
         return __import__("cuda.bindings", fromlist=[name]).__dict__[name]
     except (ImportError, KeyError) as error:
@@ -126,7 +126,7 @@ def cuda_module(name: str) -> Any:
 
 
 def load_nvrtc() -> tuple[Any, tuple[int, int]]:
-    """NVIDIA's bindings for NVRTC, ready to compile, and NVRTC's version."""
+    """Returns NVIDIA's bindings for NVRTC, ready to compile, and NVRTC's version."""
     nvrtc = cuda_module("nvrtc")
     try:
         _, major, minor = nvrtc.nvrtcVersion()
@@ -138,7 +138,7 @@ def load_nvrtc() -> tuple[Any, tuple[int, int]]:
 
 @functools.cache
 def _load_builtins(major: int, minor: int) -> None:
-    """NVRTC opens this library by its bare name, and the wheel of 13.0 does not tell the loader to look beside NVRTC.
+    """Loads NVRTC's library of builtins. NVRTC opens it by its bare name, which the wheel of 13.0 leaves unfindable.
 
     NVIDIA's bindings load it only if they are the first to load NVRTC, and JAX's plugin often comes before them.
     """
@@ -151,7 +151,7 @@ def _load_builtins(major: int, minor: int) -> None:
 
 
 def build_cuda(source: str, architecture: str, revise: Callable[[str, str], str] | None = None) -> bytes:
-    """A cubin for an architecture such as "sm_90", or PTX for one such as "compute_90". Needs no GPU.
+    """Builds a cubin for an architecture such as "sm_90", or PTX for one such as "compute_90". It needs no GPU.
 
     `revise` gets the source and the compiler's warnings, spills among them. While it changes the source, that is built.
     """

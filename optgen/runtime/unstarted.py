@@ -27,8 +27,8 @@ from optgen.runtime.libraries.base import Array, Library, same_bits
 from optgen.runtime.libraries.numpy import LIBRARY as NUMPY
 from optgen.runtime.tensor import Owner, Tensor
 
-BLANK = -0.0  # reads as zero, and survives files and casts, yet differs from the zeros that a user writes
-BLANK_SCALE = -(2**15)  # the same for 8-bit state, whose zero has no sign; no block ever has this scale
+BLANK = -0.0  # It reads as zero and survives files and casts, yet differs from the zeros that a user writes.
+BLANK_SCALE = -(2**15)  # 8-bit state has no signed zero, so its placeholder is this scale, which no block has.
 
 
 class Start(NamedTuple):
@@ -41,6 +41,7 @@ class Start(NamedTuple):
 
 
 def is_blank(state: Mapping[str, Any], name: str, placeholder: float = BLANK) -> bool:
+    """Whether a state holds nothing but its placeholder."""
     value, scale = state[name], state.get(name + SCALE_SUFFIX)
     if scale is not None and _is_8_bit(value):
         value, placeholder = scale, BLANK_SCALE
@@ -92,7 +93,7 @@ def _first_values(states: Sequence[Operand]) -> dict[str, dict[str, float]]:
 
 
 def starts_of(step: Step, tensors: Sequence[Tensor], model: Owner) -> list[Start]:
-    """The members' states, and the model's, that are not known to have started."""
+    """Lists the members' states, and the model's, that are not known to have started."""
     starts: dict[tuple[Owner, str], Start] = {}
     for member in step.members:
         for owner in (tensor := tensors[member.position], model):
@@ -181,7 +182,7 @@ def _initial(start: Start) -> Node:
 
 
 def _first_value(start: Start, groups: Sequence[Group]) -> Any:
-    """The parameter, or a number; None where it takes a step to know."""
+    """Returns a state's first value if it is the parameter or one number, or None if it takes a step to know."""
     initial, member = _initial(start), start.member
     if initial.op == "load" and initial.attribute.role == "param":
         return to_numpy(start.tensor.param)

@@ -22,7 +22,7 @@ from optgen.runtime.runner import Backend, Call, Outcome, Runner, TensorReport
 
 
 def nested(hypers: Iterable[Hyper], numbers: Mapping[Hyper, Any]) -> dict[Any, Any]:
-    """The numbers as emitted code reads them, as in `hypers["betas"][0]`."""
+    """Nests the numbers as emitted code reads them, as in `hypers["betas"][0]`."""
     tree: dict[Any, Any] = {}
     for hyper in hypers:
         *parents, last = hyper.name, *hyper.path
@@ -35,7 +35,7 @@ def nested(hypers: Iterable[Hyper], numbers: Mapping[Hyper, Any]) -> dict[Any, A
 
 
 def check_ids(grad: Sparse, length: int, label: str, to_numpy: Callable[[Any], Any]) -> None:
-    """Checks the offsets too, if there are any."""
+    """Raises if a sparse gradient has an id outside the table, or bad offsets."""
     ids = to_numpy(grad.indices)
     offsets = getattr(grad, "offsets", None)
     if offsets is not None and not has_good_offsets(Bags(ids, to_numpy(offsets), grad.values)):

@@ -34,10 +34,10 @@ def _placed_like(new: Any, old: Any) -> Any:
 
 
 def _padded(member: Member, tensor: Tensor) -> Tensor:
-    """A sparse gradient grows to the plan's capacity, with padding ids, so that batch sizes share a trace."""
+    """Pads a sparse gradient to the plan's capacity, so that batches of different sizes share a trace."""
     if member.program.access is Access.DENSE or not isinstance(signature := member.binding.grad, RowsSignature):
         return tensor
-    xp: Any = np if signature.device == HOST else jnp  # which compiles its few operations for each size
+    xp: Any = np if signature.device == HOST else jnp  # jnp compiles these few operations for each size.
     grad, row = tensor.grad, tensor.shape[1:]
 
     def grown(array: Any, length: int, filling: int = 0) -> Any:

@@ -38,9 +38,10 @@ _Parameter = inspect.Parameter
 
 
 class Arguments:
-    """Groups hold the keys of torch's class, or else the spec's own settings; any other only if it was given.
+    """Binds and checks the constructor's arguments for one spec.
 
-    The distributed checkpoint matches groups key by key, so this is what lets it load one that torch's class saved.
+    Groups hold the keys of torch's class, or else the spec's own settings, and any other only if it was given. The
+    distributed checkpoint matches groups key by key, so this is what lets it load one that torch's class saved.
     """
 
     def __init__(self, spec: Spec, peer: type[torch.optim.Optimizer] | None) -> None:
@@ -70,11 +71,12 @@ class Arguments:
             others.append(_Parameter("_settings", _Parameter.VAR_KEYWORD))
         self.signature = inspect.Signature([_Parameter("self", _Parameter.POSITIONAL_ONLY), *leading, *others])
         self._accepted = dict.fromkeys([*self._leading, *_FLAGS, "in_backward", *self._known])
-        # What torch's class has in its groups without letting the user choose it, as AdamW's decoupled_weight_decay.
+        # torch's class has these in its groups without letting the user choose them, as with AdamW's
+        # decoupled_weight_decay.
         self.fixed = {name: value for name, value in self._keys.items() if name not in self._accepted}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """The parameters, and the defaults for their groups."""
+        """Returns the parameters, and the defaults for their groups."""
         refuse_unknown(kwargs, self._accepted, self.spec.name)
         spelled = {name: value for name, value in kwargs.items() if _is_spellable(name)}
         with translated():
@@ -88,9 +90,9 @@ class Arguments:
         return params, {name: value for name, value in defaults.items() if value is not _Parameter.empty}
 
     def check_params(self, groups: Sequence[Mapping[str, Any]]) -> None:
-        """Refuses what torch's class does, or else what the rule's requirements do."""
+        """Refuses the parameters that torch's class refuses, or else those that break the rule's requirements."""
         if self.peer is not None:
-            # It sees stand-ins, as it may allocate state for them.
+            # torch's class sees stand-ins, as it may allocate state for them.
             stand_ins = [
                 {"params": [_matrix() if self._is_for_rule(p) else _stand_in(p) for p in group["params"]]}
                 for group in groups
@@ -108,12 +110,15 @@ class Arguments:
                 refuse_complex(self.spec.name, binding)
 
     def plan_of(self, group: Mapping[str, Any], params: Iterable[tuple[str | None, torch.Tensor]]) -> Step:
-        """For these of the group's named parameters. Raises if the rule refuses one."""
+        """Plans a step for some of a group's named parameters. Raises if the rule refuses one."""
         tensors = [typical_tensor("float32", tuple(param.shape), name) for name, param in params]
         return plan_one_group(self.spec, with_runtime_defaults(self.spec, self.resolve(group)), tensors, "numpy")
 
     def _is_for_rule(self, param: torch.Tensor) -> bool:
-        """Whether the rule checks the shape. It does so for stacks and kernels, all of which torch's Muon refuses."""
+        """Whether the rule checks this shape, and not torch's class.
+
+        torch's Muon refuses stacks that the rule takes.
+        """
         if self.peer is None:
             return is_trainable(param) and not is_flattened(param)
         return "stacked" in self.spec.settings and not torch.nn.parameter.is_lazy(param) and param.ndim > 2
@@ -132,7 +137,7 @@ class Arguments:
 
 
 def refuse_complex(rule: str, binding: Binding) -> None:
-    """A complex tensor is stepped as a real one with an extra axis, which would mislead a rule that reads the shape."""
+    """Refuses a rule that reads the shape, since it would see a complex tensor as a real one with an extra axis."""
     if reads_shape(binding.lowered):
         raise UnsupportedError(
             f"{rule.capitalize()} does not support complex parameters: its rule depends on the tensor's axes"
@@ -148,7 +153,7 @@ def named_params(group: Mapping[str, Any]) -> Iterator[tuple[str | None, torch.T
 
 
 def _positional(defaults: Mapping[str, Any]) -> list[inspect.Parameter]:
-    """In the spec's order, as far as Python allows: it has no required positional argument after an optional one."""
+    """Makes the settings positional in the spec's order, up to the first one that Python does not allow there."""
     parameters = [_Parameter("params", _Parameter.POSITIONAL_OR_KEYWORD)]
     for name, default in defaults.items():
         if not _is_spellable(name) or (default is _Parameter.empty and parameters[-1].default is not _Parameter.empty):
@@ -158,7 +163,7 @@ def _positional(defaults: Mapping[str, Any]) -> list[inspect.Parameter]:
 
 
 def _is_spellable(name: str) -> bool:
-    """A signature cannot hold a name such as `lambda`, which is given as `**{"lambda": 0.1}`."""
+    """Whether a signature can hold the name. One such as `lambda` is given as `**{"lambda": 0.1}`."""
     return name != "self" and not keyword.iskeyword(name)
 
 

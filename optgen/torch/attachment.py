@@ -43,7 +43,10 @@ class Attachment:
         earlier: Attachment | None = None,
         in_backward: bool = False,
     ) -> None:
-        """`zero` is the ZeroRedundancyOptimizer that this optimizer is a part of. `earlier` no longer fits."""
+        """`zero` is the enclosing ZeroRedundancyOptimizer, if any.
+
+        `earlier` is the attachment that this one replaces.
+        """
         self._sizes = [len(group["params"]) for group in groups]
         self._params = [param for group in groups for param in group["params"]]
         self.model = _model(groups, earlier)
@@ -90,7 +93,7 @@ class Attachment:
 
     @functools.cached_property
     def bucket_places(self) -> dict[int, Place]:
-        """By a parameter's id."""
+        """Maps each parameter's id to its place in a bucket."""
         return places_in(self.buckets, self._params)
 
     @property
@@ -98,7 +101,10 @@ class Attachment:
         return any(tensor.binding and tensor.binding.specialized.evaluation for tensor in self.tensors.values())
 
     def publish(self, groups: ParamGroups, state: States, logs: bool = True) -> None:
-        """Shows what the engines have allocated. From the first call with `logs`, every group shows the model's too."""
+        """Puts newly allocated state into the optimizer's own dicts.
+
+        From the first call with `logs`, every group also shows the model's states.
+        """
         if model := self.model.state:
             groups[0][MODEL_STATE] = model
         if model and (logs or self._logged):
@@ -114,7 +120,7 @@ class Attachment:
         return {name: model[name] for name in self._logged_names if name in model and name in groups[0]}
 
     def _present_places(self) -> object:
-        """Which device each parameter is on, and how it is sharded."""
+        """Returns the device of each parameter, and how each is sharded."""
         return list(map(torch.Tensor.get_device, self.tensors)), list(map(_spec_of, self._sharded))
 
     def _take_entries(self, state: States) -> None:
@@ -136,7 +142,7 @@ class Attachment:
         self._frozen_entries = [state[param] for param in self._frozen if param in state]
 
     def _take_logged(self) -> None:
-        """A value that the user has put in a group takes the place of the model's state."""
+        """Replaces a state of the model with any value that the user has put under its name in a group."""
         for name, value in self._logged.items():
             edits = [group[name] for group in self._groups if group.get(name, value) is not value]
             for group in self._groups if edits else ():
@@ -144,7 +150,7 @@ class Attachment:
 
 
 def _model(groups: ParamGroups, earlier: Attachment | None) -> Owner:
-    """Its state is kept in the first group, and moves there if the one that held it is no longer first."""
+    """Returns the owner of the model's state, which is kept in whichever group is first now."""
     state = groups[0].get(MODEL_STATE)
     if earlier is not None and (state is None or state is earlier.model.state):
         for group in groups[1:]:
@@ -156,6 +162,6 @@ def _model(groups: ParamGroups, earlier: Attachment | None) -> Owner:
 
 
 def _identities(groups: ParamGroups) -> dict[torch.Tensor, tuple[int, str | None]]:
-    """Each parameter's place in the model, which keys its noise, and its name."""
+    """Maps each parameter to its place in the model, which keys its noise, and its name."""
     named = itertools.chain.from_iterable(map(named_params, groups))
     return {param: (index, name) for index, (name, param) in enumerate(named)}

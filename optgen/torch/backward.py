@@ -76,7 +76,7 @@ class BegunStep:
 
     def take(self, param: torch.Tensor, is_accumulating: bool) -> None:
         if is_accumulating or not self.passes.is_same() or id(param) in self._taken:
-            param.grad = None  # so that step() can still end this step
+            param.grad = None  # This lets step() still end the step.
             is_twice = not is_accumulating and self.passes.is_same()
             raise UsageError(f"{self.attachment.tensors[param].label} {_TWICE}" if is_twice else _SECOND_PASS)
         if (found := self.attachment.bucket_places.get(id(param))) is None or (grad := param.grad) is None:
@@ -108,7 +108,7 @@ class BegunStep:
         return {bucket: self._prepare(bucket) for bucket in self._held}
 
     def changed_setting(self, settings: Sequence[Mapping[str, Any]], names: Iterable[str]) -> str | None:
-        """One of these that no longer has the value which the step began with."""
+        """Names a setting that no longer has the value which the step began with, or returns None."""
         pairs = list(zip(self.settings, settings, strict=False))
         changed = (f"`{name}`" for name in names if any(_differ(old[name], new[name]) for old, new in pairs))
         return next(changed, None if _versions(self.settings) == self._versions else "a tensor among the settings")
@@ -138,7 +138,7 @@ class Hooks:
     """Hands the finished gradients of an optimizer's parameters to its step."""
 
     def __init__(self, begin: Callable[[], BegunStep]) -> None:
-        """`begin` is a method of the optimizer. The parameters must not keep that alive."""
+        """`begin` is a method of the optimizer. It is held weakly, so that the parameters do not keep that alive."""
         self.begun: BegunStep | None = None
         self.is_accumulating = False
         self.has_taken = False  # whether the latest gradient went to a step instead of staying in `.grad`
@@ -153,7 +153,7 @@ class Hooks:
             handle.remove()
 
     def hook(self, params: Iterable[torch.Tensor]) -> None:
-        """A parameter that is frozen now is hooked when a step first finds it trainable."""
+        """Hooks the trainable parameters. One that is frozen now is hooked when a step first finds it trainable."""
         hooks = weakref.ref(self)
 
         @untraced

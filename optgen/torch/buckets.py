@@ -62,7 +62,7 @@ class Bucket:
     def prepare(
         self, settings: ParamGroups, inputs: Mapping[str, Any], calls: int, grads: Iterable[Any] | None = None
     ) -> Callable[[], Outcome]:
-        """Inputs that are finer than the model come as dicts by parameter. By default, `grads` are each `.grad`."""
+        """Prepares a step, by default with each `.grad`. Inputs finer than the model come as dicts by parameter."""
         if inputs:
             inputs = {
                 name: self._local(map(value.get, self.params)) if isinstance(value, dict) else value
@@ -71,7 +71,7 @@ class Bucket:
         return self.engine.prepare(self._local(grads or map(_grad_of, self.params)), settings, inputs, calls)
 
     def settle(self, settings: ParamGroups, calls: int, shown: Collection[str]) -> None:
-        """For a state dict: finds out which states have started, and the program of each tensor that has state."""
+        """Finds out which states have started, and the program of each tensor that has state, for a state dict."""
         unbound = [place for place, tensor in enumerate(self.tensors) if tensor.entry and tensor.binding is None]
         self.engine.settle(settings, calls, shown, unbound)
 
@@ -79,7 +79,7 @@ class Bucket:
         items = list(values)
         if not self._is_viewed:
             return items
-        # As after every backward pass of FSDP: the gradients are sharded exactly as their parameters are.
+        # This is the case after every backward pass of FSDP: the gradients are sharded exactly as their parameters are.
         if (
             self._placements
             and set(map(type, items)) == {type(self.params[0])}
@@ -87,7 +87,7 @@ class Bucket:
         ):
             return list(map(_shard_of, items))
         viewed = Viewed(items, lambda place, item: self.tensors[place].gradient(item))
-        return list(viewed) if self._has_shards else viewed  # a DTensor has no address, and may need a collective
+        return list(viewed) if self._has_shards else viewed  # A DTensor has no address, and may need a collective.
 
 
 class Place(NamedTuple):
@@ -126,7 +126,7 @@ def buckets_of(
 
 
 def places_in(buckets: Sequence[Bucket], params: Iterable[torch.Tensor]) -> dict[int, Place]:
-    """By a parameter's id. `params` are all of the optimizer's, with the frozen ones."""
+    """Maps each parameter's id to its place. `params` are all of the optimizer's, with the frozen ones."""
     sharers = Counter(map(_storage_of, filter(LIBRARY.is_addressable, params)))
     places = {}
     for bucket in buckets:
@@ -139,7 +139,7 @@ def places_in(buckets: Sequence[Bucket], params: Iterable[torch.Tensor]) -> dict
 
 
 def count_holders(param: torch.Tensor) -> int:
-    """How many tensors use its memory, plus one for the storage's Python object."""
+    """Counts the tensors that use a parameter's memory, plus one for the storage's Python object."""
     storage = param.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata)
 
@@ -162,13 +162,13 @@ def _is_batched(tensor: TorchTensor) -> bool:
 
 
 def _gradient_bytes(tensor: TorchTensor) -> int:
-    """The same on every rank, so that all make the same collectives."""
+    """Returns a gradient's size, which is the same on every rank so that all make the same collectives."""
     parts = math.prod(ranks.size for _, ranks in tensor.shard.splits) if tensor.shard else 1
     return int(tensor.source.numel() * tensor.source.element_size() // parts)
 
 
 def _parts(tensors: Sequence[TorchTensor]) -> list[list[TorchTensor]]:
-    """Gradients mostly arrive from the last parameter to the first."""
+    """Divides the tensors into buckets from the last to the first, which is how gradients mostly arrive."""
     parts: list[list[TorchTensor]] = []
     room = 0
     for tensor in reversed(tensors):
@@ -181,7 +181,7 @@ def _parts(tensors: Sequence[TorchTensor]) -> list[list[TorchTensor]]:
 
 
 def refuse_model_values(name: str, step: Step, hidden: str) -> None:
-    """`hidden` says why a step sees only a part of the model."""
+    """Raises if the step has a value for the whole model. `hidden` says why it sees only a part of the model."""
     programs = tuple(dict.fromkeys(binding.program for binding in step.bindings))
     if programs and ((unit := link(programs)).gathers or unit.model_states):
         raise UnsupportedError(
@@ -191,7 +191,7 @@ def refuse_model_values(name: str, step: Step, hidden: str) -> None:
 
 
 def _admit(name: str, tensors: Sequence[TorchTensor], hidden: str, step: Step) -> None:
-    """Refuses a value that would be computed from a part of what it is meant to cover."""
+    """Refuses a new plan that would be wrong for these tensors, or else gives each of them its binding."""
     if hidden:
         refuse_model_values(name, step, hidden)
     for member in step.members:

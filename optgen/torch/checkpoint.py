@@ -33,13 +33,14 @@ from optgen.torch.saved_state import as_saved, as_used
 from optgen.torch.settings import ParamGroups, logged_names
 from optgen.torch.tensors import TorchTensor
 
-_SCHEDULE = "schedule"  # saved in place of a schedule, which belongs to the program that makes the optimizer
-_NOT_LOADED = {"params", "param_names", *RUNTIME_DEFAULTS} - {"seed"}  # how to store and run is this optimizer's choice
-_UNCOUNTED = (torch.optim.SGD, torch.optim.Muon)  # these keep no `step`
+_SCHEDULE = "schedule"  # This is saved in place of a schedule, which belongs to the program that makes the optimizer.
+# How to store and run is this optimizer's own choice.
+_NOT_LOADED = {"params", "param_names", *RUNTIME_DEFAULTS} - {"seed"}
+_UNCOUNTED = (torch.optim.SGD, torch.optim.Muon)  # These keep no `step`.
 
 
 def record_progress(groups: ParamGroups, state: States, calls: int, can_evaluate: bool) -> None:
-    """In the groups themselves, since the distributed checkpoint loads only the keys that it finds there."""
+    """Puts the count of calls and the mode in the first group, where the distributed checkpoint can load them."""
     is_scheduled = any(has_schedule(value) for group in groups for key, value in group.items() if key != "params")
     if is_scheduled or CALLS in groups[0]:
         groups[0][CALLS] = calls
@@ -53,7 +54,7 @@ def evaluating_params(state: States) -> set[torch.Tensor]:
 
 @functools.lru_cache(maxsize=128)
 def peer_states(arguments: Arguments) -> frozenset[str]:
-    """The states that torch's class has too, and so without a flag."""
+    """Names the states that torch's class has too, which are therefore saved without a flag."""
     nodes = syntax.walk(arguments.spec.body) if arguments.peer else ()
     return frozenset(node.name.text for node in nodes if isinstance(node, syntax.State))
 
@@ -61,7 +62,7 @@ def peer_states(arguments: Arguments) -> frozenset[str]:
 def exported(
     saved: Mapping[str, Any], arguments: Arguments, tensors: Sequence[TorchTensor], calls: int
 ) -> dict[str, Any]:
-    """Our state dict, from the one that torch's base class has made."""
+    """Turns the state dict that torch's base class has made into optgen's."""
 
     def setting(value: Any) -> Any:
         return _SCHEDULE if has_schedule(value) else dict(value) if isinstance(value, dict) else value
@@ -81,7 +82,7 @@ def exported(
             for group in saved["param_groups"]
         ],
     )
-    result._metadata = {CALLS: calls}  # an attribute, as on a module's state dict, so that the keys stay torch's
+    result._metadata = {CALLS: calls}  # As on a module's state dict this is an attribute, so the keys stay torch's.
     return result  # type: ignore[no-any-return]
 
 
@@ -107,7 +108,7 @@ def _reads_count(binding: Binding) -> bool:
 
 
 def calls_in(saved: Mapping[str, Any], groups: ParamGroups, state: States) -> int:
-    """How often `step` had been called. Where a checkpoint does not say, the largest count stands in."""
+    """Returns how often `step` had been called. Where a checkpoint does not say, the largest count stands in."""
     calls = groups[0].get(CALLS, getattr(saved, "_metadata", {}).get(CALLS))
     if calls is None:
         entries = (entry for entry in state.values() if isinstance(entry, dict))
@@ -118,7 +119,7 @@ def calls_in(saved: Mapping[str, Any], groups: ParamGroups, state: States) -> in
 def imported(
     saved: Mapping[str, Any], groups: ParamGroups, state: States, arguments: Arguments
 ) -> tuple[list[dict[str, Any]], States]:
-    """New groups and state for these parameters. Settings that the checkpoint lacks keep their values."""
+    """Makes new groups and state from a checkpoint. Settings that it lacks keep their values."""
     saved_groups = copy.deepcopy(saved["param_groups"])
     if len(saved_groups) != len(groups):
         raise CheckpointError("loaded state dict has a different number of parameter groups")
@@ -137,7 +138,7 @@ def imported(
     states: States = defaultdict(dict)
     for key, entry in saved["state"].items():
         if key not in params:
-            states[key] = entry  # a wrapper's own, which torch keeps too
+            states[key] = entry  # It is a wrapper's own, which torch keeps too.
             continue
         _refuse_cast_codes(key, entry)
         present = state.get(params[key], {})
@@ -176,7 +177,8 @@ def keep_tensor_hypers(spec: Spec, groups: ParamGroups, resumed: ParamGroups) ->
             return theirs
         number = float(theirs)
         if not mine.is_floating_point() or filled.setdefault(mine, number) != number:
-            return torch.tensor(number, dtype=torch.float64, device=mine.device)  # the groups shared one, but differ
+            # The groups shared one, but differ now.
+            return torch.tensor(number, dtype=torch.float64, device=mine.device)
         mine.detach().fill_(number)
         return mine
 
@@ -199,6 +201,7 @@ def _is_schedule_mark(value: object) -> bool:
 
 
 def check_replaceable(attachment: Attachment | None, state: States, loaded: States) -> None:
+    """Raises if loading would lose the training weights of a parameter that is being evaluated."""
     tensors = attachment.tensors if attachment else {}
     evaluating = evaluating_params(state) | {param for param, tensor in tensors.items() if tensor.is_evaluating}
     check_training_weights(loaded.get(param, {}) for param in evaluating)

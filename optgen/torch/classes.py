@@ -23,25 +23,25 @@ class SpecClass(type):
 
 
 def load(spec: str | os.PathLike[str]) -> type[Optimizer]:
-    """The optimizer class for a catalogue name, such as "adamw", or for the path of a `.opt` file."""
+    """Returns the optimizer class for a catalogue name, such as "adamw", or for the path of a `.opt` file."""
     if isinstance(spec, str) and spec in catalogue():
         return _catalogue_class(spec)
     return spec_class(load_spec(spec))
 
 
 def spec_class(spec: Spec) -> type[Optimizer]:
-    """The optimizer class for a spec that may have no file."""
+    """Returns the optimizer class for a spec, which need not have a file."""
     libraries = tuple((name, source.text) for name, source in spec.libraries.items())
     return _text_class(spec.source.text, spec.source.path, libraries, spec.language)
 
 
 def class_name(spec_name: str) -> str:
-    """In CamelCase, with the words that torch.optim knows spelled its way."""
+    """Writes a spec's name in CamelCase, with the words that torch.optim knows spelled its way."""
     return "".join(_TORCH_NAMES.get(word, word.capitalize()) for word in spec_name.split("_"))
 
 
 def spec_named(name: str) -> str:
-    """The catalogue's name for a class. Libraries disagree on capitals (Lamb, LAMB), so only the first one counts."""
+    """Finds a class's name in the catalogue. Libraries disagree on capitals (Lamb, LAMB), so only the first counts."""
     found = {each.replace("_", ""): each for each in catalogue()}.get(name.lower())
     if found is None or not name[0].isupper():
         hint = suggest(name, map(class_name, catalogue())) or "`optgen list` shows the catalogue"
@@ -56,7 +56,7 @@ def _catalogue_class(name: str) -> type[Optimizer]:
 
 @functools.cache
 def _text_class(text: str, path: str, libraries: tuple[tuple[str, str], ...], language: int = 1) -> type[Optimizer]:
-    """Pickles call this, and those of optgen 0.1 give no language."""
+    """Makes a class from a spec's texts. Pickles call this, and those of optgen 0.1 give no language."""
     spec = spec_from_text(text, path, dict(libraries), language)
     return _make(spec, None, (_text_class, (text, path, libraries, language)))
 
@@ -75,7 +75,7 @@ def _make(spec: Spec, peer: type[torch.optim.Optimizer] | None, recipe: tuple[An
 
 
 def _reduce_class(cls: SpecClass) -> Any:
-    return vars(cls).get("_recipe", cls.__qualname__)  # a user's subclass goes by its name
+    return vars(cls).get("_recipe", cls.__qualname__)  # A user's subclass goes by its name.
 
 
 copyreg.pickle(SpecClass, _reduce_class)

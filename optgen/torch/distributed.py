@@ -17,7 +17,7 @@ _INT64 = torch.iinfo(torch.int64)
 
 @dataclass(unsafe_hash=True)
 class ProcessRanks:
-    """`Ranks` over a process group."""
+    """Implements `Ranks` with a process group."""
 
     group: Any
     size: int
@@ -25,7 +25,7 @@ class ProcessRanks:
     device_type: str  # the mesh's: under NCCL, a shard that FSDP has offloaded to the CPU must travel through the GPU
 
     def all_to_all(self, send: Sequence[torch.Tensor], receive: Sequence[torch.Tensor]) -> None:
-        # Through flat buffers: gloo has no other all-to-all, and the parts are strided.
+        # The parts go through flat buffers, since they are strided and gloo has no other all-to-all.
         sent, wanted = [part.numel() for part in send], [part.numel() for part in receive]
         source, target = (send[0].new_empty(sum(n), device=self._device_for(send[0])) for n in (sent, wanted))
         for flat, part in zip(source.split_with_sizes(sent), send, strict=True):
@@ -51,12 +51,12 @@ class ProcessRanks:
 
 
 def _ordered(bits: torch.Tensor) -> torch.Tensor:
-    """The bits of float64 numbers as integers in the numbers' order, and back."""
+    """Maps the bits of float64 numbers to integers that sort as the numbers do, and maps those back."""
     return torch.where(bits < 0, bits ^ _INT64.max, bits)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """Without importing the module, which is slow, and absent from some builds of torch."""
+    """Tests for a class without importing its module, which is slow, and absent from some builds of torch."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -67,7 +67,7 @@ def is_dtensor(value: object) -> bool:
 def wrapped_shard(
     local: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int], strides: Sequence[int]
 ) -> Any:
-    """A DTensor around this very tensor. `DTensor.from_local` would copy an offloaded shard to the mesh's device."""
+    """Wraps this very tensor in a DTensor. `DTensor.from_local` would copy an offloaded shard to the mesh's device."""
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
@@ -76,12 +76,12 @@ def wrapped_shard(
 
 
 def is_flattened(param: torch.Tensor) -> bool:
-    """Whether it is a piece of a flat buffer of the first FSDP, which keeps no record of the whole tensor on it."""
+    """Whether FullyShardedDataParallel has cut the parameter from a flat buffer, and so hidden its whole shape."""
     return getattr(param, "_fsdp_flattened", False)
 
 
 def enclosing_zero() -> Any:
-    """The ZeroRedundancyOptimizer that is constructing this optimizer, if any. Only the call stack tells."""
+    """Finds on the call stack the ZeroRedundancyOptimizer that is constructing this optimizer, if any."""
     for frame in callers():
         owner = frame.f_locals.get("self") if "zero_redundancy_optimizer" in frame.f_code.co_filename else None
         if is_instance(owner, "torch.distributed.optim", "ZeroRedundancyOptimizer"):

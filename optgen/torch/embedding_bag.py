@@ -103,7 +103,7 @@ _weights_backward = torch.ops.aten._embedding_bag_per_sample_weights_backward
 
 
 def _check_offsets(offsets: torch.Tensor, count: int, has_last: bool) -> None:
-    """torch lets some bad offsets pass, and the step cannot see them once gradients are joined or expanded."""
+    """Checks the offsets now: torch lets some bad ones pass, and joining or expanding gradients would hide them."""
     bounds = offsets if has_last else nn.functional.pad(offsets, (0, 1), value=count)
     are_good = (bounds[:1] == 0).all() & (bounds.diff() >= 0).all() & (bounds[-1:] == count).all()
     torch._assert_async(are_good, BAD_OFFSETS.format("an EmbeddingBag"))
@@ -114,6 +114,6 @@ def _copy(tensor: torch.Tensor | None) -> Any:
 
 
 def _sizes(bags: Bags) -> torch.Tensor:
-    """How many ids each bag has, apart from padding."""
+    """Counts the ids in each bag, apart from padding."""
     before = nn.functional.pad((bags.indices.reshape(-1) != PADDING_ID).cumsum(0), (1, 0))
     return torch.diff(before[starts_of(bags)], append=before[-1:])

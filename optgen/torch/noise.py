@@ -23,18 +23,21 @@ _stepped: set[int] = set()  # the ids of the optimizers that had those turns
 
 @functools.lru_cache(maxsize=128)
 def draws_noise(spec: Spec) -> bool:
-    """Stochastic rounding does not count: it is unbiased even if two tensors share their noise."""
+    """Whether the rule calls for random numbers.
+
+    Stochastic rounding does not count: shared noise leaves it unbiased.
+    """
     nodes = syntax.walk((spec.body, *spec.callees.values()))
     return any(isinstance(node, syntax.Call) and node.function.text in ("normal", "uniform") for node in nodes)
 
 
 def with_own_seeds(optimizer: torch.optim.Optimizer, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The settings of this step. Outside a backward pass they are the ones given."""
+    """Returns the settings with a seed for this optimizer's turn in the backward pass, or outside one as they are."""
     if torch._C._current_graph_task_id() == -1:
         return settings
     seeds = {int(group["seed"]) for group in settings}
     with _lock:
-        if id(optimizer) in _stepped:  # the last pass raised before its end
+        if id(optimizer) in _stepped:  # The last pass raised before its end.
             _end_pass()
         if not _stepped:
             # The pass's id would not do: reentrant checkpointing runs further passes inside it.

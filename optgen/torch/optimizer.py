@@ -57,7 +57,7 @@ class Optimizer(torch.optim.Optimizer):
             self._arguments.resolve(self.defaults | param_group)
             param_group |= named_dtypes(param_group)
             progress = (*PROGRESS, *logged_names(self.spec))
-            if not param_group.keys().isdisjoint(progress):  # it has served another optimizer
+            if not param_group.keys().isdisjoint(progress):  # The group has served another optimizer.
                 param_group = {key: value for key, value in param_group.items() if key not in progress}
             own = {key: value for key, value in param_group.items() if key != "params"}
         with translated():

@@ -22,7 +22,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def untraced(function: _Function) -> _Function:
-    """torch.compile breaks its graph here, as it does for torch's own optimizers. It would trace hooks too."""
+    """Keeps torch.compile from tracing a method or a hook. It breaks its graph there, as for torch's own optimizers."""
     return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
 
 
@@ -36,7 +36,7 @@ class Passes:
 
     @property
     def is_running(self) -> bool:
-        """Outside a hook, this means that the pass has raised."""
+        """Whether a pass has not reached its end. Outside a hook, this means that it has raised."""
         return bool(self._running)
 
     def is_same(self) -> bool:
@@ -59,7 +59,7 @@ class Passes:
         return True
 
     def _ask_before(self, node: torch.autograd.graph.Node) -> None:
-        """Meets the outer pass at a node after a checkpoint. It calls no hook if all weights are inside checkpoints."""
+        """Calls `is_same` before a node of the outer pass, which runs no hook if all weights are in checkpoints."""
 
         @untraced
         def ask(_: object) -> None:
@@ -74,7 +74,7 @@ class Passes:
 
 
 class _Scalers:
-    """The process's GradScalers. One shows itself to an optimizer only at `step`, which is too late."""
+    """Finds the process's GradScalers. One shows itself to an optimizer only at `step`, which is too late."""
 
     def __init__(self) -> None:
         self._counts: list[int] = []
@@ -113,7 +113,7 @@ def refuse_unfinished_gradients(tensors: Mapping[torch.Tensor, TorchTensor]) -> 
 
 
 def refuse_lightnings_clipping(closure: Callable[[], Any]) -> None:
-    """Lightning's closure is bound to its module, and clips after the backward pass."""
+    """Raises if this is Lightning's closure and it will clip, since it does so after the backward pass."""
     for argument in getattr(closure, "args", ()):
         if getattr(getattr(argument, "_trainer", None), "gradient_clip_val", None):
             raise UnsupportedError(f"Lightning's `gradient_clip_val` would find no gradients, since {IN_BACKWARD}")

@@ -12,11 +12,12 @@ from optgen.torch.distributed import is_dtensor, wrapped_shard
 
 
 def as_saved(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Neither gloo nor NCCL carries int16, so its bits go as bfloat16, which they can gather and scatter."""
+    """Views int16 states as bfloat16, since neither gloo nor NCCL can gather or scatter int16."""
     return _reinterpreted(state, torch.int16, torch.bfloat16)
 
 
 def as_used(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `as_saved`."""
     return _reinterpreted(state, torch.bfloat16, torch.int16)
 
 

@@ -42,7 +42,7 @@ class LiveSettings:
 
 @functools.lru_cache(maxsize=128)
 def scheduled_ranges(spec: Spec) -> Spec:
-    """A rate that may be zero may also go below, as in torch: a linear scheduler's last value does."""
+    """Returns the spec with a rate that may go below zero, as in torch: a linear scheduler's last value does."""
     rate = spec.settings.get("lr")
     if rate is None or rate.bounds is None or (rate.bounds.lower, rate.bounds.includes_lower) != (0, True):
         return spec
@@ -52,7 +52,7 @@ def scheduled_ranges(spec: Spec) -> Spec:
 
 @functools.lru_cache(maxsize=128)
 def logged_names(spec: Spec) -> tuple[str, ...]:
-    """The rule's states for the whole model. Every group shows them, since trainers log Prodigy's `d` from there."""
+    """Names the model's states. Every group shows them, since trainers log Prodigy's `d` from there."""
     states = own_states(spec, spec.body)
     names = (state.name.text for state in states if state.level is not None and state.level.text == "model")
     taken = {"params", "param_names", "lr", *PROGRESS, *RUNTIME_DEFAULTS, *step_options().settings}

@@ -55,6 +55,7 @@ class Stepper:
         return None if self.hooks is None else self.hooks.begun
 
     def step(self, optimizer: torch.optim.Optimizer, inputs: dict[str, Any]) -> None:
+        """Applies one update, or finishes the one that the backward pass has begun."""
         groups, state = optimizer.param_groups, optimizer.state
         if not any(state.values()) and is_probed():
             self._answer_probe(optimizer)

@@ -13,7 +13,7 @@ from optgen.runtime.tensor import TRAINING_WEIGHTS, State, Tensor
 
 
 class TorchTensor(Tensor):
-    """Flags are kept apart from the entry, since scripts slice, cast or zero every tensor that they find there."""
+    """Keeps its flags apart from the entry, since scripts slice, cast or zero every tensor that they find there."""
 
     HIDES_FLAGS = True
     binding: Binding | None = None  # how the parameter was last stepped
@@ -29,7 +29,7 @@ class TorchTensor(Tensor):
         return self.hidden
 
     def gradient(self, grad: Any) -> Any:
-        """A gradient or an input, as the engine takes it."""
+        """Converts a gradient or an input to the form that the engine takes."""
         return grad
 
     def take_entry(self, entry: dict[str, Any]) -> None:
@@ -39,7 +39,7 @@ class TorchTensor(Tensor):
         self.binding = binding
 
     def saved_entry(self) -> dict[str, Any]:
-        """As a state dict has it."""
+        """Returns the entry in the form that a state dict has."""
         return dict(self.entry)
 
     def take_flags(self) -> bool:

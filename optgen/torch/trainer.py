@@ -66,14 +66,14 @@ else:
 
 
 class _Hooks(_Trainer):  # type: ignore[misc]
-    """Comes before the trainer's own class. Every method here overrides one of the Trainer's."""
+    """A mixin that comes before the trainer's own class. Every method here overrides one of the Trainer's."""
 
     optimizer: Any
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None:
             grouped = super().create_optimizer(*args, **kwargs)
-            self.optimizer = None  # in case the settings are refused
+            self.optimizer = None  # It stays None if the settings are refused.
             if type(grouped) is not torch.optim.Optimizer:
                 raise UnsupportedError(
                     f"{type(self).__name__}.create_optimizer makes a {type(grouped).__name__} itself"
@@ -93,7 +93,7 @@ class _Hooks(_Trainer):  # type: ignore[misc]
         if not _clips_in_step(self):
             return super()._get_grad_norm(model, grad_norm=grad_norm)
         if not self._optgen_settings.get("fused"):
-            self.accelerator.unscale_gradients()  # callbacks expect this, and GradScaler would do it next anyway
+            self.accelerator.unscale_gradients()  # Callbacks expect this, and GradScaler would do it next anyway.
         return None
 
     def _maybe_log_save_evaluate(self, loss: torch.Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
@@ -165,9 +165,9 @@ def _build(trainer: Any, groups: list[dict[str, Any]]) -> Optimizer:
 
 
 def _from_arguments(args: Any, optimizer_class: type[Optimizer]) -> dict[str, Any]:
-    """The rate, and those of Adam's arguments that were changed, if the rule has Adam's settings."""
+    """Takes the rate from the TrainingArguments, and those of Adam's that were changed if the rule has them."""
     settings, declared = {"lr": args.learning_rate}, optimizer_class.spec.settings
-    usual = type(args)  # a dataclass keeps its defaults in the class
+    usual = type(args)  # A dataclass keeps its defaults in the class.
     betas = declared["betas"].default if "betas" in declared else None
     if isinstance(betas, tuple) and len(betas) == 2:
         if (args.adam_beta1, args.adam_beta2) != (usual.adam_beta1, usual.adam_beta2):
@@ -180,7 +180,7 @@ def _from_arguments(args: Any, optimizer_class: type[Optimizer]) -> dict[str, An
 def _set_decay(
     group: dict[str, Any], is_decayed: bool, settings: Mapping[str, Any], optimizer_class: type[Optimizer]
 ) -> None:
-    """A decay among the settings takes the place of the arguments' one, and spares the same parameters."""
+    """Sets a group's decay. One among the settings replaces that of the arguments, and spares the same parameters."""
     if "weight_decay" not in optimizer_class.spec.settings and group.pop("weight_decay", 0):
         raise SettingError(
             f"the TrainingArguments have a weight_decay, but {optimizer_class.spec.name} has no such setting: "
@@ -205,7 +205,7 @@ def _clips_in_step(trainer: Any) -> bool:
 
 @contextlib.contextmanager
 def _evaluation_weights(trainer: Any) -> Iterator[None]:
-    """Swaps them in, and then returns to the earlier mode: a callback may save between backward and the step."""
+    """Swaps in the evaluation weights, and then returns to the earlier mode: a callback may save in mid-step."""
     optimizer = trainer.optimizer
     if optimizer is None or evaluating_params(optimizer.state):
         yield
@@ -218,7 +218,7 @@ def _evaluation_weights(trainer: Any) -> Iterator[None]:
 
 
 def _reshard(model: torch.nn.Module) -> None:
-    """After a forward pass alone, fully_shard keeps gathered weights, which would not follow the next swap."""
+    """Drops the weights that fully_shard keeps gathered after a forward pass, which would miss the next swap."""
     if torch.distributed.is_available():
         from torch.distributed.fsdp import FSDPModule
 

@@ -23,7 +23,7 @@ from optgen.torch.tensors import TorchTensor
 
 
 class View(TorchTensor, ABC):
-    """The engine's arrays are found anew from the user's whenever it asks."""
+    """A tensor whose arrays are made anew from the user's whenever the engine asks for them."""
 
     PARAM_FIELD, STATE_FIELD = "source", "entry"
 
@@ -33,15 +33,15 @@ class View(TorchTensor, ABC):
 
     @param.setter
     def param(self, _: Any) -> None:
-        """It is updated in place."""
+        """Does nothing, since the parameter is updated in place."""
 
     @abstractmethod
     def local(self, value: Any) -> Any:
-        """The parameter or a state, as the engine takes it. It shares the value's memory."""
+        """Converts the parameter or a state to the engine's form, which shares its memory."""
 
     @abstractmethod
     def shown(self, name: str, array: Any, replaced: Any) -> Any:
-        """One of the engine's states, as torch expects it in the place of another."""
+        """Converts one of the engine's states to torch's form. `replaced` is what the entry held before."""
 
     def gradient(self, grad: Any) -> Any:
         return self.local(grad)
@@ -71,6 +71,8 @@ class _ViewedState(MutableMapping[str, Any]):
 
 
 class ComplexView(View):
+    """Shows the engine a complex tensor as pairs of reals."""
+
     def local(self, value: Any) -> Any:
         if not (isinstance(value, torch.Tensor) and value.is_complex()):
             return value
@@ -86,7 +88,7 @@ class ComplexView(View):
 
 
 class ShardView(View):
-    """Of a DTensor."""
+    """Shows the engine this rank's shard of a DTensor."""
 
     def __init__(self, param: Any, index: int, name: str | None, group: int) -> None:
         from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -113,12 +115,15 @@ class ShardView(View):
         return getattr(value, "_local_tensor", value)
 
     def gradient(self, grad: Any) -> Any:
-        """Tensor parallelism leaves some gradients as partial sums."""
+        """Returns the gradient's local shard.
+
+        Tensor parallelism leaves some as partial sums, which are summed first.
+        """
         if not is_dtensor(grad):
             return grad
         if grad._spec.placements != self._placements:
             grad = grad.detach().redistribute(placements=self._placements)
-            return grad.to_local().clone()  # waits for the collective
+            return grad.to_local().clone()  # The copy waits for the collective.
         return grad._local_tensor
 
     def shown(self, name: str, array: Any, replaced: Any) -> Any:
@@ -130,7 +135,7 @@ class ShardView(View):
         operands = binding.specialized.program.tensor_states if binding else ()
         if binding is not None and (operand := next((o for o in operands if o.name == name), None)) is not None:
             if operand.level.has_own_shape and binding.matrix_splits:
-                return array  # all of it on the rank that owns it, and nothing on the others
+                return array  # The rank that owns it has all of it, and the others have nothing.
             shape = operand_shape(operand, shape, binding.known.viewed(binding.specialized.program))
             if operand.level != Level.ELEMENT:
                 placements = [
@@ -160,7 +165,7 @@ class ShardView(View):
                 self.entry[operand.name] = whole.reshape(binding.shape_of(operand))
 
     def saved_entry(self) -> dict[str, Any]:
-        """A state that one rank owns is saved in shards like the parameter, for any number of ranks to load."""
+        """Returns the entry with each state that one rank owns cut into shards, so any number of ranks can load it."""
         entry = super().saved_entry()
         for operand, owners, shape in self._owned_states():
             assert self.binding is not None
@@ -173,12 +178,12 @@ class ShardView(View):
 
     @property
     def _saved_placements(self) -> tuple[Any, ...]:
-        """A vector's states of other shapes are matrices, of which it is one row."""
+        """How a state that one rank owns is sharded when saved. A vector counts as one row of such a matrix."""
         is_vector = self.binding is not None and len(self.binding.whole) == 1
         return tuple(type(each)(1) if is_vector and each.is_shard() else each for each in self._placements)
 
     def _owned_states(self) -> Iterator[tuple[Operand, Owners, tuple[int, ...]]]:
-        """Each state that lies on one rank alone, how to move it, and its whole shape."""
+        """Yields each state that lies on one rank alone, how to move it, and its whole shape."""
         binding = self.binding
         for operand in binding.program.tensor_states if binding and binding.matrix_splits else ():
             if binding and operand.level.has_own_shape and self.entry.get(operand.name) is not None:

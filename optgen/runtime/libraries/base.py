@@ -28,7 +28,7 @@ def byte_layout(shape: Sequence[int], byte_strides: Sequence[int], dtype: np.dty
 
 
 def same_bits(values: npt.NDArray[Any], number: float) -> npt.NDArray[np.bool_]:
-    """Which elements are this number, with its sign if it is zero."""
+    """Marks the elements that equal this number, and have its sign if it is zero."""
     bits = f"u{values.dtype.itemsize}"
     return np.asarray(values.view(bits) == np.array(number).astype(values.dtype).view(bits))
 
@@ -47,7 +47,7 @@ class Library(ABC):
     takes_stream = False  # whether the caller names the stream, for want of a current one
 
     def signatures(self, arrays: Sequence[Array]) -> list[Hashable]:
-        """For each dense array, what `layout_from` needs, as cheaply as can be: this runs on every step."""
+        """Returns what `layout_from` needs of each dense array. It runs at every step, so it must be cheap."""
         return list(map(_signature, arrays))
 
     def layout_from(self, signature: Any) -> Layout:
@@ -60,22 +60,22 @@ class Library(ABC):
     def full(
         self, like: Array, shape: tuple[int, ...], dtype: str, fill: float | None, order: Sequence[int] = ()
     ) -> Array:
-        """A new array where `like` is, laid out in `order`. Without a fill its contents are arbitrary."""
+        """Makes an array on the device of `like`, laid out in `order`. Without a fill its contents are arbitrary."""
 
     @abstractmethod
     def to_numpy(self, array: Array) -> npt.NDArray[Any]:
-        """A view where the array is on the host, else a copy."""
+        """Returns a view if the array is on the host, or else a copy."""
 
     @abstractmethod
     def assign(self, target: Array, source: Array) -> Array:
         """Copies an array of this library, or a NumPy one, into the target; returns the array that holds the result."""
 
     def locator(self, arrays: Sequence[Array]) -> Locator | None:
-        """Quicker than `signatures`: it gives other arrays' addresses, or None unless they have the same signatures."""
+        """Returns a quick function from other arrays to their addresses, or to None if their signatures differ."""
         return None
 
     def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], object]:
-        """A quick test of other arrays. It gives None unless they have the layouts that these have now.
+        """Returns a quick test of other arrays, which gives None unless they have the layouts that these have now.
 
         Otherwise it gives a value that stays equal for as long as their addresses do.
         """
@@ -83,11 +83,11 @@ class Library(ABC):
         return lambda others: (list(map(type, others)) == kinds and self.marks(others) == marks) or None
 
     def marks(self, arrays: Sequence[Array]) -> object:
-        """All that can change about the arrays, apart from their values."""
+        """Returns all that can change about the arrays, apart from their values."""
         return self.signatures(arrays), self.addresses(arrays)
 
     def freed(self, arrays: Sequence[Array]) -> list[int]:
-        """The indices of those whose memory has been taken from under them."""
+        """Lists the indices of the arrays whose memory has been freed."""
         return []
 
     def is_addressable(self, value: object) -> bool:
@@ -109,7 +109,7 @@ class Library(ABC):
         return bool(same_bits(self.to_numpy(array), number).all())
 
     def brought_to(self, like: Array, scalar: Array) -> Array:
-        """The scalar on the device of `like`, if it can get there without a sync; else as it is."""
+        """Returns the scalar on the device of `like` if it can get there without a sync, or else as it is."""
         return scalar
 
     def layout(self, array: Array) -> Layout:
@@ -132,11 +132,11 @@ class Library(ABC):
         return is_dense and (found.shape, found.dtype, found.device) == (shape, dtype, self.layout(like).device)
 
     def are_dense(self, values: Sequence[object]) -> bool:
-        """Whether `as_gradient` would return each as it is."""
+        """Whether all are dense arrays of this library, which `as_gradient` would return as they are."""
         return set(map(type, values)) == {self.array_type}
 
     def as_gradient(self, value: object) -> Any:
-        """The value as a dense array of this library or as `Rows` or `Bags`, or None if it is neither."""
+        """Returns the value as a dense array of this library, as `Rows` or as `Bags`, or None if it is none of them."""
         return value if isinstance(value, self.array_type) else None
 
     def check_param(self, array: Array, label: str) -> None:
@@ -145,22 +145,22 @@ class Library(ABC):
             raise ArrayError(f"{label} is read-only")
 
     def pin(self, arrays: Sequence[Array]) -> object:
-        """What keeps the arrays' present memory alive."""
+        """Returns an object that keeps the arrays' present memory alive."""
         return list(arrays)
 
     def mark_written(self, arrays: Sequence[Array]) -> None:  # noqa: B027
         """Tells the library of writes through raw addresses."""
 
     def read(self, arrays: Sequence[Array]) -> npt.NDArray[Any]:
-        """Arrays of one shape, stacked on the host. From a GPU this waits for its work once."""
+        """Stacks arrays of one shape on the host. From a GPU this waits for its work once."""
         return self.to_numpy(np.stack(arrays))
 
     def versions(self, arrays: Sequence[Array]) -> list[int] | None:
-        """How often each has been written to, if the library counts that. One that does also has `read_later`."""
+        """Counts the writes to each array, if the library keeps count. Such a library also has `read_later`."""
         return None
 
     def read_later(self, arrays: Sequence[Array]) -> Callable[[], npt.NDArray[Any] | None]:
-        """As `read`, without waiting. The function that it returns gives None until the values have arrived."""
+        """Starts a `read` without waiting. The function that it returns gives None until the values have arrived."""
         raise NotImplementedError
 
     def record_stream(self, arrays: Sequence[Array]) -> None:  # noqa: B027

@@ -41,7 +41,7 @@ class CuPyLibrary(Library):
         with like.device:
             array = cupy.empty(tuple(shape[axis] for axis in order) if order else shape, kind)
             if fill is not None:
-                # As bits, which CuPy takes for any dtype. It fills with zero bits without compiling a kernel.
+                # CuPy can fill any dtype through its bits, and needs to compile no kernel if they are zero.
                 bits = np.array(fill, kind).view(f"u{kind.itemsize}")
                 array.view(bits.dtype).fill(bits[()])
         return array.transpose(np.argsort(order).tolist()) if order else array
@@ -51,7 +51,7 @@ class CuPyLibrary(Library):
 
     def assign(self, target: Array, source: Array) -> Array:
         with target.device:
-            target[...] = cupy.asarray(source, blocking=True)  # or it might read the host's array later
+            target[...] = cupy.asarray(source, blocking=True)  # Otherwise it might read the host's array later.
         return target
 
     def stream(self, device: int) -> int:

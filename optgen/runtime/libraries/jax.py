@@ -16,7 +16,7 @@ _TRACED = "is traced: under jit, use optgen.optax or a generated xla.py, which a
 
 
 class JaxLibrary(Library):
-    """Arrays are made with x64 on, so that counts and other scalars keep their float64 whatever the user's setting."""
+    """Makes its arrays with x64 on, so that counts and other scalars are float64 whatever the user's setting."""
 
     name = "JAX"
     array_type = jax.Array
@@ -30,7 +30,7 @@ class JaxLibrary(Library):
         return Layout(shape, dense_strides(shape), dtype.name, platform)
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        return [0] * len(arrays)  # nothing is written in place, so nothing can overlap
+        return [0] * len(arrays)  # Nothing is written in place, so nothing can overlap.
 
     def marks(self, arrays: Sequence[Array]) -> object:
         return [(array.shape, array.dtype, array.sharding, array.is_deleted()) for array in arrays]
@@ -53,7 +53,7 @@ class JaxLibrary(Library):
 
     def assign(self, target: Array, source: Array) -> Array:
         if isinstance(source, np.ndarray):
-            source = np.array(source, target.dtype)  # a copy, since JAX may adopt the memory
+            source = np.array(source, target.dtype)  # It is copied, since JAX may adopt the memory.
         with jax.enable_x64(True):
             return jax.device_put(source, target.sharding if target.committed else None)
 

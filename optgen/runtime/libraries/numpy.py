@@ -26,7 +26,7 @@ _read_items = np.asarray(SimpleNamespace(__array_interface__=_ADDRESS_SPACE)).ta
 
 
 def _indices(addresses: npt.NDArray[np.intp]) -> npt.NDArray[np.intp]:
-    """What `_read_items` takes, to read the words at these addresses."""
+    """Returns the indices at which `_read_items` finds the words with these addresses."""
     return (addresses[..., None] // 4 - 1 + np.arange(_WORD // 4)).ravel()
 
 
@@ -35,7 +35,7 @@ class NumPyLibrary(Library):
     array_type = np.ndarray
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        # Ten times faster than `array.ctypes.data`, which would be most of a step on small tensors.
+        # This is ten times faster than `array.ctypes.data`, which would be most of a step on small tensors.
         return [_read_word(id(array) + _DATA).value for array in arrays]
 
     def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], object]:
@@ -47,7 +47,7 @@ class NumPyLibrary(Library):
         owners, numbers = np.nonzero(np.arange(ranks.max(initial=0)) < ranks[:, None])  # of all axes
         axes = _indices(tables[owners] + _WORD * numbers[:, None])
         before = [_read_items(each).tobytes() for each in (fields, axes)]
-        dtypes = [array.dtype for array in arrays]  # kept, so that no other dtype can take one's address
+        dtypes = [array.dtype for array in arrays]  # They are kept, so that no other dtype can take their addresses.
 
         def watch(others: Sequence[Any], _alive: object = dtypes) -> object:
             # The order matters: the tables of lengths and strides exist only while the fields still point at them.

@@ -24,7 +24,7 @@ class PyCudaLibrary(Library):
         self._pools: dict[int, Any] = {}
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        return [int(array.gpudata or 0) for array in arrays]  # an empty array has no allocation
+        return [int(array.gpudata or 0) for array in arrays]  # An empty array has no allocation.
 
     def full(
         self, like: Array, shape: tuple[int, ...], dtype: str, fill: float | None, order: Sequence[int] = ()
@@ -40,7 +40,7 @@ class PyCudaLibrary(Library):
                 driver.memset_d8(int(array.gpudata), 0, array.nbytes)
             else:
                 driver.memcpy_htod(int(array.gpudata), np.full(array.size, value).view(np.uint8))
-            driver.Context.synchronize()  # the step may run on a stream that does not wait for the default one
+            driver.Context.synchronize()  # The step may run on a stream that does not wait for the default one.
         return array
 
     def to_numpy(self, array: Array) -> npt.NDArray[Any]:
@@ -62,7 +62,7 @@ class PyCudaLibrary(Library):
         return target
 
     def _pool(self, like: Array) -> Any:
-        """For the scalars that each step returns, since freeing device memory waits for the device.
+        """Returns a memory pool for each step's results, since freeing device memory waits for the device.
 
         Optimizers may run on different streams, so none shares a pool with another.
         """
@@ -72,7 +72,10 @@ class PyCudaLibrary(Library):
         return self._pools[id(like)]
 
     def _download(self, array: Array) -> tuple[int, npt.NDArray[np.uint8], npt.NDArray[Any]]:
-        """The address and bytes of all that the array spans, and its view of them; PyCUDA copies few strided forms."""
+        """Copies all that an array spans to the host, since PyCUDA copies few strided forms.
+
+        Returns the address of the span, its bytes, and the array's view of them.
+        """
         if not array.size:
             return 0, np.empty(0, np.uint8), np.empty(array.shape, array.dtype)
         reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]

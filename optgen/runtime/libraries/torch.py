@@ -25,17 +25,17 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """A subclass that dispatches for itself, such as a DTensor, has no memory of its own to address."""
+    """Whether the tensor has memory of its own, unlike a subclass that dispatches for itself, such as a DTensor."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def _is_deferred(tensor: torch.Tensor) -> bool:
-    """autograd can leave a negation, or a fill with zeros, to whatever reads the tensor."""
+    """Whether autograd has left a negation, or a fill with zeros, to whatever reads the tensor."""
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def _needed_bytes(tensor: torch.Tensor) -> int:
-    """The least that its storage must have."""
+    """Returns the fewest bytes that the tensor's storage must have."""
     if not (count := tensor.numel()):
         return 0
     if not tensor.is_contiguous():
@@ -44,14 +44,14 @@ def _needed_bytes(tensor: torch.Tensor) -> int:
 
 
 def from_numpy(array: npt.NDArray[Any]) -> torch.Tensor:
-    """In the same memory. torch's own function does not know bfloat16."""
+    """Wraps an array in a tensor without a copy. torch's own function does not know bfloat16."""
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
 def _guards(tensors: Sequence[torch.Tensor]) -> Any:
-    """torch.compile's own check of types, devices, dtypes, sizes and strides: one C++ loop, ten times faster."""
+    """Builds torch.compile's check of types, devices, dtypes, sizes and strides, whose C++ is ten times faster."""
     sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
     strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
@@ -59,7 +59,7 @@ def _guards(tensors: Sequence[torch.Tensor]) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _bits_of(number: str, dtype: torch.dtype) -> object:
-    """The number comes as text, since a cache takes -0.0 for 0.0."""
+    """Returns a number's bits in this dtype. It comes as text, since the cache would take -0.0 for 0.0."""
     return (
         torch.full((), float(number), device="cpu", dtype=torch.float64)
         .to(dtype)
@@ -100,7 +100,7 @@ class TorchLibrary(Library):
         return list(map(torch.Tensor.data_ptr, arrays))
 
     def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Any]], object]:
-        """Takes DTensors and complex tensors too, and watches the memory behind them."""
+        """Also takes DTensors and complex tensors, and watches the memory behind them."""
         is_wrapper = [not _is_plain(array) for array in arrays]
         is_plain, is_sharded = [not each for each in is_wrapper], any(is_wrapper)
 
@@ -145,7 +145,7 @@ class TorchLibrary(Library):
     def full(
         self, like: Array, shape: tuple[int, ...], dtype: str, fill: float | None, order: Sequence[int] = ()
     ) -> Array:
-        if torch.is_inference_mode_enabled():  # state that is made in that mode could not be changed outside it
+        if torch.is_inference_mode_enabled():  # State that is made in that mode could not be changed outside it.
             with torch.inference_mode(False):
                 return self.full(like, shape, dtype, fill, order)
         strides = _dense_strides(shape, tuple(order))
@@ -167,7 +167,7 @@ class TorchLibrary(Library):
 
     def assign(self, target: Array, source: Array) -> Array:
         if isinstance(source, np.ndarray):
-            source = from_numpy(np.array(source))  # torch takes neither read-only arrays nor negative strides
+            source = from_numpy(np.array(source))  # torch takes neither read-only arrays nor negative strides.
         with torch.no_grad():
             return target.copy_(source)
 
@@ -183,7 +183,7 @@ class TorchLibrary(Library):
             return value.clone() if _is_deferred(value) else value
         sparse = value if value.is_sparse else value.to_sparse()
         if sparse.sparse_dim() != 1:
-            return sparse.to_dense()  # its entries are single elements, not rows
+            return sparse.to_dense()  # Its entries are single elements, not rows.
         return Rows(sparse._indices()[0], sparse._values())
 
     def check_param(self, array: Array, label: str) -> None:
@@ -225,7 +225,7 @@ class TorchLibrary(Library):
         return torch.get_num_threads()
 
     def stream(self, device: int) -> int:
-        # What inductor's generated code calls; the public function builds a Stream object each time.
+        # Inductor's generated code calls this too. The public function builds a Stream object each time.
         return int(torch._C._cuda_getCurrentRawStream(device))
 
 

@@ -28,10 +28,10 @@ _KEEPING = {
 
 @dataclass
 class _Contents:
-    """A gradient shares these with its aliases. The arrays of `parts` are never written to."""
+    """What a gradient shares with its aliases. The arrays of `parts` are never written to."""
 
     parts: list[Bags]  # to be summed
-    expanded: torch.Tensor | None = None  # takes their place
+    expanded: torch.Tensor | None = None  # torch's own tensor, which takes the place of the parts
 
 
 class PooledGradient(torch.Tensor):
@@ -44,7 +44,7 @@ class PooledGradient(torch.Tensor):
         return self
 
     def bags(self) -> Bags | None:
-        """All of it, unless it has been expanded."""
+        """Returns the whole gradient as one `Bags`, or None if it has been expanded."""
         contents = self._contents
         if contents.expanded is not None:
             return None
@@ -125,7 +125,7 @@ def _sum(first: Any, second: Any, alpha: float = 1) -> Any:
     if _is_pooled(first) and _is_pooled(second):
         return PooledGradient(first, first._contents.parts + second._contents.parts)
     first, second = tree_map_only(PooledGradient, PooledGradient.expanded, (first, second))
-    return second + first if first.is_sparse else first + second  # torch adds sparse to dense, but not the reverse
+    return second + first if first.is_sparse else first + second  # torch cannot add dense to sparse.
 
 
 def _add_to(total: Any, other: Any, alpha: float = 1) -> Any:

@@ -25,7 +25,7 @@ _RENAMED = {"abs": "abs", "pow": "pow", "atan2": "atan2", "select": "where"}
 
 
 class Algebra:
-    """These have no bfloat16 arithmetic, so such values are rounded and then held in float32."""
+    """Matrix work in NumPy or CuPy. They lack bfloat16 arithmetic, so such values are rounded and held in float32."""
 
     def __init__(self, namespace: Any, like: Array) -> None:
         self.xp, self._like = namespace, like
@@ -42,7 +42,7 @@ class Algebra:
         return array.astype(np.float32) if dtype == "bfloat16" else array
 
     def stacked(self, dtype: str, arrays: Sequence[Array], shape: tuple[int, ...]) -> Array:
-        """In this shape, without a copy if there is just one."""
+        """Stacks the arrays into this shape, without a copy if there is just one."""
         if len(arrays) == 1:
             return arrays[0].reshape(shape)
         return self.xp.stack(arrays).reshape(shape) if arrays else self.eye(dtype, shape, 0.0)
@@ -52,7 +52,10 @@ class Algebra:
         return self.xp.broadcast_to(matrix * value, shape)
 
     def decompose(self, op: str, rank: int, parts: Collection[int], matrices: Array) -> list[Array]:
-        """Only these `parts` are read. What does not converge is tried again in float64, and then gives NaN."""
+        """Runs a decomposition, of whose results only these `parts` are read.
+
+        What does not converge is tried again in float64, and then gives NaN.
+        """
         function = functools.partial(getattr(linalg, op), self.xp, **({"rank": rank} if op == "svd" else {}))
         short, long = sorted(matrices.shape[-2:])
         if (
@@ -85,7 +88,7 @@ class Algebra:
         return getattr(self.xp, op.removesuffix("_squares"))(wide, axis=axes, keepdims=True) if axes else wide
 
     def product(self, dtype: str, target: Array, left: Array, right: Array, *terms: Any) -> Array:
-        """`left @ right`, rounded once to `dtype`. The terms make it `beta * addend + alpha * left @ right`.
+        """Computes `left @ right`, rounded once to `dtype`. The terms make it `beta * addend + alpha * left @ right`.
 
         `target` is None, or an array that the result may be written to.
         """
@@ -99,7 +102,7 @@ class Algebra:
         return self.cast(dtype, result)
 
     def symmetric_product(self, dtype: str, target: Array, left: Array, right: Array, *terms: Any) -> Array:
-        """As `product`. A large one is computed in bands of rows from the diagonal on, and the rest is copied."""
+        """Computes a symmetric `product`. A large one goes in bands of rows from the diagonal on, and is mirrored."""
         length = left.shape[-2]
         if (count := self._band_count(left, right)) < 2:
             return self.product(dtype, target, left, right, *terms)
@@ -115,7 +118,7 @@ class Algebra:
         return target
 
     def _short_side(self, rank: int, matrices: Array, scale: Array) -> list[Array]:
-        """An oblong matrix's `svd`, with the short side's vectors in both places. The long side's cost most."""
+        """Computes an oblong matrix's `svd` without the costly vectors of its long side. The short side's stand in."""
         is_tall = matrices.shape[-2] > matrices.shape[-1]
         _, values, rows = self.xp.linalg.svd(self._triangle(matrices if is_tall else matrices.mT), full_matrices=False)
         vectors = rows.mT[..., :rank]
@@ -124,11 +127,14 @@ class Algebra:
         return [vectors, values[..., None, :rank] * scale, vectors]
 
     def _triangle(self, matrices: Array) -> Array:
-        """The second result of `qr`."""
+        """Returns the triangle of a `qr`, without computing its other factor."""
         return np.linalg.qr(matrices, mode="r")  # NumPy hands CuPy's arrays on to it.
 
     def _band_count(self, left: Array, right: Array) -> int:
-        """More bands save more arithmetic, but each must keep the processors busy, and outweigh its copy."""
+        """Chooses the number of bands.
+
+        More save arithmetic, but each must fill the processors and outweigh its copy.
+        """
         *_, length, inner = left.shape
         is_narrow = left.dtype.itemsize < 4
         if str(self._like.device) != HOST:
@@ -141,7 +147,7 @@ class Algebra:
         return linalg.eliminated(self.xp, triangles, right, is_transposed)
 
     def _wide_product(self, left: Array, right: Array, target: Array) -> Array:
-        """In float32 or wider."""
+        """Multiplies in float32 or wider."""
         if left.dtype.itemsize < 4 or right.dtype.itemsize < 4:
             left, right = self.cast("float32", left), self.cast("float32", right)
         return self.xp.matmul(left, right, out=target if target is not None and target.dtype == left.dtype else None)

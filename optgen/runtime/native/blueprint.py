@@ -41,7 +41,7 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class _Shape:
-    """What the rows of one binding have in common."""
+    """What the table's rows for one binding have in common."""
 
     record: npt.NDArray[Any]  # of the kernels' `Tensor`
     chunks: tuple[int, ...]
@@ -83,12 +83,12 @@ class Blueprint:
 
     @property
     def rows_of_members(self) -> dict[int, int]:
-        """By position. A prelude and each other frame have rows of their own."""
+        """Maps each member's position to its main row. A prelude and each other frame have further rows."""
         return {row.member.position: index for index, row in enumerate(self.rows) if row.program.is_main}
 
     @property
     def elements(self) -> int:
-        """How many the kernels go over, which in a lazy step is far fewer than the tables have."""
+        """Counts the elements of all the table's rows. In a lazy step, only those of the batch count."""
         return sum(row.elements for row in self.rows)
 
     @property
@@ -96,7 +96,7 @@ class Blueprint:
         return self.tensors_at + self.tensors.nbytes // WORD
 
     def _reserve(self, size: int) -> int:
-        """In words, aligned for 16-byte vectors."""
+        """Reserves this many bytes, aligned for 16-byte vectors, and returns their offset in words."""
         start = self.size + self.size % 2
         self.size = start + ceil_div(size, WORD)
         return start
@@ -134,7 +134,7 @@ class Blueprint:
         return _Shape(record, tuple(geometry.chunks(level) for level in CHUNKED), sizes)
 
     def _layout(self, binding: Binding, operand: Operand) -> int:
-        """The offset in bytes of the array's layout, or 0 if its elements are visited as they lie."""
+        """Adds an array's layout and returns its offset in bytes, or 0 if the elements are visited as they lie."""
         axes = strided_axes(binding, operand)
         if not axes:
             return 0
@@ -143,14 +143,14 @@ class Blueprint:
         return WORD * start
 
     def _fill_indices(self) -> None:
-        """The one fact that tensors of the same shape do not share."""
+        """Fills in each tensor's index, which is the one fact that tensors of the same shape do not share."""
         for slots, indices in zip(self.tables.variants, self.rows_of_variants, strict=True):
             for node, slot in slots.facts.items():
                 if node.attribute.kind == "index":
                     self.tensors["facts"][indices, slot] = [self.rows[index].member.tensor.index for index in indices]
 
     def _reserve_exchanges(self, run: Run) -> Iterator[Exchange]:
-        """What is combined together lies together, so that it takes one call."""
+        """Reserves an all-reduce's buffers. Those that are combined alike lie together, so that they take one call."""
         assert isinstance(run.stage, AllReduce)
         batches: dict[tuple[str, tuple[Ranks, ...]], list[tuple[int, Node]]] = {}
         # In the tensors' own order: that of the table follows the shards' shapes, and so differs between ranks.

@@ -44,7 +44,7 @@ class BranchingRunner(Chooser):
         return run
 
     def _probed(self, programs: Programs, call: Call) -> Programs:
-        """What is left after tests that take kernels. They change nothing, and their outcomes are read back at once."""
+        """Runs the tests that need kernels, and returns the programs that are left. It changes no state."""
         if call.is_captured:
             raise UsageError("the rule picks a branch by the tensors' values, which a CUDA graph cannot do")
         library, positions = self._backend.library, [member.position for member in self._step.members]
@@ -68,6 +68,6 @@ class BranchingRunner(Chooser):
 
 
 def _left(step: Step, outcomes: Sequence[tuple[bool, ...]]) -> tuple[Programs, bool]:
-    """After the host's own tests; and whether those were all."""
+    """Returns the programs that are left after the host's own tests, and whether no test remains."""
     programs = tuple(taking(member.program, each) for member, each in zip(step.members, outcomes, strict=True))
     return programs, not any(map(next_tests, programs))

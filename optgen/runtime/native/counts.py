@@ -37,7 +37,7 @@ class _Alike(NamedTuple):
     group: int
     tests: tuple[Node, ...]
     updates: dict[Node, Node]  # the `tested_states`
-    places: dict[Node, slice]  # of the members' values of each among all the numbers
+    places: dict[Node, slice]  # where the members' values of each state lie among all the numbers
     facts: dict[Node, Numbers]
 
 
@@ -52,11 +52,11 @@ class Counts:
         self._sets = [self._set_of(rows, [members[row] for row in rows]) for rows in alike.values()]
         self._can_advance = all(is_known_to_host(x) for each in self._sets for x in each.updates.values())
         self._numbers: Numbers = np.zeros(0)
-        self._stamp: object = None  # how the states stood when `_numbers` were theirs
+        self._stamp: object = None  # identifies the version of the states that `_numbers` was copied from
         self._arrivals: collections.deque[tuple[Callable[[], Numbers | None], Numbers]] = collections.deque()
 
     def outcomes(self, call: Call) -> tuple[tuple[bool, ...], ...]:
-        """Of each member's `next_tests`; none where the host cannot make them."""
+        """Returns the outcomes of each member's `next_tests`, or an empty tuple where the host cannot make them."""
         self._check_earlier_copies(call)
         arrays = self._arrays(call)
         if self._is_on_host:
@@ -78,10 +78,11 @@ class Counts:
         return tuple(outcomes)
 
     def advance(self, call: Call, outcome: Outcome) -> None:
+        """Brings the host's copy of the states up to date after a step on a GPU."""
         if self._is_on_host or call.is_captured:
             return
         arrays, self._stamp = self._arrays(call), None
-        self._library.mark_written(arrays)  # for the copies of other optimizers that share these states
+        self._library.mark_written(arrays)  # Other optimizers that share these states must drop their copies.
         if self._can_advance and outcome.updated is True:
             self._numbers, self._stamp = self._advanced(call), self._stamp_of(call.earlier_steps + 1, arrays)
 
@@ -105,7 +106,7 @@ class Counts:
         return versions and (steps, versions, list(map(id, arrays)), self._library.addresses(arrays))
 
     def _advanced(self, call: Call) -> Numbers:
-        """The numbers after this step."""
+        """Returns the numbers as they will be after this step."""
         numbers, signatures = self._numbers.copy(), call.grads.signatures
         for each in self._sets:
             is_stepped = call.grads.is_complete or [signatures[position] is not None for position in each.positions]
@@ -129,7 +130,7 @@ class Counts:
         return evaluate(roots, leaf)
 
     def _check_earlier_copies(self, call: Call) -> None:
-        """A write through `.data` or a raw address leaves no mark, so the numbers are also fetched unawaited."""
+        """Compares earlier copies with what has since come from the GPU, as a write through `.data` leaves no mark."""
         while self._arrivals and not call.is_captured and (found := self._arrivals[0][0]()) is not None:
             # A kernel's `exp` and its kind may round otherwise than NumPy's.
             if not np.allclose(found, self._arrivals.popleft()[1], rtol=1e-12, atol=0, equal_nan=True):

@@ -36,7 +36,7 @@ def launch_table(schedule: Schedule, launches: Sequence[Launch]) -> Words:
 
 
 def thread_count(module: ctypes.CDLL, wanted: int, elements: int) -> int:
-    """With `wanted` 0, OpenMP decides. A module that was built without OpenMP has one thread."""
+    """Chooses a step's number of threads. If `wanted` is 0, OpenMP decides. Without OpenMP there is one."""
     most = most_threads(elements)
     # OpenMP's threads do not survive a fork, and it would wait for them.
     is_serial = most == 1 or is_forked() or not hasattr(module, "optgen_threads")

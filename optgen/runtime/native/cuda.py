@@ -60,13 +60,13 @@ class CudaKernels(Kernels):
 
 @functools.lru_cache(maxsize=128)
 def image(schedule: Schedule, capability: int) -> bytes:
-    """What cuModuleLoadData takes, for a GPU of this compute capability."""
+    """Compiles the module for a GPU of this compute capability, in the form that cuModuleLoadData takes."""
     return build_cuda(emit_cuda(schedule), driver().architecture(capability), without_spills(schedule))
 
 
 @functools.cache
 def _module(context_id: int, code: bytes) -> Any:
-    """Never unloaded: a captured graph may launch its kernels at any time."""
+    """Loads a module for good, since a captured graph may launch its kernels at any time."""
     return driver().cuModuleLoadData(code)
 
 
@@ -100,7 +100,7 @@ class CudaBackend(NativeBackend):
 
     def is_capturing(self, stream: int | None) -> bool:
         handle = self.stream(stream)
-        with self.current():  # every step asks this first, so a wrong context is refused before any allocation
+        with self.current():  # Every step asks this first, so a wrong context is refused before any allocation.
             return handle != LEGACY_STREAM and bool(self._driver.cuStreamIsCapturing(handle))
 
     def shared_words(self, count: int) -> tuple[Words, int]:

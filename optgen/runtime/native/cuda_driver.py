@@ -15,7 +15,7 @@ import numpy.typing as npt
 from optgen.errors import BackendError
 from optgen.runtime.toolchain import cuda_module, load_nvrtc
 
-# What torch, CuPy and PyCUDA mean by stream 0, whereas the bindings can be set to read 0 as a stream for each thread.
+# This is what torch, CuPy and PyCUDA mean by stream 0. The bindings can be set to read 0 as a stream for each thread.
 LEGACY_STREAM = 1
 _PAGE_WORDS = 8192
 
@@ -51,15 +51,18 @@ class Driver:
         return BackendError(f"{what} failed with {status.name}" + (f": {reason.decode()}" if reason else ""))
 
     def current_context(self) -> int:
-        """0 if there is none."""
+        """Returns this thread's context, or 0 if there is none."""
         return int(self.cuCtxGetCurrent())
 
     def primary_context(self, number: int) -> int:
-        """Retained for good, since its modules and graphs may outlive any optimizer."""
+        """Retains a device's primary context for good, since its modules and graphs may outlive any optimizer."""
         return int(self.cuDevicePrimaryCtxRetain(self.cuDeviceGet(number)))
 
     def context_of(self, address: int) -> int:
-        """0 for memory that belongs to no one context, as that of a stream-ordered pool, and for a null address."""
+        """Returns the context of an address.
+
+        It is 0 for null, and for memory of a stream-ordered pool, which has none.
+        """
         status, context = self.api.cuPointerGetAttribute(
             self.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT, address
         )
@@ -74,14 +77,14 @@ class Driver:
             self.cuCtxPopCurrent()
 
     def capability(self, device: Any) -> int:
-        """As NVRTC counts it: 90 for compute capability 9.0."""
+        """Returns the compute capability as NVRTC counts it, such as 90 for 9.0."""
         attributes = self.api.CUdevice_attribute
         major = self.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
         minor = self.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         return int(10 * major + minor)
 
     def architecture(self, capability: int) -> str:
-        """What NVRTC should compile for. Given a GPU newer than itself it emits PTX, and the driver does the rest."""
+        """Chooses what NVRTC compiles for. For a GPU newer than NVRTC that is PTX, and the driver does the rest."""
         nvrtc, (major, _) = load_nvrtc()
         _, known = nvrtc.nvrtcGetSupportedArchs()
         if (supported := self.cuDriverGetVersion() // 1000) < major:
@@ -96,7 +99,7 @@ class Driver:
         return f"sm_{capability}" if capability in known else f"compute_{max(x for x in known if x < capability)}"
 
     def mapped_words(self, count: int) -> tuple[npt.NDArray[np.int64], int]:
-        """Zeroed host memory that the current context's kernels can write, and its address for them.
+        """Returns zeroed host memory that the current context's kernels can write, and its address for them.
 
         It is never freed: that would wait for the device, and spoil any graph being captured when the collector ran.
         """

@@ -22,8 +22,8 @@ from optgen.runtime.native.cuda import CudaKernels
 from optgen.runtime.native.runner import Kernels, NativeBackend
 from optgen.runtime.toolchain import build_library
 
-# Unoptimized, since compiling takes longer than any test's run. The sanitizer's hooks call the emulator's own race
-# detector, so its flag goes to the compiler proper, where the linker does not see it and add its library.
+# The emulator is unoptimized, since compiling takes longer than any test's run. The sanitizer's hooks call its own race
+# detector, so that flag goes to the compiler proper, where the linker does not see it and add its library.
 FLAGS = (
     *("-O0", "-fno-strict-aliasing", "-fvisibility=hidden", "-w"),
     *("-Xpreprocessor", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
@@ -38,7 +38,7 @@ FAULTS = (
     "shared memory is read before it is written",
 )
 _GARBAGE = 0x7FF47FC47FF47FC4  # a NaN in each float format, and a huge index
-_ONE_AT_A_TIME = threading.Lock()  # the emulator's threads and shared memory are static
+_ONE_AT_A_TIME = threading.Lock()  # The emulator's threads and shared memory are static.
 
 
 class _Emulator(NamedTuple):
@@ -75,7 +75,7 @@ class EmulatedBackend(NativeBackend):
     target: Target = "cuda"
 
     def scratch(self, words: int) -> Array:
-        """Full of garbage, as a GPU's allocator may leave it."""
+        """Returns scratch that is full of garbage, as a GPU's allocator may leave it."""
         block = super().scratch(words)
         self.library.to_numpy(block).view(np.int64).fill(_GARBAGE)
         return block

@@ -47,7 +47,7 @@ def run(
         target_name(platform),
         [jax.ShapeDtypeStruct(*each) for each in shapes],  # type: ignore[no-untyped-call]
         input_output_aliases={len(read) + i: 2 + i for i in range(len(in_place))},
-        # Or XLA's CPU compiler weighs fusing the call with each neighbour, in time cubic in the arrays.
+        # Otherwise XLA's CPU compiler weighs fusing the call with each neighbour, in time cubic in the arrays.
         has_side_effect=platform == "cpu",
     )(*read, *in_place, key=np.int64(key))
 
@@ -73,7 +73,7 @@ def _layout(array: Any) -> Layout:
 
 
 def _packed(scalars: Sequence[Any]) -> Any:
-    """As float64. Most are one and the same, the count of steps, which a gather repeats in one operation."""
+    """Packs scalars into a float64 vector. Most are the same count of steps, which one gather repeats."""
     distinct = {id(scalar): scalar for scalar in (*scalars, 0.0)}
     places = {identity: place for place, identity in enumerate(distinct)}
     stacked = jnp.stack([jnp.asarray(scalar, jnp.float64).reshape(()) for scalar in distinct.values()])

@@ -28,7 +28,7 @@ _primitive.multiple_results = True
 
 
 def on_one_device(step: Callable[[Held, Given, str | None], Held], held: Held, given: Given) -> Held:
-    """`step(held, given, platform)` where the program is for one CPU or CUDA device, and else with None for that.
+    """Calls `step(held, given, platform)`, where the platform is None unless the program is for one CPU or GPU.
 
     None is for sharded programs, vmap and jax.export. The result has the types of `held`, and no derivative.
     """
@@ -39,7 +39,7 @@ def on_one_device(step: Callable[[Held, Given, str | None], Held], held: Held, g
     held_structure: Any = jax.tree.structure(held)
 
     def flat(platform: str | None, *arrays: Any) -> list[Any]:
-        with jax.enable_x64(True):  # transformations and lowering come after the caller's own setting has lapsed
+        with jax.enable_x64(True):  # Transformations and lowering come after the caller's own setting has lapsed.
             old_held, old_given = structure.unflatten(arrays)
             results = held_structure.flatten_up_to(step(old_held, old_given, platform))
             return [jax.lax.convert_element_type(new, old.dtype) for new, old in zip(results, arrays, strict=False)]

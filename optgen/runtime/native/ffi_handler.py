@@ -52,7 +52,7 @@ def _register_target(platform: str) -> None:
 
 
 def _capability() -> int:
-    """Lowering is not told which device will run the step, so all must be alike."""
+    """Returns the GPUs' compute capability. They must all be alike, since lowering is not told which will run."""
     api = driver()
     found = {api.capability(api.cuDeviceGet(number)) for number in range(api.cuDeviceGetCount())}
     if len(found) != 1:
@@ -61,7 +61,7 @@ def _capability() -> int:
 
 
 def register(layout: CallLayout, platform: str) -> int:
-    """The key under which the handler finds this step. It follows from the content, so JAX's own caches stay right."""
+    """Hands a step to the handler. Returns a key that follows from the content, so that JAX's caches stay right."""
     _register_target(platform)
     schedule = layout.schedule
     names = [f"optgen_{launch.kernel}".encode() for launch in layout.launches]

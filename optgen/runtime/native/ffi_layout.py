@@ -35,7 +35,7 @@ class Use(NamedTuple):
 
 
 def _address(buffer: int, offset: int = 0) -> int:
-    """A stand-in that says where the real one will come from."""
+    """Returns a stand-in for an address, which says what buffer the real one will lie in."""
     return (buffer + 1) << _OFFSET_BITS | offset
 
 
@@ -74,7 +74,7 @@ class CallLayout:
             if name not in self.schedule.unit.reports:
                 self.numbers += [0.0] * (len(blueprint.rows) - 1)
                 self.reports[name] = [first + index for _, index in sorted(blueprint.rows_of_members.items())]
-        if blueprint.tables.is_sparse:  # a word that nothing reads: a bad id just skips the step
+        if blueprint.tables.is_sparse:  # Nothing reads this word, so a bad id just skips the step.
             header["status"] = self._number(0.0)
         header, live = header.reshape(1).view(np.int64), filler.live
         self.step_words = len(header)

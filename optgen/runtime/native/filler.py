@@ -16,7 +16,7 @@ from optgen.plan.sorting import SortBytes
 from optgen.runtime.native.blueprint import WORD, Blueprint
 
 Words = npt.NDArray[np.int64]
-# The operand's address for each of the members; or, given none, the one address of a state of the model.
+# Gives an operand's address for each of the members, or without members the address of a state of the model.
 Locate = Callable[[Operand, Sequence[Member]], Sequence[int]]
 PRESENT = 16  # stands for the address of an empty gradient, which may be null but still counts as a step
 _POINTERS = ("layouts", "buffers", *SortBytes._fields)  # fields that lead into the block
@@ -38,7 +38,7 @@ class Filler:
         self._gradients: Sequence[int] | None = None
 
     def table(self, locate: Locate) -> Words:
-        """What goes at `tensors_at`."""
+        """Returns the table of tensors and their layouts, which go into the block at `tensors_at`."""
         blueprint, tensors = self._blueprint, self._blueprint.tensors.copy()
         for name in set(_POINTERS).intersection(tensors.dtype.names or ()):
             tensors[name] += self._base * (tensors[name] != 0)
@@ -53,7 +53,7 @@ class Filler:
     def put_arrays(
         self, gradients: Sequence[int], inputs: Mapping[str, Sequence[int]], sparse: Mapping[int, SparseArrays]
     ) -> None:
-        """Addresses by the members' positions."""
+        """Puts the addresses of the gradients and inputs into `live`. They are given by the members' positions."""
         tables, arrays = self._blueprint.tables, self._arrays
         if gradients != self._gradients:
             arrays[:, 0], self._gradients = np.array(gradients, np.int64)[self._positions], gradients

@@ -27,7 +27,7 @@ Action = list[Launch] | Exchange | Run  # The runs that are left are those of th
 
 
 def actions_of(blueprint: Blueprint, runs: Sequence[Run]) -> list[Action]:
-    """Consecutive launches come as one list."""
+    """Lists what the host does to carry out these runs. Consecutive launches come as one list."""
     steps: list[Any] = [*_sparse_launches(blueprint), *(step for run in runs for step in _steps(blueprint, run))]
     actions: list[Action] = []
     for is_launch, group in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
@@ -37,7 +37,7 @@ def actions_of(blueprint: Blueprint, runs: Sequence[Run]) -> list[Action]:
 
 
 def setup_launches(blueprint: Blueprint) -> list[Launch]:
-    """Finds each CUDA block's tensor, once."""
+    """Returns the launch that records each CUDA block's tensor, which a new table needs once."""
     chunks = int(blueprint.first_chunks[-1, 0])
     return [Launch("index", 0, ceil_div(chunks, THREADS), (chunks, 0, 0))] if blueprint.is_cuda and chunks else []
 

@@ -32,7 +32,7 @@ class Owners:
         return (*whole[: self.axis], self._lengths[self._ranks.rank], *whole[self.axis + 1 :])
 
     def gather(self, local: Array, shape: tuple[int, ...]) -> Array:
-        """The whole values of the tensors that this rank owns, which have this shape together."""
+        """Collects the whole values of the tensors that this rank owns, into an array of this shape."""
         if self._lengths is None:
             return local[self._shares[self._ranks.rank]]
         whole = local.new_empty(shape)
@@ -40,6 +40,7 @@ class Owners:
         return whole
 
     def scatter(self, whole: Array, local: Array) -> None:
+        """Sends each rank its shards of the values that this rank owns, and fills `local` with its own."""
         whole = whole.to(local.dtype)
         parts = [whole] * self._ranks.size if self._lengths is None else whole.split(self._lengths, 1 + self.axis)
         self._ranks.all_to_all(parts, [local[share] for share in self._shares])

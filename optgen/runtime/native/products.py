@@ -107,7 +107,7 @@ def _in_own_frame(batch: Batch) -> set[str]:
 
 
 def _owners(batch: Batch, operands: Iterable[Operand]) -> dict[Operand, Owners]:
-    """For each scratch operand that has to travel between the ranks that have shards and the one that owns them."""
+    """Makes an `Owners` for each scratch operand that travels between the ranks with shards and its owner."""
     bindings, label, own = [m.binding for m in batch.members], batch.members[0].tensor.label, _in_own_frame(batch)
     whole, axes = bindings[0].whole, bindings[0].sharded_axes & ~BATCH_AXIS
     return {
@@ -171,7 +171,7 @@ class _Calls:
             self._values = {}
 
     def _as_they_lie(self, node: Node, call: Call) -> Array:
-        """The params, the gradients or a state. A lone one is not copied."""
+        """Stacks the batch's params, gradients or one of its states. A lone array is not copied."""
         operand, shape, tensors = node.attribute, self._shape(node), call.memory.tensors
         if operand.role == "state":
             arrays = [tensors[position].state[operand.name] for position in self._owned]
@@ -184,6 +184,7 @@ class _Calls:
         return (len(self._owned), *level_shape(node.level, self._held))
 
     def _meaning(self, node: Node) -> Callable[..., Array]:
+        """Returns the library's function for a node."""
         algebra, xp, shape, dtype = self._algebra, self._algebra.xp, self._shape(node), node.attribute
         parts = {int(part.arguments[1].attribute) for part in self._parts if part.arguments[0] is node}
         table: dict[str, Callable[..., Array]] = {

@@ -34,11 +34,11 @@ class Kernels(ABC):
 
     @abstractmethod
     def bind(self, step: npt.NDArray[Any], launches: Sequence[Launch], elements: int) -> Callable[[int], None]:
-        """A function of the stream that runs the launches, on whatever `step` holds at the time."""
+        """Returns a function of the stream that runs the launches, on whatever `step` holds at the time."""
 
     @abstractmethod
     def write(self, address: int, words: Words, stream: int) -> None:
-        """In order with the launches."""
+        """Writes words to the kernels' memory, in order with the stream's launches."""
 
 
 class NativeBackend(Backend):
@@ -57,7 +57,7 @@ class NativeBackend(Backend):
         return nullcontext()
 
     def scratch(self, words: int) -> Array:
-        """Memory for a runner's tables and temporary values. Its contents are arbitrary."""
+        """Allocates memory for a runner's tables and temporary values. Its contents are arbitrary."""
         return self.library.full(self.like, (words,), "float64", None)
 
     def keeps_on_device(self, scalar: Array) -> bool:
@@ -65,7 +65,7 @@ class NativeBackend(Backend):
         return layout is not None and layout.device == self.device and layout.dtype in SCALAR_TYPES
 
     def shared_words(self, count: int) -> tuple[Words, int]:
-        """Zeroed memory that kernels write and the host reads without a sync, and its address for the kernels."""
+        """Returns zeroed memory that kernels write and the host reads without a sync, and its address for kernels."""
         words = np.zeros(count, np.int64)
         return words, words.ctypes.data
 
@@ -77,7 +77,7 @@ class NativeBackend(Backend):
         return BranchingRunner(self, step, build) if step.has_branches else build(step, {})
 
     def watch(self, labels: list[str]) -> int:
-        """The address of a sparse step's status. It outlives its runner, whose last step may yet report a bad id."""
+        """Returns the address of a sparse step's status. It outlives the runner, which may yet report a bad id."""
         status, address = self.shared_words(1)
         self._watched = [*self._watched[-15:], (status, labels)]
         return address
@@ -141,7 +141,7 @@ class NativeRunner:
             if call.memory.addresses is not self._sent_addresses:
                 self._send_addresses(call.memory, stream, call.is_captured)
             if stream not in self._streams and not call.is_captured:
-                # Or once this runner is dropped, the allocator could hand its scratch out while launches are pending.
+                # Otherwise the allocator could reuse a dropped runner's scratch while its launches are pending.
                 self._library.record_stream(self._scratch)
                 self._streams.add(stream)
             if call.is_captured or (self._was_captured and self._pinned is None):
@@ -216,7 +216,7 @@ class NativeRunner:
         self._filler.put_arrays(addresses, inputs, {at: rows.arrays for at, rows in grads.sparse.items()})
 
     def _new_outcome(self, call: Call) -> Outcome:
-        """New arrays each time, so that one which the caller keeps stays that step's."""
+        """Allocates the step's results anew each time, so that one which the caller keeps is never overwritten."""
         library, like, unit = self._library, self._backend.like, self._blueprint.schedule.unit
         updated = unit.applied.attribute
         if unit.applied.op == "const" and not self._blueprint.tables.reports:

@@ -69,7 +69,7 @@ def _is_free(spec: Spec, name: str) -> bool:
 
 
 def is_unset(spec: Spec, name: str, value: object) -> bool:
-    """Whether a checkpoint leaves a setting to the optimizer that loads it, so that clipping asked for there stays."""
+    """Says whether a saved value just means "off", so that the loading optimizer keeps its own, such as clipping."""
     setting = all_settings(spec, "hyper", "option").get(name)
     if setting is None or setting.required:
         return False

@@ -48,25 +48,25 @@ class Schedule:
 def warmup_polynomial(
     init_lr: float, num_train_steps: int, num_warmup_steps: int = 0, min_lr_ratio: float = 0.0, power: float = 1.0
 ) -> Schedule:
-    """A linear warm-up from 0 to `init_lr`, then a polynomial decay, as in transformers' `create_optimizer`."""
+    """Warms up linearly from 0 to `init_lr`, then decays by a power, as transformers' `create_optimizer` does."""
     return _rate(init_lr, num_train_steps, num_warmup_steps, None, min_lr_ratio, _positive("power", power))
 
 
 def cosine(init_lr: float, num_train_steps: int, num_warmup_steps: int = 0, min_lr_ratio: float = 0.0) -> Schedule:
-    """A linear warm-up from 0 to `init_lr`, then half a cosine wave (Loshchilov and Hutter, 2017)."""
+    """Warms up linearly from 0 to `init_lr`, then falls along half a cosine wave (Loshchilov and Hutter, 2017)."""
     return _rate(init_lr, num_train_steps, num_warmup_steps, None, min_lr_ratio, None)
 
 
 def warmup_stable_decay(
     init_lr: float, num_train_steps: int, num_warmup_steps: int, num_decay_steps: int, min_lr_ratio: float = 0.0
 ) -> Schedule:
-    """A linear warm-up, a constant rate, and a linear decay over the last `num_decay_steps` (Hu et al., 2024)."""
+    """Warms up linearly, holds the rate, and decays linearly over the last `num_decay_steps` (Hu et al., 2024)."""
     decay_steps = _positive("num_decay_steps", num_decay_steps)
     return _rate(init_lr, num_train_steps, num_warmup_steps, decay_steps, min_lr_ratio, 1.0)
 
 
 def linear(start: float, end: float, num_steps: int) -> Schedule:
-    """A straight line from `start` to `end`, up or down, which then holds."""
+    """Goes in a straight line from `start` to `end`, up or down, and then holds."""
     return Schedule(_number("start", start), _number("end", end), 0.0, 0.0, _positive("num_steps", num_steps), 1.0)
 
 

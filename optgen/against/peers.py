@@ -113,7 +113,7 @@ class Peer:
 
 class _TorchRun:
     def __init__(self, make: Callable[[Any], Any], subject: str, params: Arrays) -> None:
-        """`subject` is the name of the optimizer's first argument, which says what form the parameters take."""
+        """Makes the optimizer. `subject`, the name of its first argument, says what form the parameters take."""
         import torch
 
         self._params = {name: torch.nn.Parameter(torch.tensor(array)) for name, array in params.items()}

@@ -45,9 +45,9 @@ def report_of(name: str, position: int) -> str:
 class Oracle:
     """Bounds one step of a whole model."""
 
-    def __init__(self, subjects: Sequence[JudgedTensor], model: storage.Arrays, arithmetic: Arithmetic) -> None:
+    def __init__(self, judged_tensors: Sequence[JudgedTensor], model: storage.Arrays, arithmetic: Arithmetic) -> None:
         self._gathered: dict[Node, Interval] = {}
-        self.tensors = [TensorOracle(subject, model, arithmetic, self._gather) for subject in subjects]
+        self.tensors = [TensorOracle(judged, model, arithmetic, self._gather) for judged in judged_tensors]
 
     @property
     def applied(self) -> Interval:
@@ -60,7 +60,7 @@ class Oracle:
         found = [(tensor, name, node) for tensor in self.tensors for name, node in tensor.program.reports.items()]
         own = {name for _, name, node in found if node.level == Level.TENSOR}
         return {
-            report_of(name, tensor.subject.binding.known.index) if name in own else name: tensor.value(node)
+            report_of(name, tensor.judged.binding.known.index) if name in own else name: tensor.value(node)
             for tensor, name, node in found
             if name not in own or self.applied.low.item()
         }
@@ -80,10 +80,10 @@ class TensorOracle:
     """Bounds one tensor's step. A sparse gradient is made dense, or if lazy gets a table of just its own rows."""
 
     def __init__(
-        self, subject: JudgedTensor, model: storage.Arrays, arithmetic: Arithmetic, gather: Callable[[Node], Interval]
+        self, judged: JudgedTensor, model: storage.Arrays, arithmetic: Arithmetic, gather: Callable[[Node], Interval]
     ) -> None:
-        self.subject, self._arithmetic, self._gather = subject, arithmetic, gather
-        binding, grad = subject.binding, subject.grad
+        self.judged, self._arithmetic, self._gather = judged, arithmetic, gather
+        binding, grad = judged.binding, judged.grad
         runtime = binding.specialized.program
         program = lazy_program(binding.lowered, runtime.access) if runtime.access.is_lazy else binding.lowered.program
         self.program = replace(program, matmul_dtype=runtime.matmul_dtype)
@@ -91,7 +91,7 @@ class TensorOracle:
         self._loads: dict[Operand, Interval] = {}
         for operand in self.program.operands:
             if operand.role != "grad":
-                own = subject.inputs if operand.role == "input" else subject.arrays
+                own = judged.inputs if operand.role == "input" else judged.arrays
                 arrays = model if operand.level == Level.MODEL else own
                 value = arithmetic.read(codec_of(binding, operand), arrays, binding.shape_of(operand))
                 self._loads[operand] = _reshaped(value, stack_shape(operand.level, self.extents))
@@ -151,7 +151,7 @@ class TensorOracle:
 
     def _initialize(self) -> dict[Node, Operand]:
         """Gives every row its first value, as the runtime does before a lazy step."""
-        binding = self.subject.binding
+        binding = self.judged.binding
         values, preset = row_starts(binding.lowered, binding.specialized.program.access)
         whole = self._interpret(None, dict(self._loads), {})
         for operand, start in values.items():
@@ -161,10 +161,10 @@ class TensorOracle:
 
     def _converted(self, operand: Operand, value: Interval) -> Interval:
         """Rounds a value as loading or storing does: all formats but float64 go through float32, which may flush it."""
-        return self._arithmetic.cast(value, grid_of(working_dtype(codec_of(self.subject.binding, operand).dtype)))
+        return self._arithmetic.cast(value, grid_of(working_dtype(codec_of(self.judged.binding, operand).dtype)))
 
     def _stored(self, operand: Operand, value: Interval) -> Interval:
-        return self._arithmetic.stored(codec_of(self.subject.binding, operand), value)
+        return self._arithmetic.stored(codec_of(self.judged.binding, operand), value)
 
     def _summed(self, ids: Array, values: Interval, rows: Array) -> Interval:
         values = self._arithmetic.cast(values, grid_of(self.program.dtype))
@@ -191,8 +191,8 @@ class TensorOracle:
             if node.op == "load":
                 operand = node.attribute
                 return self._grad if operand.role == "grad" else self._converted(operand, loads[operand])
-            if node in self.subject.shown:
-                return self.subject.shown[node]
+            if node in self.judged.shown:
+                return self.judged.shown[node]
             if node.op == "gather":
                 return self._gather(node)
             if node.op == "position":
@@ -203,7 +203,7 @@ class TensorOracle:
                 return (positions >> 32 * node.attribute).astype(np.uint32)
             if node in starts:
                 return self._converted(starts[node], loads[starts[node]])
-            return None if node.arguments else point(self.subject.binding.known.value(node))
+            return None if node.arguments else point(self.judged.binding.known.value(node))
 
         return Interpreter(self.program, self._extents_for(rows), self._arithmetic, given)
 

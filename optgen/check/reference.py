@@ -168,20 +168,20 @@ class Reference:
         ending = {Place(position, "param"): own["param"] for position, own in enumerate(variables[:-1])}
         reports: Mapping[str, Any] = {}
         for arrays, bindings in zip(self._given, itertools.cycle(admitted)):
-            subjects = [
+            judged_tensors = [
                 JudgedTensor(binding, dict(own), gradient(given), given)
                 for binding, own, given in zip(bindings, variables[:-1], arrays, strict=True)
                 if given
             ]
-            oracle = Oracle(subjects, dict(variables[_MODEL]), arithmetic)
+            oracle = Oracle(judged_tensors, dict(variables[_MODEL]), arithmetic)
             reports = oracle.reports
-            if not (subjects and oracle.applied.low.item()):
+            if not (judged_tensors and oracle.applied.low.item()):
                 continue
-            for subject, tensor in zip(subjects, oracle.tensors, strict=True):
+            for judged, tensor in zip(judged_tensors, oracle.tensors, strict=True):
                 for variable, value in tensor.results().items():
-                    owner = _MODEL if variable.level == Level.MODEL else subject.binding.known.index
-                    codec = codec_of(subject.binding, variable)
-                    array = arithmetic.stored(codec, value).low.reshape(subject.binding.shape_of(variable))
+                    owner = _MODEL if variable.level == Level.MODEL else judged.binding.known.index
+                    codec = codec_of(judged.binding, variable)
+                    array = arithmetic.stored(codec, value).low.reshape(judged.binding.shape_of(variable))
                     variables[owner][variable.name] = array
                     if variable.kind != "flag":
                         ending[Place(owner, variable.name)], codecs[Place(owner, variable.name)] = array, codec

@@ -226,7 +226,7 @@ def sample(strategy: st.SearchStrategy[Drawn], count: int, seed: object) -> list
 
 @contextlib.contextmanager
 def _temporary_home() -> Iterator[None]:
-    """Even without a database, Hypothesis caches files in a folder of the working directory."""
+    """Keeps the files that Hypothesis caches, even without a database, out of the working directory."""
     previous = getattr(configuration, "__hypothesis_home_directory", None)
     with tempfile.TemporaryDirectory(prefix="optgen-") as folder:
         configuration.set_hypothesis_home_dir(folder)

@@ -73,17 +73,17 @@ class _Trial:
             self.driver.step(arrays, self._case.keywords(index))
             return
         memory_before, before = self._memory(given), self.driver.variables()
-        subjects = {p: _subject(admitted[p], before[p], each) for p, each in enumerate(given) if each}
+        judged_tensors = {p: _judged(admitted[p], before[p], each) for p, each in enumerate(given) if each}
         updated = bool(to_numpy(self.driver.step(arrays, self._case.keywords(index))))
 
         for what, memory in self._memory(given).items():
             require_unchanged(what, memory_before[what], memory)
         after = self.driver.variables()
-        for position, subject in subjects.items() if updated else ():
-            subjects[position] = replace(subject, shown=testimony(subject.binding.lowered.program, after[position]))
-        oracle = Oracle(list(subjects.values()), before[-1], self._arithmetic)
+        for position, judged in judged_tensors.items() if updated else ():
+            judged_tensors[position] = replace(judged, shown=testimony(judged.binding.lowered.program, after[position]))
+        oracle = Oracle(list(judged_tensors.values()), before[-1], self._arithmetic)
         self._check_outcome(oracle, updated)
-        stepped = dict(zip(subjects, oracle.tensors, strict=True)) if updated else {}
+        stepped = dict(zip(judged_tensors, oracle.tensors, strict=True)) if updated else {}
         for position, key in enumerate(self._case.keys):
             if position in stepped:
                 require_sound(key, stepped[position], after[position])
@@ -95,8 +95,10 @@ class _Trial:
         if updated and self._case.is_ordinary and any(each.program.access is Access.LAZY for each in admitted):
             unlazy = admit(self._spec, self._case, self._case.keywords(index), self._on_gpu, may_turn_lazy=False)
             if any(a.program.access is not b.program.access for a, b in zip(admitted, unlazy, strict=True)):
-                judged = [replace(subject, binding=unlazy[p]) for p, subject in subjects.items()]
-                for p, tensor in zip(subjects, Oracle(judged, before[-1], self._arithmetic).tensors, strict=True):
+                every_row = [replace(judged, binding=unlazy[p]) for p, judged in judged_tensors.items()]
+                for p, tensor in zip(
+                    judged_tensors, Oracle(every_row, before[-1], self._arithmetic).tensors, strict=True
+                ):
                     _check_laziness(self._case.keys[p], tensor, after[p])
         self._tally.steps += 1
 
@@ -128,21 +130,21 @@ class _Trial:
     def _check_update(
         self, key: str, oracle: TensorOracle, before: storage.Arrays, after: storage.Arrays, model: storage.Arrays
     ) -> None:
-        subject = oracle.subject
-        context = {"param": before["param"], **subject.inputs}
-        if not isinstance(subject.grad, Sparse):
-            context["grad"] = subject.grad
+        judged = oracle.judged
+        context = {"param": before["param"], **judged.inputs}
+        if not isinstance(judged.grad, Sparse):
+            context["grad"] = judged.grad
         context |= {name: x for name, x in before.items() if x.dtype.kind not in "iu"}
         untouched = set(before)
         # States first: the param is computed from them, so they are nearer to a fault.
         for variable, value in sorted(oracle.results().items(), key=lambda item: item[0].role == "param"):
-            codec = codec_of(subject.binding, variable)
+            codec = codec_of(judged.binding, variable)
             owner, arrays = ("the model", model) if variable.level == Level.MODEL else (key, after)
             for operand in codec.operands:
                 if operand.name not in arrays or arrays[operand.name].dtype != operand.dtype:
                     raise Mismatch(f"{owner} should have a {operand.dtype} array named {operand.name}")
             names = {operand.name for operand in codec.operands} if arrays is after else set()
-            is_lazy = oracle.rows is not None and variable not in subject.binding.lowered.every_row
+            is_lazy = oracle.rows is not None and variable not in judged.binding.lowered.every_row
             has_started = before.get(variable.name + FLAG_SUFFIX, True)
             if is_lazy and variable.level & ROW_AXIS and has_started:
                 _require_kept(key, names & untouched, before, after, oracle.rows)
@@ -164,7 +166,7 @@ def _check_laziness(key: str, oracle: TensorOracle, after: storage.Arrays) -> No
     """Raises unless a step that turned lazy unasked gave what updating every row does, where that is not NaN."""
     for variable, value in oracle.results().items():
         if variable.level & ROW_AXIS:
-            codec = codec_of(oracle.subject.binding, variable)
+            codec = codec_of(oracle.judged.binding, variable)
             allowed = storage.stored(codec, value)
             allowed = where(allowed.nan, ANYTHING, allowed)
             require_within(f"with lazy rows, {key}'s {variable.name}", storage.decode(codec, after), allowed)
@@ -186,6 +188,6 @@ def _require_kept(
         require_unchanged(f"{owner}'s {name}", before[name], after[name], kept)
 
 
-def _subject(binding: Binding, variables: storage.Arrays, given: dict[str, Placed]) -> JudgedTensor:
+def _judged(binding: Binding, variables: storage.Arrays, given: dict[str, Placed]) -> JudgedTensor:
     arrays = {name: placed.view(placed.snapshot()) for name, placed in given.items()}
     return JudgedTensor(binding, variables, gradient(arrays), {name: arrays[name] for name in binding.inputs})

@@ -47,17 +47,13 @@ def witnesses(program: Program) -> list[Witness]:
     """Lists a program's witnesses, which are the same before and after it has been given their states."""
 
     def kept(what: str, values: list[tuple[Node, Level]]) -> dict[Operand, tuple[Node, Level]]:
-        return {
-            Operand("state", f"{WITNESS_PREFIX}{level.lengths} {what} {index}", _apart(level), program.dtype): (
-                value,
-                level,
-            )
-            for index, (value, level) in enumerate(values, 1)
-        }
+        states = {}
+        for index, (value, level) in enumerate(values, 1):
+            name = f"{WITNESS_PREFIX}{level.lengths} {what} {index}"
+            states[Operand("state", name, _apart(level), program.dtype)] = value, level
+        return states
 
-    own = replace(
-        program, stores={o: value for o, value in program.stores.items() if not o.name.startswith(WITNESS_PREFIX)}
-    )
+    own = replace(program, stores={o: x for o, x in program.stores.items() if not o.name.startswith(WITNESS_PREFIX)})
     found: list[Witness] = []
     for node, when in needed_when(own.roots).items():
         if node.op in WITNESSED_OPS:

@@ -18,7 +18,7 @@ _LOGIC = ("and", "or", "not")
 
 
 def is_known_to_host(node: Node) -> bool:
-    """Whether it follows from hypers, the shape, and states that are single numbers, such as the count of steps."""
+    """Says whether a value follows from hypers, the shape, and single-number states such as the count of steps."""
     return all(
         x.level.within(Level.TENSOR)
         and (x.op in OPS or x.op in ("const", "hyper", "fact") or (x.op == "load" and x.attribute.role == "state"))

@@ -6,11 +6,10 @@ that was not computed either is not computed itself, or is such a branch and tak
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from optgen.ir.node import FALSE, TRUE, Level, Node, apply, in_order
+from optgen.ir.node import Level, Node, all_of, any_of, apply, in_order
 from optgen.ir.ops import COSTLY_OPS
 
 
@@ -57,11 +56,10 @@ def in_blocks(needs: Mapping[Node, When]) -> list[Node]:
 
 
 def as_condition(when: When) -> Node:
-    def all_of(case: tuple[Test, ...]) -> Node:
-        passed = (test.condition if test.outcome else apply("not", test.condition) for test in case)
-        return functools.reduce(lambda a, b: apply("and", a, b), passed, TRUE)
+    def passes(test: Test) -> Node:
+        return test.condition if test.outcome else apply("not", test.condition)
 
-    return functools.reduce(lambda a, b: apply("or", a, b), map(all_of, when), FALSE)
+    return any_of(all_of(map(passes, case)) for case in when)
 
 
 def _tests(node: Node) -> list[Test | None]:

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from optgen.errors import SettingError
 from optgen.ir.labels import Labels
-from optgen.ir.node import TRUE, Level, Node, Operand, apply, const, find
+from optgen.ir.node import TRUE, Level, Node, Operand, all_of, const, find
 from optgen.ir.program import Program
 
 Key = TypeVar("Key", str, Operand)
@@ -60,7 +60,7 @@ def link(programs: tuple[Program, ...]) -> Unit:
     names = dict.fromkeys(name for p in programs for name, value in p.reports.items() if value.level == Level.TENSOR)
     tensor_reports = tuple(Operand("report", f"report {name}", Level.TENSOR, "float64", of=name) for name in names)
     reports = _agreed([{name: value for name, value in p.reports.items() if name not in names} for p in programs])
-    applied = functools.reduce(lambda a, b: apply("and", a, b), (program.applied for program in programs), TRUE)
+    applied = all_of(program.applied for program in programs)
 
     reads: dict[Node, list[Node]] = {}
     pending = find([applied, *(v for p in programs for v in (*p.reports.values(), *p.stores.values()))], ["gather"])

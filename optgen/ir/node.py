@@ -41,7 +41,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from optgen.ir.ops import OPS, Type
+from optgen.ir.ops import ARITHMETIC_SYMBOLS, OPS, Type
 
 BATCH_AXIS, ROW_AXIS, COLUMN_AXIS = 1, 2, 4  # A tensor is seen as (batch, rows, columns).
 
@@ -64,13 +64,13 @@ class Partition(NamedTuple):
 
     @property
     def number(self) -> Node:
-        """How many each matrix has."""
+        """The number of such blocks in each matrix."""
         down, across = _divided(ROWS, self.height, self.is_bottom)[0], _divided(COLUMNS, self.width, self.is_right)[0]
         return across if down is ONE else down if across is ONE else apply("mul", down, across)
 
 
 def _divided(side: Node, size: int, is_rest: bool) -> tuple[Node, Node]:
-    """How many pieces of one kind a side has, and their length."""
+    """Returns how many pieces a side has, and their length: its whole blocks, or with `is_rest` its shorter end."""
     if not size or is_rest:
         return ONE, apply("mod", side, size) if size else side
     return apply("max", apply("floor", apply("div", side, size)), 1), apply("min", side, size)
@@ -136,7 +136,7 @@ class Level:
 
     @property
     def axes(self) -> tuple[Node | None, ...]:
-        """The lengths of those that follow the stack's."""
+        """The lengths of the level's axes that come after those of the tensor's stack."""
         return (self.partition.number, self.down, self.across) if self.partition else (self.down, self.across)
 
     @property
@@ -170,18 +170,15 @@ class Level:
 Level.CONSTANT, Level.MODEL, Level.TENSOR, Level.MATRIX = Level(0), Level(1), Level(2), Level.matrix(None, None)
 
 
-_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%"}
-
-
 def length_text(length: Node | None) -> str:
     if length is None or not length.arguments:
         return "1" if length is None else str(length.attribute).removesuffix(".0")
-    if length.op not in _SYMBOLS:
+    if length.op not in ARITHMETIC_SYMBOLS:
         is_chain = length.op in ("min", "max") and length.arguments[0].op == length.op
         first, *others = map(length_text, length.arguments)
         return ", ".join([first[:-1] if is_chain else f"{length.op}({first}", *others]) + ")"
-    sides = (f"({length_text(x)})" if x.op in _SYMBOLS else length_text(x) for x in length.arguments)
-    return f" {_SYMBOLS[length.op]} ".join(sides)
+    sides = (f"({length_text(x)})" if x.op in ARITHMETIC_SYMBOLS else length_text(x) for x in length.arguments)
+    return f" {ARITHMETIC_SYMBOLS[length.op]} ".join(sides)
 
 
 def join(levels: Iterable[Level]) -> Level:
@@ -278,6 +275,10 @@ def load(operand: Operand) -> Node:
     return make("load", (), operand, operand.level, operand.type)
 
 
+def load_hyper(hyper: Hyper, level: Level) -> Node:
+    return make("hyper", (), hyper, level)
+
+
 def fact(kind: Literal["ndim", "numel", "extent", "index"], axis: int = 0) -> Node:
     return make("fact", (), Fact(kind, axis), Level.TENSOR)
 
@@ -299,6 +300,14 @@ def apply(op: str, *operands: Node | float) -> Node:
     if op == "not" and arguments[0].op == "not":
         return arguments[0].arguments[0]
     return make(op, arguments, None, join(x.level for x in arguments), OPS[op].result)
+
+
+def all_of(conditions: Iterable[Node]) -> Node:
+    return functools.reduce(functools.partial(apply, "and"), conditions, TRUE)
+
+
+def any_of(conditions: Iterable[Node]) -> Node:
+    return functools.reduce(functools.partial(apply, "or"), conditions, FALSE)
 
 
 def argument_levels(node: Node) -> tuple[Level, ...]:
@@ -355,3 +364,8 @@ def rewrite(
             rebuilt = make(node.op, arguments, node.attribute, node.level, node.type)
         replaced[node] = rule(rebuilt)
     return replaced
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> dict[Node, Node]:
+    """Maps every node to what it becomes once these nodes are replaced."""
+    return rewrite(roots, lambda node: node, replacements)

@@ -51,6 +51,7 @@ OPS: dict[str, Op] = {
     "seldom": Op((BITS,), BITS, np.uint32),
 }
 
+ARITHMETIC_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "pow": "**"}  # as a spec writes them
 PRODUCT_OPS = ("matmul", "transpose", "recast", "rounded")
 DECOMPOSITIONS = ("eigh", "qr", "svd")
 SOLVES = ("solve_triangular", "solve_transposed")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from optgen.ir.cut import Sweep
-from optgen.ir.node import FALSE, TRUE, Level, Node, find, load, rewrite
+from optgen.ir.node import FALSE, TRUE, Level, Node, find, load, substitute
 
 
 class Quiet(NamedTuple):
@@ -31,7 +31,7 @@ def quiet_form(sweep: Sweep) -> Quiet | None:
         return None
     handed = {node: node for node in sweep.nodes() if node.level != Level.ELEMENT or node in sweep.reloads}
     settled = {test: TRUE if holds else FALSE for test, holds in outcomes.items()}
-    values = rewrite([*sweep.reductions, *sweep.stores.values()], lambda node: node, handed | settled)
+    values = substitute([*sweep.reductions, *sweep.stores.values()], handed | settled)
     stores = {operand: values[value] for operand, value in sweep.stores.items() if values[value] is not load(operand)}
     quiet = Sweep(tuple(values[reduction] for reduction in sweep.reductions), stores, sweep.reloads)
     # Without a branch, an element's value may have become the tensor's, which no earlier pass has worked out.

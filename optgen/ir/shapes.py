@@ -6,14 +6,14 @@ import functools
 import math
 
 from optgen.ir.evaluate import evaluate
-from optgen.ir.node import BATCH_AXIS, COLUMNS, ROWS, Level, Node, Operand, apply, const, fact, rewrite
+from optgen.ir.node import BATCH_AXIS, COLUMNS, ROWS, Level, Node, Operand, apply, const, fact, substitute
 
 
 def whole_length(view: tuple[Node, ...] | None, length: Node | None) -> Node:
     """Returns one of a level's lengths as a value of the program, for the whole tensor and not a shard."""
     if length is None:
         return const(1)
-    return rewrite([length], lambda node: node, {ROWS: _from_end(view, -2), COLUMNS: _from_end(view, -1)})[length]
+    return substitute([length], {ROWS: _from_end(view, -2), COLUMNS: _from_end(view, -1)})[length]
 
 
 def _from_end(view: tuple[Node, ...] | None, index: int) -> Node:

@@ -6,14 +6,13 @@ computes its own values in float64, and exports those that another level reads.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from optgen.ir.cut import Sweep, bytes_per_element
 from optgen.ir.link import Unit
-from optgen.ir.node import TRUE, Level, Node, Operand, apply, in_order
+from optgen.ir.node import TRUE, Level, Node, Operand, any_of, in_order
 from optgen.ir.ops import REDUCTIONS
 from optgen.ir.periodic import quiet_form
 
@@ -128,7 +127,7 @@ class Schedule:
         """Returns the condition on a tensor without which the stage has nothing to do for it."""
         if not isinstance(stage, Pass) or MODEL in stage.work:
             return TRUE
-        return functools.reduce(functools.partial(apply, "or"), (self.unit.variants[v].when for v in stage.work))
+        return any_of(self.unit.variants[variant].when for variant in stage.work)
 
     def work_of(self, variant: int) -> list[Sweep | Fold]:
         return [link for stage in self.passes if variant in stage.work for link in stage.work[variant].links]

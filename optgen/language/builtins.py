@@ -52,7 +52,7 @@ RESERVED_SETTINGS = ("params", "groups", "grads", "stream")
 
 
 def block_sizes(statement: Statement, is_defined: Callable[[Call], bool]) -> tuple[Expression, ...] | None:
-    """The arguments of `view blocks(m, n)`. None for any other statement, and where the spec has its own `blocks`."""
+    """Returns the arguments of `view blocks(m, n)`, or None for another statement or a spec's own `blocks`."""
     match statement:
         case View(shape=Call() as call) if call.function.text == "blocks" and not is_defined(call):
             return call.arguments

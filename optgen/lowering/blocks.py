@@ -1,4 +1,4 @@
-"""`view blocks(m, n)`, which runs the rest of a def on each block of each matrix.
+"""Lowers `view blocks(m, n)`, which runs the rest of a def on each block of each matrix.
 
 The blocks at a matrix's edges may be shorter, so they come in up to four shapes. The body is lowered once for each, as
 if such a block were the tensor. Its nodes are then moved to levels that have one matrix for each of those blocks.
@@ -24,7 +24,7 @@ from optgen.ir.node import (
     in_order,
     load,
     make,
-    rewrite,
+    substitute,
 )
 from optgen.ir.ops import OPS, Type
 from optgen.ir.shapes import whole_length
@@ -41,7 +41,7 @@ _PREFIXES = {(False, False): "", (False, True): "last_columns.", (True, False): 
 def for_each_block(
     scope: Scope, height: int, width: int, body: Callable[[], Value], labels: dict[Node, Label], span: Span
 ) -> Value:
-    """What the body returns, put together in the tensor's shape."""
+    """Lowers the body for each shape of block, and joins what it returns into the tensor's shape."""
     scope.use_matrices()
     scope.tensor_used = True
     edges = [_edges(scope, ROWS, height), _edges(scope, COLUMNS, width)]
@@ -58,7 +58,7 @@ def for_each_block(
 
 
 def _edges(scope: Scope, side: Node, size: int) -> list[bool]:
-    """False for the whole blocks along a side, and True if shorter ones are left at its end."""
+    """Lists the kinds of blocks along a side: False for the whole ones, and True for shorter ones at its end, if any."""
     if not size:
         return [False]
     length = whole_length(scope.view, side)
@@ -137,7 +137,7 @@ class _Blocks:
         if level.within(Level.TENSOR):
             return level
         sides = {ROWS: self._partition.down, COLUMNS: self._partition.across}
-        down, across = (x and rewrite([x], lambda node: node, sides)[x] for x in (level.down, level.across))
+        down, across = (x and substitute([x], sides)[x] for x in (level.down, level.across))
         return Level.of_blocks(down, across, self._partition)
 
     def _rebuilt(self, node: Node) -> Node:

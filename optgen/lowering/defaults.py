@@ -12,7 +12,7 @@ from optgen.language.spec import Constant, Spec
 from optgen.lowering.expressions import Expressions
 from optgen.lowering.scope import CallFrame, Scope
 from optgen.lowering.values import Shape, Unusable, Value, from_constant
-from optgen.lowering.weight_average import EXCEPT_EMA
+from optgen.lowering.weight_average import with_exact_average
 
 
 def resolve_settings(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,10 +51,8 @@ def with_runtime_defaults(
             values.pop(name, None)
             # Where it reads a schedule, the runtime's own default applies: that suits every rule.
             if not any(isinstance(value, Unusable) for value in read.values()):
-                values[name] = _evaluate(spec, default, read)
-            # The average is no part of the rule, so the rule's laziness does not hold it back.
-            if name == "lazy" and values.get(name) is True and values.get("ema_decay") is not None:
-                values[name] = EXCEPT_EMA
+                value = _evaluate(spec, default, read)
+                values[name] = with_exact_average(value, values) if name == "lazy" else value
     return values
 
 

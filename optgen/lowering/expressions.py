@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from optgen.ir.node import COLUMNS, FALSE, LEVELS, ROWS, TRUE, Level, Node, Operand, const, fact
+from optgen.ir.ops import ARITHMETIC_SYMBOLS
 from optgen.ir.shapes import whole_length
 from optgen.language import builtins, syntax
 from optgen.language.diagnostics import fault
@@ -21,7 +22,7 @@ from optgen.lowering.values import Shape, Unusable, Value, describe, from_consta
 
 MAX_EXPRESSIONS = 50_000  # after inlining and unrolling
 
-_ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow", "%": "mod"}
+_ARITHMETIC = {symbol: op for op, symbol in ARITHMETIC_SYMBOLS.items()}
 _ORDERING = {"<": "lt", "<=": "le", ">": "lt", ">=": "le"}
 
 

@@ -5,20 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from optgen.ir.node import (
-    ROW_AXIS,
-    TRUE,
-    Level,
-    Node,
-    Operand,
-    apply,
-    const,
-    fact,
-    find,
-    in_order,
-    load,
-    rewrite,
-)
+from optgen.ir.node import ROW_AXIS, TRUE, Level, Node, Operand, apply, const, fact, find, in_order, load, substitute
 from optgen.ir.ops import MATRIX_OPS, REDUCTIONS
 from optgen.ir.program import FLAG_SUFFIX, Access, Program
 from optgen.language.diagnostics import SpecError, fault
@@ -54,7 +41,7 @@ def lazy_program(lowered: Lowered, access: Access) -> Program:
     def known(name: str, value: Node) -> Node:
         # The weights of the other rows do not change, so they add nothing to a sum of changes.
         changes = filter(is_change, in_order([value])) if access is Access.LAZY else ()
-        rest = rewrite([value], lambda node: node, dict.fromkeys(changes, const(0)))[value]
+        rest = substitute([value], dict.fromkeys(changes, const(0)))[value]
         alone = replace(quiet, program=replace(quiet.program, reports={name: rest}))
         return value if lazy_refusal(alone, access) is None else apply("mul", fact("ndim"), math.nan)
 
@@ -73,7 +60,7 @@ def row_starts(lowered: Lowered, access: Access) -> RowStarts:
     starts = {state: start for state, start in lowered.starts.items() if not state.level.within(Level.TENSOR)}
     stored = next(load(operand) for operand in lowered.program.stores if operand.role == "param")
     changed = (weight for weight in lowered.weights if stored in find([weight], ["load"]))
-    untouched = rewrite(starts.values(), lambda node: node, dict.fromkeys(changed, stored))
+    untouched = substitute(starts.values(), dict.fromkeys(changed, stored))
     # A touched row starts as it would in a dense step, except where the step runs again for each repeat of its id.
     preset = {start: state for state, start in starts.items()} if access is Access.REPEATED else {}
     return RowStarts({**{state: untouched[start] for state, start in starts.items()}, **lowered.every_row}, preset)

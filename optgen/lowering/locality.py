@@ -6,19 +6,19 @@ from optgen.lowering.lower import Lowered
 
 
 def reads_axes(lowered: Lowered) -> bool:
-    """Whether the rule tells a tensor's axes apart, or reads their lengths."""
+    """Says whether the rule tells a tensor's axes apart, or reads their lengths."""
     is_extent = (node.attribute.kind == "extent" for node in find(_all_roots(lowered), ["fact"]))
     return lowered.program.is_tiled or lowered.program.has_products or any(is_extent)
 
 
 def reads_shape(lowered: Lowered) -> bool:
-    """Whether the rule would treat a tensor otherwise if its elements were laid out in other axes."""
+    """Says whether the rule would treat a tensor otherwise if its elements were laid out in other axes."""
     is_ndim = (node.attribute.kind == "ndim" for node in find(_all_roots(lowered), ["fact"]))
     return reads_axes(lowered) or any(is_ndim)
 
 
 def reads_whole_tensor(lowered: Lowered) -> bool:
-    """Whether the rule would treat a part of a tensor otherwise if it were given that part alone."""
+    """Says whether the rule would treat a part of a tensor otherwise if it were given that part alone."""
     nodes = find(_all_roots(lowered), [*REDUCTIONS, "gather", "position", "fact"])
     return reads_axes(lowered) or any(node.op != "fact" or node.attribute.kind == "numel" for node in nodes)
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from optgen.ir.node import FALSE, LEVELS, Hyper, Level, Node, Operand, apply, load, make
+from optgen.ir.node import FALSE, LEVELS, Hyper, Level, Node, Operand, apply, load, load_hyper
 from optgen.ir.program import MODEL_STEP, STEP, Program
 from optgen.language import syntax
 from optgen.language.diagnostics import SpecError, fault
@@ -115,7 +115,7 @@ def _frame(spec: Spec, configuration: Configuration, site: int, hidden: Collecti
         elif name not in configuration.inputs:
             settings[name] = None
         elif level == Level.MODEL:
-            settings[name] = make("hyper", (), Hyper(name), level)
+            settings[name] = load_hyper(Hyper(name), level)
         else:
             settings[name] = load(Operand("input", name, level, configuration.dtype))
     return CallFrame(spec, spec.body, settings, site=(site,))
@@ -124,7 +124,7 @@ def _frame(spec: Spec, configuration: Configuration, site: int, hidden: Collecti
 def _hyper(name: str, structure: Structure, path: tuple[int, ...] = ()) -> Value:
     if isinstance(structure, tuple):
         return tuple(_hyper(name, item, (*path, index)) for index, item in enumerate(structure))
-    return make("hyper", (), Hyper(name, path), Level.TENSOR) if structure else None
+    return load_hyper(Hyper(name, path), Level.TENSOR) if structure else None
 
 
 def _has_model_level(spec: Spec) -> bool:

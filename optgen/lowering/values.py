@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from optgen.ir.node import FALSE, TRUE, Level, Node, const, in_order, join, load, make, rewrite
+from optgen.ir.node import FALSE, TRUE, Level, Node, const, in_order, join, load, load_hyper, rewrite
 from optgen.ir.ops import Type
 from optgen.ir.program import MODEL_STEP, STEP
 from optgen.language.diagnostics import fault
@@ -140,5 +140,5 @@ def _own_reads(node: Node) -> frozenset[str]:
 
 def _promote_leaf(node: Node) -> Node:
     if node.op == "hyper":
-        return make("hyper", (), node.attribute, Level.MODEL)
+        return load_hyper(node.attribute, Level.MODEL)
     return load(MODEL_STEP) if node is load(STEP) else node

@@ -12,7 +12,7 @@ from optgen.ir.codecs import Blocks, Codec, MasterWeights
 from optgen.ir.collapse import collapse
 from optgen.ir.formats import Format, choose_formats
 from optgen.ir.narrow import narrow
-from optgen.ir.node import TRUE, Operand, apply, load
+from optgen.ir.node import TRUE, Operand, any_of, apply, load
 from optgen.ir.products import split_products
 from optgen.ir.program import Access, Program
 from optgen.ir.shard import shard
@@ -78,7 +78,7 @@ def specialize(lowered: Lowered, storage: Storage, access: Access = Access.DENSE
         whole = stored(replace(firsts, stores={**program.stores, **firsts.stores}), stochastic=True)
         arrays = (operand for state in firsts.stores for operand in codecs.get(state, Codec(state, dtype)).operands)
         flags = (flag for flag in program.stores if flag.kind == "flag" and flag.of in {s.name for s in firsts.stores})
-        waiting = functools.reduce(functools.partial(apply, "or"), (apply("lt", load(flag), 1) for flag in flags))
+        waiting = any_of(apply("lt", load(flag), 1) for flag in flags)
         stores = {operand: whole.stores[operand] for operand in arrays}
         prelude = replace(whole, stores=stores, when=TRUE if lowered.every_row else waiting, is_prelude=True)
     evaluation = None

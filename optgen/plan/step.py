@@ -12,7 +12,7 @@ from optgen.ir.alternatives import next_tests
 from optgen.ir.evaluate import evaluate
 from optgen.ir.fuse import fuse
 from optgen.ir.link import Unit, link
-from optgen.ir.node import Hyper, Level, Node, Operand, apply, make
+from optgen.ir.node import Hyper, Level, Node, Operand, apply, load_hyper
 from optgen.ir.program import Access, Program
 from optgen.ir.schedule import schedule
 from optgen.ir.simplify import simplify
@@ -86,7 +86,7 @@ class Step:
 
     @property
     def has_branches(self) -> bool:
-        """Whether a host of kernels should make tests first, and run only what is left: see `ir/alternatives.py`."""
+        """Says whether a host should make tests first, and run only what is left: see `ir/alternatives.py`."""
         return any(next_tests(binding.program) for binding in self.bindings)
 
     @property
@@ -225,6 +225,6 @@ def _native_schedule(unit: Unit, has_layouts: bool, scopes: tuple[Level, ...], c
     """Schedules a unit. The result is cached, so that steps that are alike share their compiled kernels."""
     if any(program.access is not Access.DENSE for program in unit.variants):
         # A bad row id cannot raise on a device, so there it skips the step.
-        is_valid = apply("ne", make("hyper", (), ROWS_VALID, Level.MODEL), 0)
+        is_valid = apply("ne", load_hyper(ROWS_VALID, Level.MODEL), 0)
         unit = replace(unit, applied=apply("and", unit.applied, is_valid))
     return Schedule(unit, fuse(schedule(unit), scopes), scopes, has_layouts, columns)

@@ -10,12 +10,10 @@ import numpy as np
 
 from optgen.ir.labels import Label
 from optgen.ir.node import Level, Node, Operand, in_order, load
-from optgen.ir.ops import OPS, Type
+from optgen.ir.ops import ARITHMETIC_SYMBOLS, OPS, Type
 from optgen.ir.shapes import level_shape, operand_shape
 from optgen.plan.binding import Member
 from optgen.tracing.values import Values
-
-_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "pow": "**"}
 
 
 class Line(NamedTuple):
@@ -156,7 +154,8 @@ class TensorTrace:
         with np.errstate(over="ignore"):  # A number that is too large for float32 reaches the operation as infinity.
             held = (x.astype(values[node].dtype) if is_bad is np.isnan else x for x in arguments)
             shown = [f"{self._whole(x, node.level)[index]:.4g}" for x in held]
-        call = f" {_SYMBOLS[node.op]} ".join(shown) if node.op in _SYMBOLS else f"{node.op}({', '.join(shown)})"
+        symbol = ARITHMETIC_SYMBOLS.get(node.op)
+        call = f" {symbol} ".join(shown) if symbol else f"{node.op}({', '.join(shown)})"
         return f"{call} is {result}"
 
 
@@ -183,9 +182,8 @@ class Trace(Mapping[Any, TensorTrace]):
         if not self:
             return "No tensor has a gradient."
         found = {"infinity": self.first_infinity, "NaN": self.first_nan}
-        texts = [f"The first {what}: {origin}" for what, origin in found.items() if origin] or [
-            "All values are finite."
-        ]
+        texts = [f"The first {what}: {origin}" for what, origin in found.items() if origin]
+        texts = texts or ["All values are finite."]
         texts += ["The step would be skipped."] * (not self.applies)
         key = origin.tensor if (origin := self.first_nan or self.first_infinity) else next(iter(self))
         others = f" (1 of {len(self)} tensors; index the trace for another)" * (len(self) > 1)

@@ -66,10 +66,25 @@ def test_examples_run(page, scratch):
     run_page(page)
 
 
+def prose_of(page):
+    return FENCE.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
 @each_page
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)", FENCE.sub("", page.read_text(encoding="utf-8")))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!\w+:)([^)\s]+)", prose_of(page))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
 
 
 @pytest.mark.parametrize("block", ["python\nassert 1 == 2", "sh\noptgen explain no_such_rule"])

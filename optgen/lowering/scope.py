@@ -29,6 +29,7 @@ class Requirement:
     condition: Node
     message: str
     span: syntax.Span
+    help: str = ""
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,8 @@ class Scope(Builder):
             equal = [apply("eq", *(whole_length(view, length) for view in views)) for length in (ROWS, COLUMNS)]
             if len(self.matrix_views) > 1:
                 message = "the rules must agree on a tensor's rows and columns, but they view it differently"
-                self.requirements.append(Requirement(self.all_of(equal), message, self.span))
+                help = "for a convolution's kernel, `flatten_kernels(RULE)` makes a rule see it as one matrix"
+                self.requirements.append(Requirement(self.all_of(equal), message, self.span, help))
 
     def read(self, operand: Operand) -> Node:
         self.tensor_used |= not operand.level.within(Level.TENSOR)

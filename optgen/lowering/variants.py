@@ -7,13 +7,7 @@ from dataclasses import replace
 
 from optgen.ir.evaluate import evaluate
 from optgen.ir.known import Known
-from optgen.ir.node import (
-    Hyper,
-    Node,
-    fact,
-    find,
-    in_order,
-)
+from optgen.ir.node import Hyper, Node, fact, find, in_order
 from optgen.language.diagnostics import SpecError, fault
 from optgen.language.settings import Configuration
 from optgen.language.spec import Spec
@@ -59,7 +53,7 @@ def enforce(requirement: Requirement, known: Known) -> None:
     if known.decide(requirement.condition) is False:
         tensor = "a tensor" if known.name is None else repr(known.name)
         subject = f" ({tensor} has shape {known.shape})" if find([requirement.condition], ["fact"]) else ""
-        raise fault("requirement", requirement.message + subject, requirement.span)
+        raise fault("requirement", requirement.message + subject, requirement.span, requirement.help)
 
 
 def lower_every_shape(spec: Spec, configuration: Configuration, hypers: Mapping[Hyper, float]) -> list[Lowered]:

@@ -201,7 +201,7 @@ def test_a_product_leaves_its_view_with_the_tensors_shape():
 
 def test_rules_that_view_a_tensor_differently_are_refused():
     shapes = {"kernel": (4, 2, 3, 3)}
-    with pytest.raises(optgen.SpecError, match=r"view it differently \('kernel' has shape \(4, 2, 3, 3\)\)"):
+    with pytest.raises(optgen.SpecError, match=r"(?s)differently \('kernel' has shape \(4, 2, 3, 3\)\).*flatten_k"):
         run("agc(adafactor)", shapes=shapes)
     assert_same_weights(run("agc(adafactor)", shapes=shapes, unclipped_names="kernel"), run("adafactor", shapes=shapes))
     assert_same_weights(run("agc(muon)", shapes=shapes, agc_clipping=1e9), run("muon", shapes=shapes))

@@ -6,9 +6,10 @@ becomes a float64 one, since that is the precision that such values have.
 
 from dataclasses import replace
 
-from optgen.ir.node import Level, Node, Operand, apply, load, make
+from optgen.ir.node import COLUMNS, ONE, ROWS, Level, Node, Operand, apply, load, make
 from optgen.ir.ops import REDUCTIONS
 from optgen.ir.program import Program
+from optgen.ir.shapes import whole_length
 
 
 def collapse(program: Program) -> Program:
@@ -25,5 +26,6 @@ def collapse(program: Program) -> Program:
             return make(node.op, node.arguments, Level.ELEMENT, node.level)
         return load(flat(node.attribute)) if node.op == "load" else node
 
-    program = program.rewritten(rule)
+    lengths = (whole_length(program.view, length) for length in (ROWS, COLUMNS))
+    program = program.rewritten(rule, dict.fromkeys(lengths, ONE))
     return replace(program, dtype="float64", stores={flat(operand): value for operand, value in program.stores.items()})

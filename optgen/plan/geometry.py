@@ -20,6 +20,7 @@ THREADS = 256  # of a CUDA block
 WARP = 32
 CPU_WIDTH = 256
 CPU_LIGHT_WIDTH = 64  # without noise or blocks memory sets the pace, and short runs spread the prefetches evenly
+CPU_PATCH_WIDTH = 512  # A patch takes half of these or more, and leaves a few spare.
 CPU_CHUNK = 16384
 CPU_TILE_COLUMNS = 16384  # whole rows where it can be, since memory is read fastest in order
 CPU_FOLD_ITEMS = 2048
@@ -63,6 +64,7 @@ class Walk(NamedTuple):
     is_tiled: bool
     folds_columns: bool
     scope: Level  # the coarsest level of which each chunk holds whole values: ELEMENT, ROW or MATRIX
+    has_patches: bool  # whether a CPU takes several short rows or small matrices at once: see `cpu_patches.h`
 
 
 @functools.lru_cache(maxsize=4096)
@@ -89,11 +91,13 @@ def walk_of(program: Program, scope: Level, is_cuda: bool) -> Walk:
     folds_columns = any(node.level == Level.COLUMN for node in reductions)
     if not is_cuda:
         is_light = not (is_tiled or program.has_blocks or find(program.roots, ["position"]))
-        return Walk(False, CPU_LIGHT_WIDTH if is_light else CPU_WIDTH, CPU_CHUNK, is_tiled, folds_columns, scope)
+        has_patches = is_tiled and program.access is Access.DENSE
+        width = CPU_PATCH_WIDTH if has_patches else CPU_LIGHT_WIDTH if is_light else CPU_WIDTH
+        return Walk(False, width, CPU_CHUNK, is_tiled, folds_columns, scope, has_patches)
     # One 16-byte load a thread from the param. A chunk with much to do at its start or its end is longer.
     size = min((itemsize(o.dtype) for o in program.operands if o.role == "param"), default=4)
     width, rounds = max(16 // size, 4), 4 if reductions or program.has_blocks else 2
-    return Walk(True, width, THREADS * width * rounds, is_tiled, folds_columns, scope)
+    return Walk(True, width, THREADS * width * rounds, is_tiled, folds_columns, scope, False)
 
 
 def known_columns(tables: Sequence[tuple[int, ...]]) -> int:
@@ -162,6 +166,8 @@ def geometry_of(walk: Walk, batch: int, rows: int, columns: int) -> Geometry:
     teams = THREADS // team if walk.is_cuda else 1
     tile_columns = team * walk.width if walk.is_cuda else min(max(columns, 1), CPU_TILE_COLUMNS)
     tile_rows = max(32, ceil_div(rows, _MOST_ROW_TILES)) if walk.folds_columns or walk.scope == Level.MATRIX else 4
+    if walk.has_patches:
+        tile_rows = max(tile_rows, power_of_two(4 * walk.width // max(columns, 1)))
     if walk.scope == Level.ROW:  # its rows must stay in the cache
         tile_rows = min(tile_rows, ceil_div(walk.chunk, max(columns, 1)))
     tile_rows = min(tile_rows, max(rows, 1))

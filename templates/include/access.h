@@ -25,7 +25,7 @@ template <class Pass> INLINE bool next_occurrence(const Tensor& tensor, void* co
 
 template <class Pass> INLINE Item item_at(const Tensor& tensor, void* const* arrays, i64 index) {
     const i64 per_matrix = items_per_matrix(tensor, Pass::LEVEL), matrix = Pass::IS_LAZY ? 0 : index / per_matrix;
-    Item item = {index, matrix, index - matrix * per_matrix, index};
+    Item item = {index, matrix, matrix, index - matrix * per_matrix, index};
 #if OPTGEN_SPARSE
     if (Pass::IS_LAZY) item.stored = Batch(tensor, arrays).row_of(index);
 #endif
@@ -34,7 +34,7 @@ template <class Pass> INLINE Item item_at(const Tensor& tensor, void* const* arr
 
 // Folds every `team`th partial result of one value, starting from the `first`.
 INLINE double fold_parts(const Tensor& tensor, Reduction reduction, const Item& item, i64 first, int team) {
-    const Parts parts = parts_of(tensor, reduction, item.matrix, item.within);
+    const Parts parts = parts_of(tensor, reduction, item.origin, item.within);
     double total = identity(reduction.combine);
     IN_BATCHES for (i64 part = first; part < tensor.parts[reduction.buffer]; part += team) total = combine(reduction.combine, total, parts[part]);
     return total;

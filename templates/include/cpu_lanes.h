@@ -8,25 +8,25 @@ template <class T, int WIDTH> struct Lanes {
 
     INLINE Held* data() { return elements; }
     INLINE Held* own() { return elements = gathered; }
-    INLINE Held* destination(Array<T> array, i64 index) { return array.layout || sizeof(T) == 1 ? own() : elements = (Held*)array.data + index; }
+    INLINE Held* destination(Array<T> array, i64 index) { return is_strided(array.layout) || sizeof(T) == 1 ? own() : elements = (Held*)array.data + index; }
 };
 
 template <class T, int WIDTH> using Loaded = Lanes<T, WIDTH>;
 
 template <class T> INLINE void prefetch(const T* first, int count) {
-    for (int lane = 0; lane < count; lane += 64 / sizeof(T)) __builtin_prefetch(first + lane);
+    for (const T* line = first; line < first + count; line += 64 / sizeof(T)) __builtin_prefetch(line);
 }
 
 // The CPU has no separate fast path. Its flag marks a read for later, which only asks the cache for the elements.
 template <bool LATER, class T, int WIDTH> INLINE void read(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, const Place& at) {
     auto* const elements = lanes.destination(array, index);
-    if (LATER) prefetch(array.data + index, array.layout ? 0 : at.count);
-    else if (array.layout) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { elements[lane] = array.data[offset]; });
+    if (LATER) prefetch(array.data + index, is_strided(array.layout) ? 0 : at.count);
+    else if (is_strided(array.layout)) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { elements[lane] = array.data[offset]; });
     else if (sizeof(T) == 1) FOR_LANES(lane, WIDTH, at.count) elements[lane] = array.data[index + lane];
 }
 
 template <bool, class T, int WIDTH> INLINE void write(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, const Place& at) {
-    if (array.layout) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { array.data[offset] = lanes.gathered[lane]; });
+    if (is_strided(array.layout)) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { array.data[offset] = lanes.gathered[lane]; });
     else if (sizeof(T) == 1) FOR_LANES(lane, WIDTH, at.count) array.data[index + lane] = T(lanes.gathered[lane]);
 }
 

@@ -63,11 +63,13 @@ template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bi
 #include "cpu_merge.h"
 #endif
 #include "access.h"
-#include "cpu_loops.h"
 #include "tiles.h"
-#include "cpu_tiles.h"
+#include "cpu_patches.h"
+#include "cpu_loops.h"
+#include "cpu_folds.h"
 #include "passes.h"
 #if OPTGEN_SPARSE
+#include "cpu_tiles.h"
 #include "cpu_stream.h"
 #endif
 

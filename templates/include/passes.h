@@ -29,6 +29,7 @@ struct Sweep : Work {
 struct Fold : Work {
     using real = double;
     static constexpr bool IS_LAZY = false;
+    static constexpr bool IS_VECTORISED = false;  // CPU: whether it takes many values at once
 };
 
 // Returns whether the pass goes on.

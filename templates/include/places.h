@@ -16,12 +16,23 @@ OUTLINE Run run_at(const i64* layout, i64 index) {
     return run;
 }
 
-// Some elements of one row.
+// Consecutive elements that a CPU takes at once: a piece of a long row, several short rows, or several small matrices.
+struct Patch {
+    int matrices, rows, columns;
+
+    INLINE int size() const { return matrices * rows * columns; }
+};
+
+// Some elements of one row, or of a patch.
 struct Place {
     i64 index;  // of the first, in the param and the state
     int count, step = 1;  // they lie `step` apart
     i64 matrix, row, column;  // indices of the values at those levels
     u32 occurrence;  // how often the row has been updated in this step already
+#if !OPTGEN_CUDA
+    Patch patch;         // their shape, in a dense pass with rows or columns
+    bool continues_row;  // so that the lanes still hold the row's values
+#endif
 #if OPTGEN_SPARSE
     i64 slot;              // of the row's first id
     const void* gradient;  // of the first element; null for zeros
@@ -77,8 +88,9 @@ struct Positions {
 
 // One value of a level coarser than the element.
 struct Item {
-    i64 index, matrix, within;  // `within` counts the rows or columns of its matrix
-    i64 stored;                 // its index in the state; -1 if a sparse batch has no row for it
+    i64 index, matrix;
+    i64 origin, within;  // it comes `within` rows or columns after the start of the matrix `origin`
+    i64 stored;          // its index in the state; -1 if a sparse batch has no row for it
 };
 
 INLINE i64 items_per_matrix(const Tensor& tensor, Level level) {

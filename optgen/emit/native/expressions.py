@@ -58,7 +58,7 @@ errno i386 linux math_errhandling stderr stdin stdout unix near far small interf
 add are_fast array_of arrays as_number at bfloat16 block block_end block_max blocks buffer choose compute decode encode
 float16 folded from_pattern guess held hyper i64 identity in infinity is_fast is_set is_skipped item lane lane_end
 load map_lanes not_a_number operand parts_of position positions raise_lanes read read_row read_scales real reduction
-round square tables tensor u32 u64 write write_scale"""
+round spread square tables tensor u32 u64 write write_scale"""
 _RESERVED = frozenset([*_TAKEN.split(), *_CALLS.values(), *_QUICK_CALLS.values()])
 _WIDEST_LINE = 112
 

@@ -6,10 +6,11 @@ import itertools
 from dataclasses import dataclass
 
 from optgen.emit.native.expressions import C_TYPES, VALUE_TYPES, Statements, WorkCode, literal
+from optgen.emit.native.lanes import LIBRARY_FUNCTIONS
 from optgen.emit.native.tables import Slots, Tables
 from optgen.emit.render import Names
 from optgen.emit.statements import described
-from optgen.ir.node import TRUE, Level, Node, Operand, const, load
+from optgen.ir.node import TRUE, Level, Node, Operand, const
 from optgen.ir.ops import IDENTITIES, REDUCTIONS, Type
 from optgen.ir.stages import MODEL, Fold
 
@@ -19,7 +20,8 @@ class FoldCode(WorkCode):
     is_lazy: bool
     shares: list[str]  # at the model level: what a tensor of each variant adds to each reduction
     absent: list[str]  # what to do for a slot of a sparse batch that stands for no row
-    row_states: list[str]  # the arrays that it reads for a row of a lazy table
+    is_fetched: bool  # whether a CPU asks its cache for some values ahead
+    fetched: list[str]  # the arrays that hold those
     body: list[str]
 
 
@@ -37,8 +39,12 @@ def exported(tables: Tables, variant: int, node: Node, item: str = "") -> str:
     slots = tables.variants[variant]
     if node in slots.values:
         return f"tensor.values[{slots.values[node]}]"
+    return f"{_buffer(slots, node)}[{item}]"
+
+
+def _buffer(slots: Slots, node: Node) -> str:
     index = slots.exports[node]
-    return f"buffer<{C_TYPES[slots.buffers[index].dtype]}>(tensor, {index})[{item}]"
+    return f"buffer<{C_TYPES[slots.buffers[index].dtype]}>(tensor, {index})"
 
 
 class FoldWriter:
@@ -69,11 +75,17 @@ class FoldWriter:
         body += itertools.starmap(self._store, commits.items())
         is_lazy = variant != MODEL and self._unit.variants[variant].access.is_lazy and fold.level == Level.ROW
         identities = {x: literal(const(IDENTITIES[REDUCTIONS[x.op]]), "float64").text for x in fold.reductions}
+        is_plain = LIBRARY_FUNCTIONS.isdisjoint(node.op for node in fold.nodes() if node.level == fold.level)
+        is_vectorised = is_plain and not is_lazy and not fold.level.within(Level.TENSOR)
         return FoldCode(
             name=name,
             level=fold.level.name,
             reductions=[self._entry(node) for node in self._folded],
-            constants=[("Level", f"LEVEL = {fold.level.name}"), *[("bool", "IS_LAZY = true")] * is_lazy],
+            constants=[
+                ("Level", f"LEVEL = {fold.level.name}"),
+                *[("bool", "IS_LAZY = true")] * is_lazy,
+                *[("bool", "IS_VECTORISED = true")] * is_vectorised,
+            ],
             is_lazy=is_lazy,
             shares=[
                 f"if (k == {k} && tensor.variant == {v}) return {exported(tables, v, program.contributions[node])};"
@@ -82,13 +94,17 @@ class FoldWriter:
                 if node in program.contributions
             ],
             absent=list(itertools.starmap(self._partial, identities.items())),
-            row_states=[
-                f"operand<{C_TYPES[operand.dtype]}>(tensor, {slot})"
-                for operand, slot in (tables.variants[variant].operands.items() if is_lazy else ())
-                if operand.level == Level.ROW and load(operand) in fold.nodes()
-            ],
+            is_fetched=is_lazy or is_vectorised,
+            fetched=self._states() + self._export_buffers() if is_vectorised else self._states() if is_lazy else [],
             body=body,
         )
+
+    def _states(self) -> list[str]:
+        operands, loaded = self._tables.variants[self._variant].operands, self._fold.loads().values()
+        return [f"operand<{C_TYPES[o.dtype]}>(tensor, {slot})" for o, slot in operands.items() if o in loaded]
+
+    def _export_buffers(self) -> list[str]:
+        return [_buffer(self._tables.variants[self._variant], node) for node in self._fold.exports]
 
     def _source(self, node: Node) -> str | None:
         """Where a value comes from, unless this pass computes it."""
@@ -127,7 +143,7 @@ class FoldWriter:
 
     def _partial(self, reduction: Node, text: str) -> str:
         """Each value of this level is one part of the reduction's result."""
-        matrix, part = ("0", "item.index") if reduction.level == Level.TENSOR else ("item.matrix", "item.within")
+        matrix, part = ("0", "item.index") if reduction.level == Level.TENSOR else ("item.origin", "item.within")
         entry = reduction_entry(reduction, self._tables.variants[self._variant])
         return f"parts_of(tensor, {entry}, {matrix}, 0)[{part}] = {text};"
 

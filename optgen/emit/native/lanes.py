@@ -18,7 +18,8 @@ from optgen.ir.node import Level, Node, in_order
 from optgen.ir.ops import Type
 
 # On the CPU a function of the C library needs a loop of its own, so that every lane takes its vector form.
-_ON_ALL_LANES = ("block_max", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "atan2", "pow")
+LIBRARY_FUNCTIONS = frozenset({"exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "atan2", "pow"})
+_ON_ALL_LANES = {"block_max", *LIBRARY_FUNCTIONS}
 
 
 class Source(NamedTuple):

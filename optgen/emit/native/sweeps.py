@@ -183,7 +183,11 @@ class _Writer:
         index = self._slots.exports[node]
         stored = C_TYPES[self._slots.buffers[index].dtype]
         array = self._array(node, wanted, stored, f"tensor.buffers[{index}]", is_vector=node.level == Level.COLUMN)
-        if node.level == Level.COLUMN:
+        if self._walk.has_patches:
+            self._loaded(
+                node, wanted, f"Loaded<{stored}, WIDTH>", f"spread<FAST, {node.level.name}>({{}}, {array}, at);"
+            )
+        elif node.level == Level.COLUMN:
             self._loaded(node, wanted, f"Loaded<{stored}, WIDTH>", f"read<FAST>({{}}, {array}, at.column, at);")
         else:
             name = self._scalars[node] = identifier(self._names, wanted)

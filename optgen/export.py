@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from optgen.emit.c_api.files import HOST_FILE, SHARED_FILES, api_file_names, api_files
 from optgen.emit.native.module import Export, emit_cpp, emit_cuda
 from optgen.emit.python import export_module, support_of
-from optgen.emit.python_module import Flavor, docstring_text
+from optgen.emit.python_module import Flavor
+from optgen.emit.python_text import docstring_text
 from optgen.emit.render import ascii_identifier, prose_text, render
 from optgen.emit.support_folder import folder_name, shared_files
 from optgen.errors import BackendError, ExportError, SettingError, UsageError

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from optgen.emit.python_module import Flavor, dict_text, docstring_text, filled, suffixes
+from optgen.emit.python_module import Flavor, suffixes
 from optgen.emit.python_plain import PlainEmitter
-from optgen.emit.python_printer import Printer, literal, quoted
+from optgen.emit.python_printer import Printer
+from optgen.emit.python_text import dict_text, docstring_text, filled, literal, quoted
 from optgen.emit.render import ascii_identifier, render
 from optgen.emit.support_folder import homes
 from optgen.ir.node import LEVELS, Level, Node, Operand, const, find
@@ -71,7 +72,7 @@ def export_module(
     dtypes = (dtype, "float64") if follows_param else (dtype,)
     emitter = PlainEmitter(step.unit, flavor, defaults, follows_param)
     _, table, modules, used = emitter.emit()
-    host = Printer("np", on_host=True, used=used)
+    host = Printer(xp="np", on_host=True, used=used)
 
     def choice(member: Member, suffix: str) -> str:
         doc = "If this is the tensor's variant: the shape that the rule sees, and each state's shape, fill and dtype."

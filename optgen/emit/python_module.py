@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from optgen.emit.python_printer import Printer, literal, quoted
+from optgen.emit.python_printer import Printer
+from optgen.emit.python_text import WIDEST_LINE, dict_text, docstring_text, filled, literal
 from optgen.ir.link import Unit
 from optgen.ir.node import ROW_AXIS, TRUE, Node, Operand, find
 from optgen.ir.ops import IDENTITIES, REDUCTIONS
@@ -17,7 +18,6 @@ from optgen.ir.program import Access, Program
 from optgen.rows import PADDING_ID
 
 Flavor = Literal["numpy", "jax"]
-_WIDEST_LINE = 120
 _COMBINERS = {"add": "add", "max": "maximum", "min": "minimum"}
 
 
@@ -57,26 +57,6 @@ def suffixes(unit: Unit) -> list[str]:
     return [f"_{index}" for index in range(len(unit.variants))] if len(unit.variants) > 1 else [""]
 
 
-def docstring_text(text: str) -> str:
-    """Escapes any text so that it can stand inside a docstring."""
-    return "\n".join(line.encode("unicode_escape").decode().replace('"', '\\"') for line in text.split("\n"))
-
-
-def filled(opening: str, items: Sequence[str], closing: str, start: int = 20) -> str:
-    """Puts the items in brackets: on one line if they fit after column `start`, or else on as few as they need."""
-    if start + len(line := f"{opening}{', '.join(items)}{closing}") <= _WIDEST_LINE:
-        return line
-    rows = [""]
-    for item in items:
-        rows += [""] * (bool(rows[-1]) and len(rows[-1]) + len(item) > _WIDEST_LINE - 10)
-        rows[-1] += f" {item},"
-    return "\n".join([opening, *(f"   {row}" for row in rows), closing])
-
-
-def dict_text(entries: Mapping[str, str]) -> str:
-    return filled("{", [f"{quoted(name)}: {text}" for name, text in entries.items()], "}")
-
-
 class _Function(NamedTuple):
     """An emitted function apart from its name, so that two with the same text compare equal."""
 
@@ -92,7 +72,8 @@ class Emitter:
     def __init__(self, unit: Unit, flavor: Flavor, has_shards: bool = False) -> None:
         self.unit, self.flavor = unit, flavor
         totals = {gather: f"model.totals[{index}]" for index, gather in enumerate(unit.gathers)}
-        self.printer = Printer("jnp" if flavor == "jax" else "np", unit.labels, totals, has_shards=has_shards)
+        xp = "jnp" if flavor == "jax" else "np"
+        self.printer = Printer(xp=xp, labels=unit.labels, given=totals, has_shards=has_shards)
         self._functions: dict[_Function, tuple[str, list[str]]] = {}  # each one's name, and the cases that it is for
 
     def emit(self) -> Emitted:
@@ -122,7 +103,7 @@ class Emitter:
     def texts(self) -> list[str]:
         texts = []
         for (decorator, parameters, doc, body), (name, cases) in self._functions.items():
-            where = textwrap.fill(f"For a tensor where {'; or where '.join(dict.fromkeys(cases))}.", _WIDEST_LINE - 4)
+            where = textwrap.fill(f"For a tensor where {'; or where '.join(dict.fromkeys(cases))}.", WIDEST_LINE - 4)
             doc += f"\n\n{docstring_text(where)}\n" * all(cases)
             texts.append(f"{decorator}def {name}{parameters}:\n" + textwrap.indent(f'"""{doc}"""\n{body}', "    "))
         return texts

@@ -6,8 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from optgen.emit.python_module import Emitter, Flavor, dict_text, filled
-from optgen.emit.python_printer import FOLLOWS_PARAM, RESERVED, Printer, literal, quoted
+from optgen.emit.python_leaves import FOLLOWS_PARAM
+from optgen.emit.python_module import Emitter, Flavor
+from optgen.emit.python_printer import RESERVED, Printer
+from optgen.emit.python_text import dict_text, filled, literal, quoted
 from optgen.emit.render import public_names
 from optgen.ir.link import Unit
 from optgen.ir.node import TRUE, Level, Node, Operand, in_order
@@ -18,7 +20,7 @@ from optgen.ir.program import Access, Program
 _ARGUMENTS = ("param", "grad", "state")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PlainPrinter(Printer):
     """Reads arrays and hypers from the function's own arguments, instead of from a `Tensor`."""
 

@@ -25,7 +25,7 @@ _UNNAMED = "Values that the spec does not name:"
 _PERIODS_TRIED = 8  # at each statement, when looking for a loop that starts there
 
 
-class Layout(NamedTuple):
+class Listing(NamedTuple):
     """Says which values get a statement of their own, and in what order."""
 
     nodes: list[Node]  # those that get a statement: first the leaves, then the rest
@@ -58,7 +58,7 @@ def lay_out(
     is_leaf: Callable[[Node], bool],
     kept: Collection[Node] = (),
     tests: Mapping[Node, Sequence[Node]] = {},
-) -> Layout:
+) -> Listing:
     """Gives a statement to each value that is a leaf, named by the spec, read twice, long, or among the `kept`.
 
     `tests` are the conditions that a node's statement stands under.
@@ -78,7 +78,8 @@ def lay_out(
             first_reader |= {part: node for part in read if part not in first_reader}
             statements.append(node)
     last_use |= {part: len(statements) for root in roots for part in parts[root]}
-    return Layout(statements, last_use, _quotes([node for node in statements if arguments[node]], first_reader, labels))
+    quotes = _quotes([node for node in statements if arguments[node]], first_reader, labels)
+    return Listing(statements, last_use, quotes)
 
 
 def _quotes(statements: Sequence[Node], first_reader: Mapping[Node, Node], labels: Labels) -> dict[Node, str]:
@@ -91,7 +92,7 @@ def _quotes(statements: Sequence[Node], first_reader: Mapping[Node, Node], label
 
 
 def variables(
-    layout: Layout,
+    listing: Listing,
     wanted: Callable[[Node], str],
     fresh: Callable[[str], str],
     given: Mapping[Node, str] = {},
@@ -103,9 +104,9 @@ def variables(
     """
     names = dict(given)
     holders: dict[tuple[str, Type], list[Node]] = {}
-    for index, node in enumerate(layout.nodes):
+    for index, node in enumerate(listing.nodes):
         earlier = holders.setdefault((wanted(node), node.type), [])
-        spent = next((holder for holder in earlier if layout.last_use[holder] <= index), None)
+        spent = next((holder for holder in earlier if listing.last_use[holder] <= index), None)
         if spent is None or node in given or node in apart:
             names[node] = names.get(node) or fresh(wanted(node))
             earlier.append(node)

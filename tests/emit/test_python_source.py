@@ -9,8 +9,8 @@ import pytest
 
 import optgen
 from optgen.emit.python import export_module
+from optgen.emit.python_expressions import SPELLINGS
 from optgen.emit.python_module import execute
-from optgen.emit.python_printer import SPELLINGS
 from optgen.ir.ops import OPS
 from optgen.language.resolve import load_spec
 from tests.support.whole_array import EVERYTHING, draw, optimizer, spec_of

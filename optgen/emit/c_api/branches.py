@@ -50,33 +50,28 @@ def choice_lines(branches: Sequence[Branch], places: Mapping[Hyper, str]) -> lis
         return " && ".join(f"({each})" if " " in each and conditions[1:] else each for each in conditions)
 
     def refusing(refusal: Refusal) -> str:
-        provisos = ["checks_hypers"] * bool(find([refusal.condition], ["hyper"])) + [
-            "tensor.is_sparse"
-        ] * refusal.only_sparse
-        return (
-            f"if ({joined([*provisos, statements.text(refusal.condition)])}) return {{{text.string(refusal.message)}}};"
-        )
+        provisos = ["checks_hypers"] * bool(find([refusal.condition], ["hyper"]))
+        provisos += ["tensor.is_sparse"] * refusal.only_sparse
+        condition = joined([*provisos, statements.text(refusal.condition)])
+        return f"if ({condition}) return {{{text.string(refusal.message)}}};"
 
     common = [refusal for refusal in refusals[0] if all(refusal in each for each in refusals)]
     lines = [*statements.lines, *map(refusing, common)]
     for number, (branch, view) in enumerate(zip(branches, views, strict=True)):
         opening = f"{number}, {str(branch.lowered.program.is_tiled).lower()}"
-        taken = (
-            f"take({opening}, tensor)"
-            if view is None
-            else f"take_view({opening}, {text.braced(*map(statements.text, view))})"
-        )
+        if view is None:
+            taken = f"take({opening}, tensor)"
+        else:
+            taken = f"take_view({opening}, {text.braced(*map(statements.text, view))})"
         body = [*(refusing(refusal) for refusal in refusals[number] if refusal not in common), f"return {taken};"]
         inputs = ["tensor.has_inputs" if branch.has_inputs else "!tensor.has_inputs"]
-        if not (
-            condition := joined([*inputs * any(b.has_inputs for b in branches), *map(statements.text, tests[number])])
-        ):
+        condition = joined([*inputs * any(b.has_inputs for b in branches), *map(statements.text, tests[number])])
+        if not condition:
             return lines + body
-        lines += (
-            [f"if ({condition}) {{", *(f"    {line}" for line in body), "}"]
-            if body[1:]
-            else [f"if ({condition}) {body[0]}"]
-        )
+        if len(body) == 1:
+            lines.append(f"if ({condition}) {body[0]}")
+        else:
+            lines += [f"if ({condition}) {{", *(f"    {line}" for line in body), "}"]
     return [*lines, 'return {"the rule takes no tensor of this shape, or none with these inputs"};']
 
 

@@ -19,7 +19,7 @@ from optgen.language.resolve import load_spec
 from optgen.language.spec import Spec
 from optgen.optax.dimension_numbers import ARGUMENT, with_dimension_numbers
 from optgen.optax.factory import Factory, decay_masks, make_factory, setting_names
-from optgen.optax.rule import Mask, Rule
+from optgen.optax.rule import ConfiguredRule, Mask
 from optgen.optax.switching import switchable
 from optgen.optax.transformation import Transformation, transformation_of
 from optgen.optax.wrappers import with_hessian_estimates, with_longest_axes_last, with_loss_as_value, with_shared_bounds
@@ -191,7 +191,7 @@ def alias_factory(name: str) -> Factory:
                 raise SettingError(f"optgen's {name} supports only optax's default for `{key}`")
 
         def masked(masks: Sequence[Mask]) -> Transformation:
-            return transformation_of(Rule(spec, dict(arguments), masks, dtypes))
+            return transformation_of(ConfiguredRule(spec, dict(arguments), masks, dtypes))
 
         transformation = masked(masks)  # This also checks the settings.
         if dimension_numbers is not None:

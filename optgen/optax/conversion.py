@@ -12,7 +12,7 @@ from optgen.errors import CheckpointError
 from optgen.ir.codecs import SCALE_SUFFIX
 from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.optax.leaves import by_leaf, describe, flatten
-from optgen.optax.rule import Rule
+from optgen.optax.rule import ConfiguredRule
 from optgen.optax.shards import Split
 from optgen.optax.state import State, initial_state
 from optgen.optax.tree_step import tree_step
@@ -21,7 +21,7 @@ from optgen.runtime.libraries.jax import LIBRARY
 from optgen.runtime.state import tensor_state
 
 
-def converted(rule: Rule, state: State, tree: Any) -> State:
+def converted(rule: ConfiguredRule, state: State, tree: Any) -> State:
     """Returns the state with the structure, dtypes and shardings that `init` gives. It cannot run under jit."""
     fresh = initial_state(rule, tree)
     names, params, structure = flatten(tree)

@@ -47,8 +47,8 @@ class Given(NamedTuple):
 def check_donatable(held: Held, given: Given) -> None:
     """Raises if a donated array is also passed elsewhere, which XLA refuses outside a jit."""
     donated, read = ([id(x) for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)] for tree in (held, given))
-    is_shared = len(set(donated)) < len(donated) or not set(donated).isdisjoint(read)
-    if is_shared and not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((held, given))):
+    is_repeated = len(set(donated)) < len(donated) or not set(donated).isdisjoint(read)
+    if is_repeated and not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((held, given))):
         raise ArrayError("step() donates the params and the state, so the same array cannot be given twice: copy it")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from optgen.errors import UsageError
 from optgen.language.settings import all_settings, refuse_unknown
 from optgen.language.spec import Setting, Spec
-from optgen.optax.rule import Mask, Rule
+from optgen.optax.rule import ConfiguredRule, Mask
 from optgen.optax.transformation import Transformation, transformation_of
 from optgen.plan.settings import RuntimeSettings
 
@@ -98,6 +98,6 @@ def spec_factory(spec: Spec) -> Factory:
         if {"output_axis", "stacked"} <= spec.settings.keys():
             arguments.setdefault("output_axis", -1)  # JAX's libraries lay kernels out as (..., inputs, outputs).
         masked = decay_masks(arguments, masks)
-        return transformation_of(Rule(spec, arguments, masked, {}))
+        return transformation_of(ConfiguredRule(spec, arguments, masked, {}))
 
     return make_factory(spec.name, spec.docstring, spec, own, ["lr"] * is_renamed, build)

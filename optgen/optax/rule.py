@@ -38,7 +38,7 @@ class Mask(NamedTuple):
             ) from None
 
 
-class Rule:
+class ConfiguredRule:
     """Holds a factory's arguments, and works out from them each step's numbers and each leaf's settings."""
 
     def __init__(

@@ -15,7 +15,7 @@ from optgen.ir.node import Level, Node, Operand
 from optgen.ir.program import STEP
 from optgen.language.diagnostics import SpecError
 from optgen.optax.leaves import describe, flatten
-from optgen.optax.rule import Rule
+from optgen.optax.rule import ConfiguredRule
 from optgen.optax.shards import Split, splits_of, varying_axes
 from optgen.optax.tree_step import TreeStep, is_shared, own_buffers, possible_programs, tree_step
 from optgen.plan.placeholders import first_fill, flags_of
@@ -40,7 +40,7 @@ class State(NamedTuple):
         return self.count - self.model[STEP.name]
 
 
-def initial_state(rule: Rule, tree: Any) -> State:
+def initial_state(rule: ConfiguredRule, tree: Any) -> State:
     names, params, structure = flatten(tree)
     like = params[0] if params else None
     count = _full(like, (), "int32", 0)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextvars
-import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from optgen.errors import CheckpointError
@@ -18,8 +16,7 @@ from optgen.ir.program import FLAG_SUFFIX, STEP, companions
 from optgen.optax.leaves import flatten
 from optgen.optax.state import State
 from optgen.optax.transformation import Transformation, bundle
-
-Entry = dict[str, Any]  # one leaf's states, by name
+from optgen.optax.upstream_states import RENAMED, SAME_STATE, TRANSLATED, Entry
 
 _COUNTS = {"count": 0, "count_m2": 0, "t": 0, "step_count": 1}  # optax's names, and the number that each starts at
 _FIRST_STEP_FLAGS = ("is_init_step", "is_initial_step")
@@ -27,14 +24,6 @@ _FIRST_STEP_FLAGS = ("is_init_step", "is_initial_step")
 _SETTINGS = ("b1", "ns_coeffs", "rng_key")
 _ESTIMATOR = "hessian_fn_state"
 _OTHER = "it was made for another rule, other arguments or other params"
-# Rules whose state means the same as another's, so that a run can go from one to the other.
-_SAME_STATE = dict.fromkeys(("adamw", "nadam", "nadamw", "lamb", "radam"), "adam") | {"adamaxw": "adamax"}
-_RENAMED = {
-    "adadelta": {"e_g": "square_avg", "e_x": "acc_delta"},
-    **{name: {"mu": "exp_avg", "nu": "exp_inf"} for name in ("adamax", "adamaxw")},
-    **{name: {each: f"momo_update.{each}" for each in ("barf", "gamma", "lb")} for name in ("momo", "momo_adam")},
-    **{f"optimistic_adam{v}": {"mu": "adam_direction.m", "nu": "adam_direction.v"} for v in ("", "_v2")},
-}
 
 
 class _Link(NamedTuple):
@@ -100,7 +89,7 @@ def from_optax(tx: Any, state: Any, params: Any, *, made_by: str | Collection[st
 
 
 def _check_rules(old: Collection[str], new: Collection[str]) -> None:
-    if {_SAME_STATE.get(name, name) for name in old} != {_SAME_STATE.get(name, name) for name in new}:
+    if {SAME_STATE.get(name, name) for name in old} != {SAME_STATE.get(name, name) for name in new}:
         theirs, ours = (" and ".join(dict.fromkeys(names)) or "none of optgen's rules" for names in (old, new))
         raise CheckpointError(f"the state of optax's {theirs} does not mean the same to {ours}: use the rule that ran")
 
@@ -113,9 +102,9 @@ def _converted(link: _Link, old: Any) -> Any:
     counts, least_count, estimators = set(), 0, []
     model: dict[str, Any] = {}
     entries: list[Entry] = [{} for _ in params]
-    other_fields, translate = _UNLIKE.get(link.name, ((), lambda entry, _: entry))
+    other_fields, translate = TRANSLATED.get(link.name, ((), lambda entry, _: entry))
     for field, value in _fields(old):
-        name = _RENAMED.get(link.name, {}).get(field, field)
+        name = RENAMED.get(link.name, {}).get(field, field)
         if field in _COUNTS:
             counts.add(int(value) - _COUNTS[field])
         elif field in _FIRST_STEP_FLAGS:
@@ -210,50 +199,3 @@ def _check_complete(link: _Link, fresh: State, tensors: dict[str, Any], model: d
             if hasattr(mine, "shape") and (shape := getattr(other, "shape", None)) != mine.shape:
                 fault = "lacks" if shape is None else f"has the shape {shape}, not {mine.shape}, in"
                 raise CheckpointError(f"optax's state {fault} `{name}` of {label}: {_OTHER}")
-
-
-def _adafactor(entry: Entry, param: Any) -> Entry:
-    """Converts optax's factors: `v_row` lacks the longest axis, `v_col` the next, and an unused one is a dummy."""
-    if "v_row" not in entry:
-        return entry
-    by_row, by_column = entry.pop("v_row"), entry.pop("v_col")
-    if entry["v"].shape == param.shape:
-        return entry
-    del entry["v"]
-    second, longest = np.argsort(param.shape)[-2:].tolist()
-    means = {longest: jnp.expand_dims(by_row, longest), second: jnp.expand_dims(by_column, second)}
-    return entry | {"v_row": means[max(means)], "v_col": means[min(means)]}
-
-
-def _sm3(entry: Entry, param: Any) -> Entry:
-    """Converts optax's list of the bounds along each axis into bounds for rows and columns."""
-    if not isinstance(bounds := entry.pop("mu", None), list):
-        return entry
-    if len(bounds) < 2:
-        return entry | {"sum_of_squares": bounds[0]}
-    *leading, last = jnp.meshgrid(*bounds, indexing="ij", sparse=True)
-    rows = functools.reduce(jnp.minimum, leading)
-    return entry | {"row_max": rows, "column_max": jnp.broadcast_to(last, (*rows.shape[:-2], 1, last.size))}
-
-
-def _galore(entry: Entry, _: Any) -> Entry:
-    """Splits optax's one pair of moments between the projected leaves and AdamW's, which have an empty projector."""
-    if entry.keys() != {"mu", "nu", "projector"}:
-        return {}
-    if entry["projector"].size == 0:
-        return {"adam_direction.m": entry["mu"], "adam_direction.v": entry["nu"]}
-    return {"low.exp_avg": entry["mu"], "low.exp_avg_sq": entry["nu"], "projector.P": entry["projector"]}
-
-
-def _negated_trace(entry: Entry, _: Any) -> Entry:
-    """Negates `trace`. optax sums the changes to the weights there, and the spec sums what it subtracts from them."""
-    return {name: -x if name == "trace" else x for name, x in entry.items()}
-
-
-# For each rule whose state optax lays out otherwise: its extra fields, and the function that converts a leaf's.
-_UNLIKE: dict[str, tuple[tuple[str, ...], Callable[[Entry, Any], Entry]]] = {
-    "adafactor": (("v_row", "v_col"), _adafactor),
-    "galore": (("mu", "nu", "projector"), _galore),
-    **dict.fromkeys(("lars", "rmsprop"), ((), _negated_trace)),
-    "sm3": (("mu",), _sm3),
-}

@@ -12,7 +12,7 @@ from optgen.language.settings import input_names, refuse_unknown
 from optgen.optax.conversion import converted
 from optgen.optax.execute import Given, Held, check_donatable, evaluation, fused_step, pure_step
 from optgen.optax.leaves import as_array, as_gradient, by_leaf, describe, flatten, has_rows, leaves_like, without_absent
-from optgen.optax.rule import Rule
+from optgen.optax.rule import ConfiguredRule
 from optgen.optax.shards import splits_of
 from optgen.optax.state import State, as_count, check_state, initial_state
 from optgen.optax.tree_step import Purpose, TreeStep, tree_step
@@ -45,7 +45,7 @@ def bundle(init: Any, update: Any, step: Any, eval_params: Any, convert_state: A
     return transformation
 
 
-def transformation_of(rule: Rule) -> Transformation:
+def transformation_of(rule: ConfiguredRule) -> Transformation:
     def init(params: Any) -> State:
         warn_of_unmatched_patterns(rule.spec, [rule.values], flatten(params)[0])
         return initial_state(rule, params)
@@ -90,7 +90,7 @@ def _check_is_state(state: object) -> None:
 
 
 def _prepare(
-    rule: Rule,
+    rule: ConfiguredRule,
     purpose: Purpose,
     grad_tree: Any,
     state: State,

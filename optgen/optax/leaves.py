@@ -16,7 +16,7 @@ from optgen.optax.shards import Split
 from optgen.optax.tree_step import Leaf, LeafSettings
 from optgen.plan.tensors import Layout, RowsSignature, Shard, TensorType, row_major
 from optgen.rows import Sparse, map_arrays
-from optgen.runtime.gradients import count_of_ids
+from optgen.runtime.sparse_gradients import count_of_ids
 from optgen.runtime.whole_array import check_ids
 
 _BOXED = jax.tree_util.GetAttrKey("value")

@@ -19,10 +19,10 @@ from optgen.plan.binding import Member
 from optgen.plan.geometry import ceil_div
 from optgen.plan.step import ROWS_VALID, Step
 from optgen.rows import Sparse
-from optgen.runtime.gradients import sparse_arrays
 from optgen.runtime.native.blueprint import WORD, Blueprint
 from optgen.runtime.native.filler import PRESENT, Filler
 from optgen.runtime.native.launches import actions_of, setup_launches
+from optgen.runtime.sparse_gradients import sparse_arrays
 
 _BLOCK, _SCRATCH, _APPLIED, _NUMBERS, _WRITTEN = range(5)
 _OFFSET_BITS = 44

@@ -5,7 +5,6 @@ import os
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import optgen.torch
+from scripts.timing import seconds_in_turns
 
 Make = Callable[[Iterable[nn.Parameter]], Any]
 TEXT = "An optimizer turns each gradient into a small change of the weights, and then the gradient can go. " * 60
@@ -106,14 +106,9 @@ def compare_times(make_model: Callable[[], Any], modes: Iterable[str], rounds: i
     for mode in modes:
         model, loss = make_model()
         steps[mode] = training_step(loss, MODES[mode][1](list(model.parameters())))
-    times: dict[str, list[float]] = {mode: [] for mode in steps}
-    for _ in range(2 + rounds):
-        for mode, step in steps.items():
-            start = time.perf_counter()
-            step()
-            times[mode].append(time.perf_counter() - start)
-    for mode, seconds in times.items():
-        print(f"| {mode} | {1e3 * statistics.median(seconds[2:]):.1f} ms |")
+    seconds = seconds_in_turns(list(steps.values()), 2 + rounds)[2:]
+    for mode, column in zip(steps, seconds.T, strict=True):
+        print(f"| {mode} | {1e3 * statistics.median(column):.1f} ms |")
 
 
 def main(parts: list[str]) -> None:

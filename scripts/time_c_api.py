@@ -4,8 +4,6 @@ import ctypes
 import functools
 import os
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,25 +13,16 @@ from optgen.export import Request, compile_package
 from optgen.language.resolve import load_spec
 from optgen.output import write_packages
 from optgen.runtime.toolchain import build_library, require_cxx
+from scripts.timing import seconds_in_turns
 from tests.support.c_package import Optimizer, Package, flattened
 
+ROUNDS = 30
 MODELS = {
     "3 tensors of 16": [(16,)] * 3,
     "300 tensors of 2,048": [(32, 64)] * 300,
     "20,000 tensors of 26": [(26,)] * 20_000,
     "48 tensors, 28 M elements": [(768, 768)] * 48,
 }
-
-
-def fastest(*steps: Callable[[], object], rounds: int = 30) -> list[float]:
-    """Each one's least time in microseconds, over interleaved rounds."""
-    times = np.zeros((rounds, len(steps)))
-    for turn in range(rounds):
-        for index, step in enumerate(steps):
-            start = time.perf_counter()
-            step()
-            times[turn, index] = time.perf_counter() - start
-    return list(1e6 * times.min(axis=0))
 
 
 def main() -> None:
@@ -49,7 +38,7 @@ def main() -> None:
         with Optimizer(package, twins[1]) as opt:
             opt.step(grads)
             in_c = functools.partial(package.library.adamw_cpu_step, opt.handle, ctypes.byref(package.hypers()))
-            times = fastest(in_c, functools.partial(python.step, grads))
+            times = 1e6 * seconds_in_turns([in_c, functools.partial(python.step, grads)], ROUNDS).min(axis=0)
         print(f"| {label} | {times[0]:,.1f} µs | {times[1]:,.1f} µs |")
 
 

@@ -1,12 +1,12 @@
 """Prints what `stats=True` adds to AdamW's step on the CPU: `python -m scripts.time_stats`."""
 
-import statistics
-import time
+import functools
 
 import numpy as np
 
 import optgen
 from optgen.bench.workloads import select_workloads
+from scripts.timing import seconds_in_turns
 
 ROUNDS = 30
 
@@ -20,14 +20,9 @@ def main() -> None:
         for own, shared in zip(optimizers[1].state, optimizers[0].state, strict=True):
             own.update(shared)  # so that both stream the same pages
         optimizers[1].step(grads)
-        seconds: tuple[list[float], list[float]] = [], []
-        for _ in range(ROUNDS):
-            for optimizer, samples in zip(optimizers, seconds, strict=True):
-                start = time.perf_counter()
-                optimizer.step(grads)
-                samples.append(time.perf_counter() - start)
-        for summary in (min, statistics.median):
-            plain, watched = map(summary, seconds)
+        seconds = seconds_in_turns([functools.partial(optimizer.step, grads) for optimizer in optimizers], ROUNDS)
+        for summary in (np.min, np.median):
+            plain, watched = summary(seconds, axis=0)
             cost = watched / plain - 1
             print(f"{name}, {summary.__name__}: {1e3 * plain:.2f} ms, {1e3 * watched:.2f} ms with stats: {cost:+.1%}")
 

@@ -27,7 +27,7 @@ struct Relocation {
     i64 word, buffer;
 };
 
-// In the order in which ffi_handler.py lists the values.
+// One step, as ffi_handler.py lays it out. The fields are in the order in which that file lists them.
 struct Plan {
     const i64* words;  // the kernels' Step, and then the start of the block
     i64 word_count, step_words, block_words;
@@ -37,7 +37,7 @@ struct Plan {
     i64 launch_count, setup_count;  // a block needs the first `setup_count` launches only once
     const char* const* kernels;     // CUDA: the name for each launch
     void* code;                     // optgen_run, or the image of a CUDA module
-    i64 threads;                    // of the CPU
+    i64 threads;                    // how many the CPU's kernels use
 };
 
 struct Failure {
@@ -150,7 +150,7 @@ struct Resident {
 
     void step(const Plan& plan, Words words, void* stream) {
         Words before;
-        before.swap(sent);  // after a failure, nothing counts as sent
+        before.swap(sent);  // After a failure, nothing counts as sent.
         send(words, plan.step_words, before, stream);
         for (i64 i = before.empty() ? 0 : plan.setup_count; i < plan.launch_count; ++i)
             launch(functions[i], plan.launches[i].count, stream, words.data(), &plan.launches[i]);
@@ -159,7 +159,7 @@ struct Resident {
 };
 
 ffi::Error step_on_cuda(void* stream, i64 key, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
-    static std::mutex lock;  // so that two threads' steps on one stream never interleave
+    static std::mutex lock;  // It keeps two threads' steps on one stream from interleaving.
     static std::map<std::pair<i64, void*>, Resident> residents;
     void* context = nullptr;
     ffi::Error error = reporting([&] {
@@ -180,7 +180,7 @@ ffi::Error step_on_cuda(void* stream, i64 key, ffi::RemainingArgs arguments, ffi
 
 }  // namespace
 
-// What the plan points to must stay for good.
+// Records a plan under its key. What the plan points to must never be freed.
 extern "C" void optgen_register(i64 key, const void* plan) {
     const std::lock_guard<std::mutex> guard(plans_lock);
     plans.emplace(key, *static_cast<const Plan*>(plan));
@@ -188,6 +188,6 @@ extern "C" void optgen_register(i64 key, const void* plan) {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(optgen_step_cpu, step_on_cpu, ffi::Ffi::Bind().Attr<i64>("key").RemainingArgs().RemainingRets());
 
-// Not declared fit for command buffers: a replay would rewrite the tables behind `Resident::sent`.
+// This is not declared fit for command buffers, since a replay would rewrite the tables behind `Resident::sent`.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(optgen_step_cuda, step_on_cuda,
                               ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>().Attr<i64>("key").RemainingArgs().RemainingRets());

@@ -39,7 +39,7 @@ class Engine:
         model: Owner | None = None,
         ranges: Spec | None = None,
     ) -> None:
-        """`ranges` is the spec with other ranges for its hypers, which values are then checked against."""
+        """Hypers are checked against `ranges` if it is given, which is the spec with other ranges for them."""
         self.spec, self.tensors = spec, tensors
         self.model = Owner() if model is None else model
         self.parameters = Parameters(spec, tensors, self.model, backend)

@@ -79,7 +79,7 @@ class Memory:
         return self._kept_params or [getattr(tensor, tensor.PARAM_FIELD) for tensor in self._tensors]
 
     def _held(self) -> list[Any] | None:
-        """The user's own objects, or None if an entry has come or gone. No tensor costs a line of Python here."""
+        """Fetches the user's own objects, or returns None if an entry has come or gone. It has no loop over tensors."""
         held = self.held_params().copy()
         for cohort in self._cohorts:
             dicts = list(map(cohort.state_of, cohort.owners))

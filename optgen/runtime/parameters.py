@@ -135,7 +135,7 @@ class Parameters:
 def _changes(
     owner: Owner, states: Sequence[Operand], completed: Callable[[Mapping[str, Any]], dict[str, Array]]
 ) -> dict[str, Array]:
-    """The entries to add or replace, and None for those to remove. An outdated state is made anew."""
+    """Returns the entries to add or replace, and None for those to remove. An outdated state is made anew."""
     stale = outdated(owner, states)
     kept = {name: value for name, value in {**owner.flags, **owner.state}.items() if name not in stale}
     return dict.fromkeys(stale) | completed(kept)

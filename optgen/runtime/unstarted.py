@@ -1,7 +1,9 @@
-"""State whose first value is computed, between its allocation and the first step that applies.
+"""Looks after a state whose first value is computed, between its allocation and the first step that applies.
 
 Until then its flag is 0, and the next step would put the first value in its place. So it holds a placeholder that no
-ordinary write leaves: whatever a user has loaded or filled in is found before each step, and sets the flag.
+ordinary write leaves: whatever a user has loaded or filled in is found before each step, and sets the flag. That test
+runs on the host, so it costs the kernels nothing. A pure function cannot look between steps, and tests within the step
+instead (`plan/placeholders.py`).
 """
 
 from __future__ import annotations
@@ -65,7 +67,7 @@ def loaded(owner: Owner, flags: Mapping[str, Any]) -> None:
 
 
 def outdated(owner: Owner, states: Sequence[Operand]) -> set[str]:
-    """The arrays that nothing has touched since they were made, for settings that gave them another first value."""
+    """Names the untouched arrays that were made for other settings, which gave them another first value."""
     if not owner.made_for or owner.made_for is states:
         return set()
     before, now = _first_values(owner.made_for), _first_values(states)
@@ -85,7 +87,7 @@ def outdated(owner: Owner, states: Sequence[Operand]) -> set[str]:
 
 
 def _first_values(states: Sequence[Operand]) -> dict[str, dict[str, float]]:
-    """For each state, what its arrays are filled with. That is empty if its first value is computed."""
+    """Maps each state to what its arrays are filled with, or to an empty dict if its first value is computed."""
     fills: dict[str, dict[str, float]] = {}
     for operand in states:
         fills.setdefault(operand.of or operand.name, {})[operand.name] = operand.fill
@@ -112,7 +114,7 @@ def settle(library: Library, start: Start, groups: Sequence[Group]) -> None:
 
 
 def settle_for_step(library: Library, starts: Sequence[Start], groups: Sequence[Group]) -> None:
-    """As `settle`. But the ranks that share a matrix must take the same branches, so a write on one counts for all."""
+    """Settles these states. The ranks that share a matrix must branch alike, so a write on one counts for all."""
     shared: dict[tuple[Ranks, ...], list[Start]] = {}
     for start in starts:
         if not _needs_agreement(start):

@@ -85,7 +85,7 @@ def _unmarked(params: list[torch.Tensor]) -> Iterator[list[Any]]:
 
 
 def _is_computing_gradients() -> bool:
-    """A hook on a finished gradient computes none, and may look at the new weights."""
+    """Whether autograd is computing gradients now. A hook on a finished one is not, and may read the new weights."""
     node = torch._C._current_autograd_node()
     return node is not None and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 

@@ -1,6 +1,6 @@
 // ---- The tiles of a pass with a sparse gradient
 
-// How many of a pass's rows there is work for. The plan has room for more in a lazy one.
+// Counts the rows that a pass has work for. The plan of a lazy pass has room for more.
 template <bool IS_LAZY> INLINE i64 busy_rows(const Tensor& tensor, void* const* arrays) {
     return IS_LAZY ? Batch(tensor, arrays).runs() : tensor.batch * tensor.rows;
 }

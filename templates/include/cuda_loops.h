@@ -46,7 +46,7 @@ template <bool FAST, class Pass> INLINE int sweep_flat(const Pass& pass, const T
     constexpr int SPAN = THREADS * Pass::WIDTH;
     const i64 first = chunk * Pass::CHUNK;
     const int length = int(minimum<i64>(tensor.columns - first, Pass::CHUNK));
-    const auto no_columns = [&](int, int) -> double& { return *buffer<double>(tensor, 0); };  // which nothing calls
+    const auto no_columns = [&](int, int) -> double& { return *buffer<double>(tensor, 0); };  // A flat pass never calls this.
 #pragma unroll 1
     for (; offset < length; offset += ROUNDS<FAST, Pass> * SPAN) {
         const auto locate = [&](int round) {

@@ -9,8 +9,8 @@
 #else
 #define LINKAGE
 #endif
-// So many blocks must fit a multiprocessor. Left alone, the compiler spends registers until too few loads are in
-// flight to keep memory busy.
+// Declares a kernel of which this many blocks must fit a multiprocessor. Left alone, the compiler spends registers
+// until too few loads are in flight to keep memory busy.
 #define KERNEL(blocks) LINKAGE __global__ void __launch_bounds__(THREADS, blocks)
 #define FOR_LANES(i, most, count) _Pragma("unroll") for (int i = 0; i < (most); ++i)
 #define FOR_SOME(i, most, count) FOR_LANES(i, most, count) if (i < (count))

@@ -34,11 +34,11 @@ static struct {
     jmp_buf scheduler;
     void* kernel;
     void** arguments;
-    void (*body)();  // which calls the one with the others
+    void (*body)();  // calls `kernel` with `arguments`
     struct Cell* cells;  // the race detector's, during a launch
     Fault fault;
     bool has_fibers;
-    unsigned barriers;  // that this block has passed
+    unsigned barriers;  // how many this block has passed
     char stacks[THREADS][STACK_BYTES];
 } machine;
 

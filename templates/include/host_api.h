@@ -10,7 +10,7 @@
 #define AND_STREAM
 #endif
 
-// These are weak, since a program may link both of a package's devices.
+// The latest error. These symbols are weak, since a program may link both of a package's devices.
 extern "C" {
 __attribute__((weak, visibility("default"))) __thread int OPTGEN_NAME(error_code);
 __attribute__((weak, visibility("default"))) __thread char OPTGEN_NAME(error_text)[512];

@@ -34,7 +34,7 @@ struct Member : Subject {
         return geometry_of(each.walk, 1, each.access == SCATTERED ? table_rows() : capacity, slice());
     }
 
-    // A branch's variants are listed from the most special to the most general.
+    // Finds the first variant that fits, since a branch's are listed from the most special to the most general.
     const Variant* variant_for(const Choice& view, bool is_sparse) const {
         for (const Variant& each : VARIANTS) {
             if (each.branch != view.branch || (each.access != DENSE) != is_sparse) continue;
@@ -137,7 +137,7 @@ struct Plan {
 #endif
     }
 
-    // From the first row for which the test holds to the last.
+    // Finds the range from the first row for which the test holds to the last.
     template <class Test> void find_rows(i64& first, i64& end, Test test) const {
         for (first = 0; first < row_count && !test(first);) ++first;
         for (end = row_count; end > first && !test(end - 1);) --end;
@@ -149,7 +149,7 @@ struct Plan {
 #if OPTGEN_SPARSE
         find_rows(first, end, [&](i64 index) { return rows[index].variant->access != DENSE; });
         i64 capacity = 0, table_rows = 0, columns = 0;
-        Access access = REPEATED;  // of the tables, the one that needs the most
+        Access access = REPEATED;  // the access of the table that needs the most preparation
         for (const Row* row = rows + first; row < rows + end; ++row) {
             if (row->variant->access == DENSE) continue;
             capacity = max(capacity, row->member->capacity), table_rows = max(table_rows, row->member->table_rows());

@@ -17,7 +17,7 @@ struct Sweep : Work {
     static constexpr bool IS_TILED = false, GUESSES = false, HAS_QUIET_FORM = false;
     static constexpr int COLUMNS = 0;       // of every tensor that it is for, if the compiler is told
     static constexpr bool MERGES = false;   // CPU: whether it sums the gradients of repeated ids
-    static constexpr Level SUMS = ELEMENT;  // CPU: they last for a visit to some lanes, a chunk (ROW) or the step (TENSOR)
+    static constexpr Level SUMS = ELEMENT;  // CPU: how long those sums are kept: for some lanes, a chunk (ROW) or the step (TENSOR)
     static INLINE bool is_skipped(const Step&) { return false; }
 
     const Step& tables;
@@ -32,7 +32,7 @@ struct Fold : Work {
     static constexpr bool IS_VECTORISED = false;  // CPU: whether it takes many values at once
 };
 
-// Returns whether the pass goes on.
+// Runs one variant's work if the tensor is of that variant. Returns whether the pass goes on to its next work.
 template <Level LEVEL, class Pass> INLINE bool run_work(const Step& step, Tensor& tensor, void* const* arrays, i64 chunk) {
     if (Pass::VARIANT >= 0 && tensor.variant != Pass::VARIANT) return true;
     if constexpr (Pass::FOLLOWS) end_link();
@@ -52,7 +52,7 @@ template <Level LEVEL, class Pass> INLINE bool run_work(const Step& step, Tensor
     return true;
 }
 
-// One CUDA block's or CPU task's part of a pass: a chunk, a tensor or the model, by its number.
+// Runs one CUDA block's or CPU task's part of a pass: a chunk, a tensor or the model, by its number.
 template <Level LEVEL, class... Works> INLINE void run_pass(const Step& step, i64 number) {
     if constexpr (LEVEL == MODEL) {
         fold_model<Works...>(step);

@@ -93,7 +93,7 @@ def named(name: str | None, patterns: list[str]) -> np.bool_:
 
 
 def positions(xp: Any, tensor: Tensor, half: int, shape: Shape, ids: Array = None, shard: Array = ()) -> Array:
-    """The low or high 32 bits of each element's row-major index in a whole tensor of this shape.
+    """Returns the low or high 32 bits of each element's row-major index in a whole tensor of this shape.
 
     The arrays may hold only the rows `ids`, or only the shard with this number along each axis.
     """

@@ -37,7 +37,7 @@ def column_signs(xp: Any, vectors: Array) -> Array:
 
 
 def eigh(xp: Any, a: Array) -> list[Array]:
-    """The eigenvalues of the symmetric part, as a row with the largest first, and the eigenvectors as columns."""
+    """Returns the symmetric part's eigenvalues, as a row with the largest first, and its eigenvectors as columns."""
 
     def decompose(a: Array, scale: Array) -> list[Array]:
         # MKL often gives NaN for a float32 matrix with rows of zeros. A shift far below rounding prevents that.
@@ -50,7 +50,7 @@ def eigh(xp: Any, a: Array) -> list[Array]:
 
 
 def qr(xp: Any, a: Array) -> list[Array]:
-    """The reduced decomposition, with no negative number on the triangle's diagonal."""
+    """Returns the reduced decomposition, with no negative number on the triangle's diagonal."""
 
     def decompose(a: Array, scale: Array) -> list[Array]:
         q, r = xp.linalg.qr(a)
@@ -61,7 +61,7 @@ def qr(xp: Any, a: Array) -> list[Array]:
 
 
 def svd(xp: Any, a: Array, rank: int) -> list[Array]:
-    """The largest singular values as a row, between the left and the right vectors as columns."""
+    """Returns the largest singular values as a row, between the left and the right vectors as columns."""
 
     def decompose(a: Array, scale: Array) -> list[Array]:
         u, s, vt = xp.linalg.svd(a, full_matrices=False)
@@ -72,7 +72,7 @@ def svd(xp: Any, a: Array, rank: int) -> list[Array]:
 
 
 def solved(xp: Any, solve: Function, u: Array, b: Array) -> Array:
-    """`solve(triu(u), b)`, or NaN where that triangle is singular or not finite."""
+    """Returns `solve(triu(u), b)`, or NaN where that triangle is singular or not finite."""
     u = xp.triu(u)
     is_regular = finite_matrices(xp, u) & xp.all(diagonal(xp, u) != 0, axis=-1, keepdims=True)
     return xp.where(is_regular, solve(xp.where(is_regular, u, xp.triu(xp.ones_like(u))), b), math.nan)
@@ -90,7 +90,7 @@ def diagonal(xp: Any, a: Array) -> Array:
 
 
 def take(xp: Any, a: Array, order: Array, axis: int) -> Array:
-    """An index that is out of range counts as the nearest that is not, and a NaN as 0."""
+    """Reorders an axis. An index that is out of range counts as the nearest that is not, and a NaN as 0."""
     indices = xp.clip(xp.where(order > 0, order, 0), 0, max(a.shape[axis] - 1, 0))
     return xp.take_along_axis(a, xp.broadcast_to(xp.astype(indices, xp.int64), a.shape), axis=axis)
 
@@ -104,7 +104,7 @@ def eye(xp: Any, shape: Shape) -> Array:
 
 
 def places(xp: Any, shape: Shape, matrices: Array = None) -> Array:
-    """The low 32 bits of each row-major index. In a shard of a stack, `matrices` numbers its own in the whole."""
+    """Returns the low 32 bits of each row-major index. For a shard, `matrices` gives each one's place in the stack."""
     *batch, m, n = shape
     if matrices is None:
         matrices = xp.arange(math.prod(batch), dtype=xp.uint32).reshape(*batch, 1, 1)

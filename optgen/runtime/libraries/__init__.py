@@ -34,5 +34,5 @@ def to_numpy(value: object) -> npt.NDArray[Any]:
 
 
 def dtype_of(value: Any) -> str:
-    """Of an array of any library and layout; a plain number counts as float64."""
+    """Names the dtype of an array of any library and layout. A plain number counts as float64."""
     return str(getattr(value, "dtype", "float64")).removeprefix("torch.")

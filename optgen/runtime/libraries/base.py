@@ -167,9 +167,9 @@ class Library(ABC):
         """Tells the library's allocator that work on the current stream uses these arrays."""
 
     def threads(self) -> int:
-        """How many CPU threads to use; 0 leaves it to OpenMP."""
+        """Returns how many CPU threads to use, or 0 to leave that to OpenMP."""
         return 0
 
     def stream(self, device: int) -> int:
-        """The handle of the current CUDA stream."""
+        """Returns the handle of the current CUDA stream."""
         return 0

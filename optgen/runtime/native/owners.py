@@ -15,7 +15,7 @@ class Owners:
     """Moves one value of each tensor of a batch. Its arrays stack them, in the order of their owners."""
 
     def __init__(self, bindings: Sequence[Binding], label: str, shape: tuple[int, ...] | None) -> None:
-        """A value of this shape is split along the axis that the tensors are. With None, each rank has all of it."""
+        """`shape` is the whole value's, which is split as the tensors are. It is None if each rank has all of it."""
         binding, owners = bindings[0], [each.owner for each in bindings]
         if len(binding.matrix_splits) > 1:
             raise ArrayError(f"{label} is sharded more than once; matrix products allow one split")

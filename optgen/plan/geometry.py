@@ -1,4 +1,4 @@
-"""The launch plan: how a tensor's elements are divided among CUDA blocks or CPU tasks, here both called chunks.
+"""Divides a tensor's elements among CUDA blocks or CPU tasks, which are here both called chunks.
 
 It depends on shapes alone, so a reduction adds in the same order on every run, with any number of threads. A
 package for C holds these sizes as C++ that `emit/c_api/sizes.py` prints from here, so they use only what it knows.
@@ -24,7 +24,7 @@ CPU_PATCH_WIDTH = 512  # A patch takes half of these or more, and leaves a few s
 CPU_CHUNK = 16384
 CPU_TILE_COLUMNS = 16384  # whole rows where it can be, since memory is read fastest in order
 CPU_FOLD_ITEMS = 2048
-SELDOM_BLOCKS = 256  # for each tensor, in a pass that has a condition
+SELDOM_BLOCKS = 256  # the most blocks for each tensor in a pass that seldom has work
 FAN = 16  # partial sums of repeated ids that one round of merging joins; a block of THREADS makes two rounds
 SORT_TILE = 2048  # ids that one CUDA block ranks
 MERGE_COLUMNS = 128  # that one CUDA block merges
@@ -32,8 +32,8 @@ DIRECTORY_ROWS = 32  # rows of a table to each entry of its directory
 # The levels whose passes have chunks of their own, and the levels that fold partial results.
 CHUNKED = (Level.ELEMENT, Level.ROW, Level.COLUMN, Level.MATRIX)
 FOLDED = (Level.TENSOR, Level.ROW, Level.COLUMN, Level.MATRIX)
-_ELEMENTS_PER_THREAD = 2**17  # Less is done sooner than a thread wakes, above all beside a spinning BLAS pool.
-_SMALLEST_OWN_BUILD = 2**20  # elements of tables
+_ELEMENTS_PER_THREAD = 2**17  # Fewer are done before another thread has woken, above all beside a BLAS pool.
+_SMALLEST_OWN_BUILD = 2**20  # Tables with this many elements in all get kernels built for their width.
 _MOST_ROW_TILES = 256  # bounds the partial results of a column
 LONGEST_WHOLE_ROW = 2**16  # A longer row is worth sharing among chunks, though that takes a second pass.
 _LARGEST_WHOLE_MATRIX = 32  # rows and columns, so that it is one tile
@@ -50,7 +50,7 @@ def power_of_two(at_least: int) -> int:
 
 
 def matrices_of(shape: tuple[int, ...]) -> tuple[int, int, int]:
-    """The shape as (batch, rows, columns)."""
+    """Returns the shape as (batch, rows, columns)."""
     *outer, rows, columns = (1, 1, *shape)
     return math.prod(outer), rows, columns
 
@@ -69,7 +69,7 @@ class Walk(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def scope_of(program: Program, shape: tuple[int, ...]) -> Level:
-    """For a tensor of this shape, as the program views it."""
+    """Returns the coarsest level of which each chunk holds whole values, for a tensor that is viewed in this shape."""
     levels = {node.level for node in find(program.roots, REDUCTIONS) if node.attribute == Level.ELEMENT}
     if levels <= {Level.TENSOR}:
         return Level.ELEMENT
@@ -77,7 +77,7 @@ def scope_of(program: Program, shape: tuple[int, ...]) -> Level:
 
 
 def scope_for(access: Access, folds_columns: bool, batch: int, rows: int, columns: int) -> Level:
-    """Of a program that reduces rows, columns or matrices."""
+    """Returns the scope of a program that reduces rows, columns or matrices."""
     if rows == 0 or columns == 0:  # It has no chunks, but may have values at the other levels.
         return Level.ELEMENT
     if batch > 1 and max(rows, columns) <= _LARGEST_WHOLE_MATRIX and access == Access.DENSE:
@@ -101,7 +101,7 @@ def walk_of(program: Program, scope: Level, is_cuda: bool) -> Walk:
 
 
 def known_columns(tables: Sequence[tuple[int, ...]]) -> int:
-    """The width that the CPU's kernels for these tables are built for, or 0 for any.
+    """Returns the width that the CPU's kernels for these tables are built for, or 0 for any width.
 
     Loops over a short row cost less when their length is known. That is worth a build of its own for large tables.
     """
@@ -111,7 +111,7 @@ def known_columns(tables: Sequence[tuple[int, ...]]) -> int:
 
 
 def fits_blocks(is_tiled: bool, slice_length: int, columns: int) -> bool:
-    """Whether 8-bit blocks stay inside the slices of axis 0, and inside the rows if the rule tells rows apart."""
+    """Says whether 8-bit blocks stay inside the slices of axis 0, and inside the rows if the rule tells rows apart."""
     return slice_length % BLOCK == 0 and (not is_tiled or columns % BLOCK == 0)
 
 
@@ -129,13 +129,13 @@ class Geometry(NamedTuple):
     tiles_per_chunk: int
 
     def items(self, level: Level) -> int:
-        """How many values a level has that is coarser than the element."""
+        """Counts the values of a level that is coarser than the element."""
         if level == Level.TENSOR:
             return 1
         return self.batch * (self.rows if level == Level.ROW else self.columns if level == Level.COLUMN else 1)
 
     def parts(self, source: Level, target: Level) -> int:
-        """How many partial results a pass of the source level leaves for each value of the target level."""
+        """Counts the partial results that a pass of the source level leaves for each value of the target level."""
         if source != Level.ELEMENT:
             return self.items(source) // max(self.items(target), 1)
         if target == Level.TENSOR:
@@ -143,7 +143,7 @@ class Geometry(NamedTuple):
         return self.column_tiles if target == Level.ROW else self.row_tiles
 
     def team(self, level: Level) -> int:
-        """How many CUDA threads fold one value's partial results."""
+        """Counts the CUDA threads that fold one value's partial results."""
         if level == Level.TENSOR:
             return THREADS
         terms = max(self.rows, self.columns) if level == Level.MATRIX else self.parts(Level.ELEMENT, level)

@@ -55,14 +55,15 @@ _PYTORCH_OPTIMIZER = {
     "soap": Peer("pytorch_optimizer.SOAP"),
     "splus": Peer("pytorch_optimizer.SPlus"),
 }
-_KEEP_GRADS = {"consume_grad": False}  # or HeavyBall's second step would find no gradients, and do nothing
+# HeavyBall is fastest with its whole step compiled. By default it also drops the gradients, which the bench reuses.
+_WHOLE_STEP = {"compile_step": True, "consume_grad": False}
 _HEAVYBALL = {
-    "adamw": Peer("heavyball.AdamW", _KEEP_GRADS),
-    "cautious_adamw": Peer("heavyball.AdamW", {"caution": True, **_KEEP_GRADS}),
-    "muon": Peer("heavyball.Muon", _KEEP_GRADS),
-    "nadam": Peer("heavyball.NAdam", _KEEP_GRADS),
-    "rmsprop": Peer("heavyball.RMSprop", _KEEP_GRADS),
-    "soap": Peer("heavyball.SOAP", {"precondition_frequency": 10, "max_precond_dim": 10000, **_KEEP_GRADS}),
+    "adamw": Peer("heavyball.AdamW", _WHOLE_STEP),
+    "cautious_adamw": Peer("heavyball.AdamW", {"caution": True, **_WHOLE_STEP}),
+    "muon": Peer("heavyball.Muon", _WHOLE_STEP),
+    "nadam": Peer("heavyball.NAdam", _WHOLE_STEP),
+    "rmsprop": Peer("heavyball.RMSprop", _WHOLE_STEP),
+    "soap": Peer("heavyball.SOAP", {"precondition_frequency": 10, "max_precond_dim": 10000, "consume_grad": False}),
 }
 _EIGHT_BIT = (
     {name.lower(): Peer(f"flashoptim.Flash{name}") for name in ("Adam", "AdamW", "Lion", "SGD")},

@@ -151,7 +151,7 @@ class Interpreter:
             return intervals.taken(first, rest[0], -2 if node.op == "take_rows" else -1)
         if node.op == "into_blocks":
             shape = self._shape(node.level)
-            blocks = first.map(lambda x: linalg.into_blocks(x, *shape[-2:], *node.level.edges))
+            blocks = first.map(lambda x: linalg.into_blocks(x, shape[-2], shape[-1], *node.level.edges))
             return blocks.map(lambda x: x.reshape(*x.shape[:-4], *shape))
         if node.op == "from_blocks":
             return Interval(*(self._from_blocks(node, parts) for parts in zip(first, *rest, strict=True)))

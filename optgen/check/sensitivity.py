@@ -54,6 +54,8 @@ class Sensitivity:
         if node.type is Type.BITS:
             return value
         width = value.high - value.low
-        chosen = value.low + width * self._random.random(np.broadcast_shapes(width.shape, (_SAMPLES, 1, 1, 1)))
-        chosen = np.rint(chosen) if node.type is Type.BOOL else chosen
+        shares = self._random.random(np.broadcast_shapes(width.shape, (_SAMPLES, 1, 1, 1)))
+        if node.type is Type.BOOL:  # Half of the samples take each side, or now and then all would miss the true one.
+            shares = shares > np.median(shares, axis=0)
+        chosen = value.low + width * shares
         return where(np.isfinite(width), Interval(chosen, chosen, value.nan), value)

@@ -48,12 +48,12 @@ def for_each_block(
     results = []
     for index, at_edges in enumerate(itertools.product(*edges)):
         blocks = _Blocks(scope, Partition(height, width, *at_edges), (*scope.frame.site, -1 - index))
+        named_before = len(labels)
         results.append(blocks.run(body, span))
-        for inner, outer in blocks.moved.items():
-            if inner in scope.origins:
-                scope.origins[outer] = scope.origins[inner]
-            if inner in labels:
-                labels.setdefault(outer, labels[inner])
+        for inner in list(labels)[named_before:]:
+            label = labels.pop(inner)
+            labels.setdefault(blocks.node(inner), label)
+        scope.origins |= {new: scope.origins[old] for old, new in blocks.moved.items() if old in scope.origins}
     return _joined(scope, results, span)
 
 
@@ -86,7 +86,8 @@ class _Blocks:
     def run(self, body: Callable[[], Value], span: Span) -> Value:
         scope, partition = self._scope, self._partition
         view, views, current = scope.view, scope.matrix_views, scope.current
-        names = {name: self._inside(value, span) for name, value in scope.frame.names.items()}
+        arguments = {name: value for name, value in scope.frame.names.items() if not isinstance(value, Operand)}
+        names: dict[str, Value | Operand] = {name: self._inside(value, span) for name, value in arguments.items()}
         prefix = scope.frame.prefix + _PREFIXES[partition.is_bottom, partition.is_right]
         stand_ins = {each: self._stand_in(bare(scope.read(each)), span) for each in (scope.param, scope.grad)}
         scope.view = whole_length(view, partition.down), whole_length(view, partition.across)
@@ -106,10 +107,10 @@ class _Blocks:
                 self.moved[node] = node if node.level.within(Level.TENSOR) else self._rebuilt(node)
         return self.moved[root]
 
-    def _inside(self, value: Value | Operand, span: Span) -> Value | Operand:
+    def _inside(self, value: Value, span: Span) -> Value:
         if isinstance(value, tuple):
             items = tuple(self._inside(item, span) for item in value)
-            return next((item for item in items if isinstance(item, Unusable)), items)  # type: ignore[arg-type]
+            return next((item for item in items if isinstance(item, Unusable)), items)
         if not isinstance(value, Node) or value.level.within(Level.TENSOR):
             return value
         if value.level != Level.ELEMENT:

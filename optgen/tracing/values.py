@@ -158,7 +158,7 @@ def _function(member: Member, node: Node) -> Callable[..., Any]:
         "transpose": np.matrix_transpose,
         "recast": lambda a: a.astype(_dtype(member, node.level)),
         "triu": np.triu,
-        "into_blocks": lambda a: linalg.into_blocks(a, *shape[-2:], *node.level.edges),
+        "into_blocks": lambda a: linalg.into_blocks(a, shape[-2], shape[-1], *node.level.edges),
         "from_blocks": functools.partial(linalg.from_blocks, np, *shape[-2:]),
         "diagonal": functools.partial(linalg.diagonal, np),
         "argsort": functools.partial(linalg.argsort, np, axis=-1 if node.level.down in (None, ONE) else -2),

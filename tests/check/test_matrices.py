@@ -7,6 +7,7 @@ import pytest
 from optgen.check.case import Case, CaseTensor
 from optgen.check.cases import draw_cases
 from optgen.check.harness import check_cases
+from optgen.language.resolve import load_spec
 from tests.support.matrix_rules import MATRIX_RULES
 from tests.support.rules import spec_of
 
@@ -31,4 +32,10 @@ def test_a_tie_that_is_exact_does_not_fail_a_chain_of_products():
         param += S @ (S @ (S @ (lengths == amax(lengths, per=matrix))))
     """
     result = check_cases(spec_of(body), "numpy", [Case((CaseTensor((4, 6)),))], print)
+    assert result.status == "passed", result.text
+
+
+def test_the_samples_take_both_sides_of_a_branch_that_rounding_could_turn():
+    """Kron tests `waited >= 1 / share`, with both at 1. For this shape, twelve coin tosses all fell on one side."""
+    result = check_cases(load_spec("psgd_kron"), "numpy", [Case((CaseTensor((63, 7), seed=10),))], print)
     assert result.status == "passed", result.text

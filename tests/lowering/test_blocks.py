@@ -92,6 +92,11 @@ def test_each_block_draws_its_own_noise(backend):
     np.testing.assert_array_equal(noise(backend), noise("numpy"))
 
 
+def test_a_trace_shows_the_values_within_blocks():
+    opt = optgen.load(BLOCKED)([np.zeros((5, 7))], backend="numpy")
+    assert "size += norm(L, per=matrix)" in str(optgen.trace(opt, normal((5, 7), dtype="float64")))
+
+
 def test_the_harness_judges_blocks():
     result = check_cases(spec_from_text(BLOCKED), "numpy", [Case((CaseTensor((2, 5, 7)),))], print)
     assert result.status == "passed", result.text

@@ -201,7 +201,7 @@ class _Calls:
             "argsort": functools.partial(linalg.argsort, xp, axis=-1 if node.level.down in (None, ONE) else -2),
             "take_rows": functools.partial(linalg.take, xp, axis=-2),
             "take_columns": functools.partial(linalg.take, xp, axis=-1),
-            "into_blocks": lambda value: linalg.into_blocks(value, *shape[-2:], *node.level.edges),
+            "into_blocks": lambda value: linalg.into_blocks(value, shape[-2], shape[-1], *node.level.edges),
             "from_blocks": functools.partial(linalg.from_blocks, xp, *shape[-2:]),
             "broadcast": lambda value: xp.broadcast_to(value, shape),
             "transpose": operator.methodcaller("swapaxes", -1, -2),

@@ -38,7 +38,7 @@ def beside(name, peer_class, run, spec=None):
     def make_peer(tensors):
         return peer_class(list(tensors.values()), **run.shared, **run.theirs)
 
-    return Pair(spec or name, run.shared | run.ours, make_peer, run.shapes)
+    return Pair(spec or name, {"matmul_dtype": "full"} | run.shared | run.ours, make_peer, run.shapes)
 
 
 def with_text(name, old, new):
@@ -282,7 +282,7 @@ def test_scion(monkeypatch, run):
         Run(ALL | {"kernel": (4, 2, 3, 3)}, {}),
         Run(ALL, ADAM | {"use_adjusted_lr": False, "weight_decouple": False, "ns_steps": 3}),
         Run(ALL, {"ns_steps": 9}, {"polar_express": True}, {"ns_coeffs": "polar_express_safer"}),
-        Run(ALL, {}, {"gram": True}),
+        Run(ALL, {}, {"gram": False}),
     ],
 )
 def test_adamuon(monkeypatch, run):
@@ -295,3 +295,20 @@ def test_adamuon(monkeypatch, run):
         return upstream.AdaMuon([matrices, vectors], **settings)
 
     beside("adamuon", peer_class, run).run(5, atol=1e-10)
+
+
+@pytest.mark.parametrize("decades", [1, 4])
+@pytest.mark.parametrize(("name", "peer_class"), [("scion", upstream.SCION), ("adamuon", upstream.AdaMuon)])
+def test_the_default_iteration_errs_less_than_twice_as_much_as_upstreams(name, peer_class, decades):
+    random = np.random.default_rng(0)
+    left, right = (np.linalg.qr(random.normal(size=(length, 32)))[0] for length in (32, 128))
+    grads = [(left * np.logspace(0, -decades, 32)) @ right.T + 1e-5 * random.normal(size=(32, 128)) for _ in range(3)]
+    exact, ours, theirs = (torch.zeros(32, 128) for _ in range(3))
+    rule, peer = optgen.load(name), peer_class([{"params": [theirs], "use_muon": True}])
+    optimizers = [rule([exact], backend="numpy", matmul_dtype="full"), rule([ours], backend="numpy")]
+    for grad in map(torch.tensor, grads):
+        for opt in optimizers:
+            opt.step([grad])
+        theirs.grad = grad
+        peer.step()
+    assert 0 < (ours - exact).norm() < 2 * (theirs - exact).norm()

@@ -10,13 +10,13 @@ from tests.support.rules import contents, normal
 
 # With a refresh every other step, and a rate for the problem in `train`.
 RULES = {
-    "adamuon": {"lr": 0.1},
+    "adamuon": {"lr": 0.1, "matmul_dtype": "full"},
     "apollo": {"lr": 0.1, "rank": 4, "update_proj_gap": 2},
     "dion": {"lr": 0.2, "rank": 8},
     "galore": {"lr": 0.1, "rank": 16, "update_proj_gap": 2},
     "kl_soap": {"lr": 0.1, "precondition_frequency": 2},
     "psgd_kron": {"lr": 0.05},
-    "scion": {"lr": 0.2},
+    "scion": {"lr": 0.2, "matmul_dtype": "full"},
     "shampoo": {"lr": 0.02, "preconditioning_compute_steps": 2, "start_preconditioning_step": 2},
     "soap": {"lr": 0.1, "precondition_frequency": 2},
     "splus": {"lr": 4, "inverse_steps": 2, "nonstandard_constant": 0.02},
@@ -164,6 +164,7 @@ def test_stays_finite_on_gradients_of_low_rank_and_any_scale(name, scale):
         *((name, {"rank": 0}, "at least 1") for name in ("dion", "galore")),
         ("galore", {"update_proj_gap": -1}, "at least 1"),
         ("galore", {"use_adamw": False}, "two axes"),
+        ("adamuon", {"ns_coefficients": (8, -22, 15)}, "may diverge with `gram`"),
         ("scion", {"constraint": True, "weight_decay": 0.1}, "place of a weight decay"),
     ],
 )

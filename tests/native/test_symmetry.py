@@ -42,6 +42,14 @@ def test_which_products_are_symmetric(matrix, count):
     assert symmetric_products(f"{SETUP}param -= ({matrix}) @ param") == count
 
 
+def test_a_processor_without_bfloat16_multiplies_the_rounded_factors_in_float32(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    monkeypatch.setattr(torch, "bmm", None)
+    factor = torch.randn(2, 8, 8).bfloat16()
+    result = algebra_for(library_of(factor), factor).product("bfloat16", None, factor, factor)
+    assert result.equal((factor.float() @ factor.float()).bfloat16())
+
+
 def test_rounded_polynomials_do_not_commute():
     assert symmetric_products(f"{SETUP}param -= (A + A @ A) @ A @ param", "bfloat16") == 2
 

@@ -102,19 +102,19 @@ class Algebra:
         return self.cast(dtype, result)
 
     def symmetric_product(self, dtype: str, target: Array, left: Array, right: Array, *terms: Any) -> Array:
-        """Computes a symmetric `product`. A large one goes in bands of rows from the diagonal on, and is mirrored."""
+        """Computes a symmetric `product`. A large one goes in bands from the diagonal down, and is mirrored."""
         length = left.shape[-2]
         if (count := self._band_count(left, right)) < 2:
             return self.product(dtype, target, left, right, *terms)
         if target is None:
             target = self.xp.empty((*left.shape[:-1], length), dtype=self.cast(dtype, 0.0).dtype, **self._placement)
-        height = ceil_div(length, count * _BAND_ALIGNMENT) * _BAND_ALIGNMENT
-        for start in range(0, length, height):
-            rows, end = slice(start, start + height), start + height
-            band, scaled = target[..., rows, start:], (terms[0][..., rows, start:], *terms[1:]) if terms else ()
-            if (result := self.product(dtype, band, left[..., rows, :], right[..., start:], *scaled)) is not band:
+        width = ceil_div(length, count * _BAND_ALIGNMENT) * _BAND_ALIGNMENT
+        for start in range(0, length, width):
+            columns, end = slice(start, start + width), start + width
+            band, scaled = target[..., start:, columns], (terms[0][..., start:, columns], *terms[1:]) if terms else ()
+            if (result := self.product(dtype, band, left[..., start:, :], right[..., columns], *scaled)) is not band:
                 band[...] = result
-            target[..., end:, rows] = target[..., rows, end:].mT
+            target[..., columns, end:] = result[..., width:, :].mT
         return target
 
     def _short_side(self, rank: int, matrices: Array, scale: Array) -> list[Array]:

@@ -23,6 +23,8 @@ class TorchAlgebra(Algebra):
         cpu = torch.cpu.get_capabilities()
         is_amd = cpu.get("sse4a") and cpu.get("avx512_f")
         self._has_slow_blas = bool(like.is_cpu and is_amd and torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
+        # A processor without bfloat16 instructions is many times faster if the rounded factors are widened again.
+        self._lacks_bfloat16 = like.is_cpu and not any(map(cpu.get, ("avx512_bf16", "amx_bf16", "bf16")))
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -34,7 +36,8 @@ class TorchAlgebra(Algebra):
         return self._like.new_full((), value, dtype=kind) if isinstance(value, float) else value.to(kind)
 
     def product(self, dtype: str, target: Array, left: Array, right: Array, *terms: Any) -> Array:
-        if left.dtype is not getattr(torch, dtype) or not all(isinstance(scale, float) for scale in terms[1:]):
+        is_native = left.dtype is getattr(torch, dtype) and not (self._lacks_bfloat16 and dtype == "bfloat16")
+        if not is_native or not all(isinstance(scale, float) for scale in terms[1:]):
             return super().product(dtype, target, left, right, *terms)
         if left.ndim > 3:
             flat = (x.flatten(end_dim=-3) if hasattr(x, "ndim") else x for x in (target, left, right, *terms))

@@ -110,7 +110,7 @@ class Printer(ExpressionPrinter):
         return Body(lines, [self._code(root, names).text for root in roots])
 
     def _reserved(self) -> Collection[str]:
-        return {*RESERVED, *self.given.values()}
+        return {*RESERVED, *self.given.values(), *["reduced"] * self.on_host}  # Only the host's tests call `reduced`.
 
     def _argument(self, node: Node) -> str | None:
         """Returns the variable that already holds this leaf, if one does."""

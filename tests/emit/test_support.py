@@ -63,3 +63,9 @@ def test_no_variable_can_hide_a_helper(flavor):
     emitter = Emitter(opt._engine._prepared[0].runner.step.unit, flavor, has_shards=flavor == "jax")
     assert {"positions", "block_max"} <= emitter.emit().used
     assert emitter.printer.used - {"Dense", "NumPyRule", "JaxRule"} <= RESERVED
+
+
+def test_a_hyper_cannot_hide_the_helper_that_gives_a_state_s_shape():
+    body = 'hyper reduced = 0.5\nrequire reduced > 0, "x"\nstate r = 1 per row\nr *= reduced\nparam -= r'
+    module, params = execute(export_module(spec_of(body), "numpy", {})), draw([(2, 3)], 0)
+    assert module.init(params)["tensors"][0]["r"].shape == (2, 1)

@@ -12,6 +12,9 @@ _GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
 
 
 def _fold(x: Node, shift: int) -> Node:
+    # Folding by half the width undoes itself.
+    if shift == 16 and x.op == "bits_xor" and x.arguments[1] is apply("shift_right", x.arguments[0], shift):
+        return x.arguments[0]
     return apply("bits_xor", x, apply("shift_right", x, shift))
 
 
@@ -50,10 +53,27 @@ def next_bits(bits: Node) -> Node:
 
 def uniform(stream: str, level: Level) -> Node:
     """In (0, 1), on a grid that float32 holds exactly."""
-    grid_point = apply("from_bits", apply("shift_right", _scramble(random_bits(stream, level)), 9))
+    return _fraction(_scramble(random_bits(stream, level)))
+
+
+def _fraction(bits: Node) -> Node:
+    grid_point = apply("from_bits", apply("shift_right", bits, 9))
     return apply("mul", apply("add", grid_point, 0.5), 2.0**-23)
 
 
 def normal(stream: str, level: Level) -> Node:
     radius = apply("sqrt", apply("mul", -2, apply("log", uniform(f"{stream}/radius", level))))
     return apply("mul", radius, apply("cos", apply("mul", 2 * math.pi, uniform(f"{stream}/angle", level))))
+
+
+def is_part_of_normal(node: Node) -> bool:
+    """Whether it is the logarithm or the cosine in `normal`, whose argument is known to lie in a narrow range."""
+    if node.op not in ("log", "cos"):
+        return False
+    bits = node
+    while bits.type is Type.REAL and bits.arguments:
+        bits = max(bits.arguments, key=lambda argument: len(argument.arguments))
+    if bits.op != "shift_right":
+        return False
+    draw = _fraction(bits.arguments[0])
+    return node.arguments[0] is (draw if node.op == "log" else apply("mul", 2 * math.pi, draw))

@@ -17,10 +17,14 @@ template <class T> INLINE void prefetch(const T* first, int count) {
     for (const T* line = first; line < first + count; line += 64 / sizeof(T)) __builtin_prefetch(line);
 }
 
+template <class T> INLINE void fetch(Array<T> array, i64 index, const Place& at) {
+    prefetch(array.data + index, is_strided(array.layout) ? 0 : at.count);
+}
+
 // The CPU has no separate fast path. Its flag marks a read for later, which only asks the cache for the elements.
 template <bool LATER, class T, int WIDTH> INLINE void read(Lanes<T, WIDTH>& lanes, Array<T> array, i64 index, const Place& at) {
     auto* const elements = lanes.destination(array, index);
-    if (LATER) prefetch(array.data + index, is_strided(array.layout) ? 0 : at.count);
+    if (LATER) fetch(array, index, at);
     else if (is_strided(array.layout)) for_offsets<WIDTH>(array.layout, index, at, [&](int lane, i64 offset) { elements[lane] = array.data[offset]; });
     else if (sizeof(T) == 1) FOR_LANES(lane, WIDTH, at.count) elements[lane] = array.data[index + lane];
 }

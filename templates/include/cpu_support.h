@@ -54,6 +54,7 @@ template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bi
 #include "numbers.h"
 #include "places.h"
 #include "cpu_lanes.h"
+#include "cpu_noise.h"
 #if OPTGEN_BLOCKS
 #include "cpu_blocks.h"
 #endif

@@ -55,10 +55,10 @@ namespace new noexcept not not_eq nullptr operator or or_eq and private protecte
 requires restrict return short signed sizeof static static_assert static_cast struct switch template this thread_local
 throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
 errno i386 linux math_errhandling stderr stdin stdout unix near far small interface
-add are_fast array_of arrays as_number at bfloat16 block block_end block_max blocks buffer choose compute decode encode
-float16 folded from_pattern guess held hyper i64 identity in infinity is_fast is_set is_skipped item lane lane_end
-load map_lanes not_a_number operand parts_of position positions raise_lanes read read_row read_scales real reduction
-round spread square tables tensor u32 u64 write write_scale"""
+add are_fast array_of arrays as_number at bfloat16 block block_end block_max blocks buffer choose compute cos_of_draw
+decode encode fetch float16 folded found from_pattern guess held hyper i64 identity in infinity is_fast is_set
+is_skipped item lane lane_end load log_of_draw map_lanes not_a_number operand parts_of position positions raise_lanes
+read read_row read_scales real reduction round spread square tables tensor u32 u64 write write_scale"""
 _RESERVED = frozenset([*_TAKEN.split(), *_CALLS.values(), *_QUICK_CALLS.values()])
 _WIDEST_LINE = 112
 

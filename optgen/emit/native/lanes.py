@@ -15,6 +15,7 @@ from optgen.emit.render import Names
 from optgen.emit.statements import temporary
 from optgen.ir.labels import Labels
 from optgen.ir.node import Level, Node, in_order
+from optgen.ir.noise import is_part_of_normal
 from optgen.ir.ops import Type
 
 # On the CPU a function of the C library needs a loop of its own, so that every lane takes its vector form.
@@ -56,6 +57,7 @@ class BodyWriter:
     def __init__(
         self,
         dtype: str,
+        is_cuda: bool,
         is_quick: bool,
         names: Names,
         labels: Labels,
@@ -65,7 +67,16 @@ class BodyWriter:
         """`scalars` are the names of values that are the same for all lanes, and `sources` are the loaded ones."""
         self._dtype, self._is_quick, self._names, self._labels = dtype, is_quick, names, labels
         self._scalars, self._sources = scalars, dict(sources)
+        self._has_draw_functions = not is_cuda and dtype == "float32"  # see `cpu_noise.h`
         self._body = Body()
+
+    def write_part(self, effects: Sequence[Effect], later: Sequence[Effect]) -> None:
+        """Loops for these effects alone, which leave in arrays what the later ones share with them."""
+        own, roots = self._unknown([effect.value for effect in effects]), [effect.value for effect in later]
+        read = {*roots, *(x for node in {*self._unknown(roots)}.difference(own) for x in node.arguments)}
+        arrays = {node: self._array(node, "WIDTH") for node in own if node in read}
+        self.write([*effects, *(Effect(node, f"{name}[lane] = {{}};") for node, name in arrays.items())])
+        self._sources |= {node: Source(f"{name}[lane]", temporary(node, self._labels)) for node, name in arrays.items()}
 
     def write(self, effects: Sequence[Effect], checks: Sequence[Effect] = ()) -> Body:
         """The checks are for each block, and come before any effect."""
@@ -73,6 +84,7 @@ class BodyWriter:
         per_block = [effect for effect in effects if effect.is_per_block]
         maxima = [x for x in self._unknown([each.value for each in (*checks, *per_block)]) if x.op == "block_max"]
         nodes = self._unknown([*maxima, *(effect.value for effect in per_lane)])
+        tests = _needed_only_if(nodes, {*maxima, *(effect.value for effect in effects)}, self._scalars)
         loop_of: dict[Node, int] = {}  # an operation on all lanes counts towards the loop that reads it
         for node in nodes:
             loop_of[node] = max((loop_of.get(x, 0) for x in node.arguments), default=0) + (node.op in _ON_ALL_LANES)
@@ -89,7 +101,7 @@ class BodyWriter:
         for loop in range(last):
             joint = [node for node in nodes if loop_of[node] == loop + 1 and node.op in _ON_ALL_LANES]
             here = (node for node in nodes if loop_of[node] == loop and node.op not in _ON_ALL_LANES)
-            self._carry([node for node in here if last_use[node] > loop and node in varying], joint)
+            self._carry([node for node in here if last_use[node] > loop and node in varying], joint, tests)
         for each in (checks, per_lane, per_block):
             if each:
                 self._apply(each)
@@ -119,7 +131,7 @@ class BodyWriter:
         split = len(lines) if effects[0].is_per_block else shared
         self._body.loops.append(Loop(lines[:split], lines[split:], []))
 
-    def _carry(self, carried: Sequence[Node], joint: Sequence[Node]) -> None:
+    def _carry(self, carried: Sequence[Node], joint: Sequence[Node], tests: Mapping[Node, frozenset[str]]) -> None:
         """One loop that leaves these values in arrays, and then the operations on all lanes."""
         statements, shared = self._compute([*carried, *(x for node in joint for x in node.arguments)])
 
@@ -128,18 +140,21 @@ class BodyWriter:
             statements.lines.append(f"{name}[lane] = {statements.text(node)};")
             return name
 
+        def mapped(node: Node, name: str) -> str:
+            if _may_be_root(node):
+                return f"raise_lanes({name}, {statements.text(node.arguments[1])}, at.count);"
+            second, arguments = (kept(node.arguments[1]), "x, y") if len(node.arguments) == 2 else (name, "x")
+            function = node.op + "_of_draw" * (self._has_draw_functions and is_part_of_normal(node))
+            return f"map_lanes({name}, {second}, at.count, [](real x, real y) {{ return {function}({arguments}); }});"
+
         after = []
         for node in (*carried, *joint):
             name, is_per_block = kept(node.arguments[0] if node in joint else node), node.op == "block_max"
             if is_per_block:
                 lanes, name = name, self._array(node, "(WIDTH + BLOCK - 1) / BLOCK")
                 after.append(f"block_max({name}, {lanes}, at.count);")
-            elif node in joint and _may_be_root(node):
-                after.append(f"raise_lanes({name}, {statements.text(node.arguments[1])}, at.count);")
             elif node in joint:
-                second, arguments = (kept(node.arguments[1]), "x, y") if len(node.arguments) == 2 else (name, "x")
-                function = f"[](real x, real y) {{ return {node.op}({arguments}); }}"
-                after.append(f"map_lanes({name}, {second}, at.count, {function});")
+                after.append(f"if ({' && '.join(sorted(tests[node]))}) " * bool(tests[node]) + mapped(node, name))
             text = f"{name}[{'block' if is_per_block else 'lane'}]"
             self._sources[node] = Source(text, temporary(node, self._labels), is_per_block)
         self._body.loops.append(Loop(statements.lines[:shared], statements.lines[shared:], after))
@@ -149,6 +164,18 @@ class BodyWriter:
         # Booleans as words too: a loop over lanes of one byte would not vectorise with the rest.
         self._body.arrays.append(f"{'real' if node.type is Type.REAL else 'u32'} {name}[{length}];")
         return name
+
+
+def _needed_only_if(nodes: Sequence[Node], roots: set[Node], scalars: Mapping[Node, str]) -> dict[Node, frozenset[str]]:
+    """For each node, tests that are the same for all lanes, and that must all pass for any root to depend on it."""
+    tests = dict.fromkeys(roots, frozenset[str]())
+    for node in reversed(nodes):
+        condition = scalars.get(node.arguments[0]) if node.op == "select" else None
+        sides = [(), (condition,), (f"!{condition}",)] if condition else [()] * len(node.arguments)
+        for argument, side in zip(node.arguments, sides, strict=True):
+            needed = tests[node].union(side)
+            tests[argument] = tests.get(argument, needed) & needed
+    return tests
 
 
 def _may_be_root(node: Node) -> bool:

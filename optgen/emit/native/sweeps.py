@@ -24,6 +24,8 @@ from optgen.ir.program import Access
 from optgen.plan.geometry import Walk
 from optgen.plan.strides import POSITION
 
+_MOST_TERMS = 16  # of reductions in one loop on the CPU, since GCC takes a time that is quadratic in a loop's length
+
 
 @dataclass(kw_only=True)
 class SweepCode(WorkCode):
@@ -169,7 +171,10 @@ class _Writer:
             self._arrays[POSITION] = "positions"
             layout = f"tensor.layouts[{self._slots.layouts[POSITION]}]"
             self._members.append(("const Positions", f"positions = {{tensor.first_position, {layout}}}"))
-            self._before += ["u32 position[2][WIDTH];", "positions.fill<FAST>(position, at);"]
+            if self._walk.is_cuda:
+                self._before += ["u32 position[2][WIDTH];", "positions.fill<FAST>(position, at);"]
+            else:
+                self._before += ["PositionLanes<WIDTH> found;", "const auto position = found.find(positions, at);"]
             self._vectors.append("positions")
         self._sources[node] = Source(f"position[{node.attribute}][lane]", ("low", "high")[node.attribute])
 
@@ -197,6 +202,8 @@ class _Writer:
         array, type = self._operand(operand), C_TYPES[operand.dtype]
         if operand.block > 1:
             return Effect(value, f"write_scale<WIDTH>({array}, at, block, {{}});", is_per_block=True)
+        if not self._walk.is_cuda and operand not in self._sweep.loads().values():
+            self._reads.append(f"if (FAST) fetch({array}, at.index, at);  // The cache needs a line to write to it.")
         lanes, name = (identifier(self._names, f"{operand.name} {suffix}") for suffix in ("output", "new"))
         self._locals.append((f"Lanes<{type}, WIDTH>", lanes))
         self._before.append(f"const auto {name} = {lanes}.destination({array}, at.index);")
@@ -213,7 +220,12 @@ class _Writer:
         is_quick = walk.is_cuda and program.dtype == "float32" and program.has_blocks
 
         def write(effects: list[Effect], labels: Labels, *checks: Effect) -> Body:
-            writer = BodyWriter(program.dtype, is_quick, self._names, labels, self._scalars, self._sources)
+            writer = BodyWriter(
+                program.dtype, walk.is_cuda, is_quick, self._names, labels, self._scalars, self._sources
+            )
+            while not (walk.is_cuda or program.has_blocks) and len(effects) - len(sweep.stores) > _MOST_TERMS:
+                part, effects = effects[:_MOST_TERMS], effects[_MOST_TERMS:]
+                writer.write_part(part, effects)
             return writer.write(effects, checks)
 
         bodies = {}

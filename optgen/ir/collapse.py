@@ -1,4 +1,4 @@
-"""For a stack of 1 x 1 matrices, as a pointwise convolution's kernel is, makes a rule with rows and columns flat.
+"""Makes a rule with rows and columns elementwise for a stack of 1 x 1 matrices, such as a pointwise convolution's.
 
 Each row and column is then one element, so their passes and scratch would be as large as the tensor. The program
 becomes a float64 one, since that is the precision that such values have.
@@ -13,7 +13,7 @@ from optgen.ir.shapes import whole_length
 
 
 def collapse(program: Program) -> Program:
-    """Of a program that is not yet simplified, and has no products."""
+    """Moves every row, column and matrix value to the element level. It runs before `simplify`, without products."""
 
     def flat(operand: Operand) -> Operand:
         return operand if operand.level.within(Level.TENSOR) else replace(operand, level=Level.ELEMENT)

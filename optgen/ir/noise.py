@@ -1,9 +1,9 @@
-"""Counter-based noise, spelled in the IR so that every backend and every sharding draws the same numbers."""
+"""Spells counter-based noise in the IR, so that every backend and every sharding draws the same numbers."""
 
 import math
 import zlib
 
-from optgen.ir.node import Hyper, Level, Node, apply, const, fact, load, make
+from optgen.ir.node import Hyper, Level, Node, apply, const, fact, load, load_hyper, make
 from optgen.ir.ops import Type
 from optgen.ir.program import STEP
 
@@ -19,7 +19,7 @@ def _fold(x: Node, shift: int) -> Node:
 
 
 def _scramble(x: Node, key: Node | None = None) -> Node:
-    """A bijection of 32 bits, with the constants of Chris Wellons's lowbias32. A key enters halfway."""
+    """Mixes 32 bits one to one, with the constants of Chris Wellons's lowbias32. A key enters halfway."""
     x = _fold(apply("bits_mul", _fold(x, 16), 0x7FEB352D), 15)
     return _fold(apply("bits_mul", x if key is None else apply("bits_xor", x, key), 0x846CA68B), 16)
 
@@ -28,13 +28,13 @@ def _key(stream: str) -> Node:
     key = apply("to_bits", zlib.crc32(stream.encode()))
     # This is the count modulo 2**32, without the remainder in float64 that IREE's runtime lacks.
     count = apply("sub", load(STEP), apply("mul", apply("floor", apply("mul", load(STEP), 2.0**-32)), 2**32))
-    for part in (make("hyper", (), SEED, Level.TENSOR), fact("index"), count):
+    for part in (load_hyper(SEED, Level.TENSOR), fact("index"), count):
         key = _scramble(apply("bits_add", key, apply("to_bits", part)))
     return key
 
 
 def random_bits(stream: str, level: Level = Level.ELEMENT) -> Node:
-    """32 bits an element, independent across streams, seeds, tensors and steps."""
+    """Returns 32 bits for each element, independent across streams, seeds, tensors and steps."""
     if level == Level.ELEMENT:
         low, high = (make("position", (), half, level, Type.BITS) for half in (0, 1))
     else:
@@ -47,12 +47,12 @@ def random_bits(stream: str, level: Level = Level.ELEMENT) -> Node:
 
 
 def next_bits(bits: Node) -> Node:
-    """32 more for the same element, at a third of the cost. Any half of them is independent of any half before."""
+    """Derives 32 more bits for the same element, at a third of the cost. Each half is independent of earlier ones."""
     return _fold(apply("bits_mul", bits, 0x2C1B3C6D), 16)
 
 
 def uniform(stream: str, level: Level) -> Node:
-    """In (0, 1), on a grid that float32 holds exactly."""
+    """Returns uniform noise in (0, 1), on a grid that float32 holds exactly."""
     return _fraction(_scramble(random_bits(stream, level)))
 
 
@@ -67,7 +67,7 @@ def normal(stream: str, level: Level) -> Node:
 
 
 def is_part_of_normal(node: Node) -> bool:
-    """Whether it is the logarithm or the cosine in `normal`, whose argument is known to lie in a narrow range."""
+    """Says whether the node is the logarithm or the cosine in `normal`, whose argument lies in a narrow range."""
     if node.op not in ("log", "cos"):
         return False
     bits = node

@@ -52,10 +52,13 @@ _PACKAGES = (
 @click.option("--device", "device_name", type=click.Choice(["cpu", "cuda"]), help="By default the GPU, if any.")
 @settings_option
 @click.option("--all", "everything", is_flag=True, help="Every spec, workload, dtype and backend that is not narrowed.")
-@click.option("--peer", "peers", multiple=True, help="Only these, as 'torch fused' or optax; or none.")
 @click.option(
-    "--compile", "compiled", is_flag=True, help="Add torch.compile and HeavyBall, which may compile for minutes."
+    "--peer",
+    "peers",
+    multiple=True,
+    help="Only these, as 'torch fused' or optax; or none. By default, all but heavyball.",
 )
+@click.option("--compile", "compiled", is_flag=True, help="Add torch.compile, which may compile for minutes.")
 @click.option("--replay", is_flag=True, help="Add CUDA-graph replay, for optgen and for torch.")
 @click.option("--cold", is_flag=True, help="Add each first step with empty caches, and the memory beyond the state.")
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True, help="Turns to take the median of.")
@@ -102,7 +105,7 @@ def command(
     dtypes = dtypes or (DTYPES.choices if everything else ["float32"])
     if everything and not backends:
         backends = [backend for backend in device.backends if backend != "xla" or optional_module("optax")]
-    peers = peers or [peer for peer in PEERS if compiled or peer != "heavyball"]
+    peers = peers or [peer for peer in PEERS if peer != "heavyball"]  # It may compile for minutes.
     lineup = Lineup(interfaces, backends, [peer for peer in peers if peer != "none"], compiled, replay)
     results: list[Measurement] = []
 

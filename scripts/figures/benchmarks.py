@@ -28,6 +28,7 @@ BENCHMARKS = {
         "Other rules",
         (
             f"sgd rmsprop nadam lion lamb cautious_adamw adafactor -w gpt2 {_TORCH} --compile",
+            f"rmsprop nadam cautious_adamw -w '4096x4096*4' {_TORCH} --compile --peer heavyball --peer optax",
             f"adafactor sm3 -w resnet50 {_TORCH}",
         ),
     ),
@@ -43,7 +44,10 @@ BENCHMARKS = {
         "Sparse gradients",
         (f"sparse_adam rowwise_adagrad -w sparse_small -w sparse_narrow -w sparse_26_tables {_TORCH}",),
     ),
-    "matrix": Benchmark("Matrix rules", (f"soap muon -w small_hidden {_TORCH}",)),
+    "matrix": Benchmark(
+        "Matrix rules",
+        (f"soap muon -w small_hidden {_TORCH} --peer torch --peer pytorch_optimizer --peer heavyball --rounds 3",),
+    ),
     "untuned": Benchmark("Shapes that nothing was tuned to", (f"adamw -w untuned {_FUSED} --rounds 9",)),
     "jax": Benchmark("JAX", ("adamw lamb -w resnet50 --interface optax --peer optax --rounds 9",)),
     "combinations": Benchmark("Combinations", (f"'cautious(lion)' 'lookahead(agc(adamw))' -w resnet50 {_TORCH}",)),

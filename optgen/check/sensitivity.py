@@ -56,6 +56,6 @@ class Sensitivity:
         width = value.high - value.low
         shares = self._random.random(np.broadcast_shapes(width.shape, (_SAMPLES, 1, 1, 1)))
         if node.type is Type.BOOL:  # Half of the samples take each side, or now and then all would miss the true one.
-            shares = shares > np.median(shares, axis=0)
+            shares = np.where(shares > np.median(shares, axis=0), 1.0, 0.0)
         chosen = value.low + width * shares
         return where(np.isfinite(width), Interval(chosen, chosen, value.nan), value)

@@ -13,7 +13,7 @@ from optgen.emit.python_printer import Printer
 from optgen.emit.python_text import WIDEST_LINE, dict_text, docstring_text, filled, literal
 from optgen.ir.link import Unit
 from optgen.ir.node import ROW_AXIS, TRUE, Node, Operand, find
-from optgen.ir.ops import IDENTITIES, REDUCTIONS
+from optgen.ir.ops import COSTLY_OPS, IDENTITIES, REDUCTIONS
 from optgen.ir.program import Access, Program
 from optgen.rows import PADDING_ID
 
@@ -178,6 +178,10 @@ class Emitter:
             stored = define("prelude", "Every row's state before the step.", _storing(printer, prelude.stores))
             fields.append(f"({when}, {stored})")
         kind = "ScatteredInBlocks" if in_blocks else program.access.value.title()
+        # A product that a model-level sum reads is made before the update, and a batch would make it a second time.
+        is_repeated = find(program.contributions.values(), COSTLY_OPS)
+        if self.flavor == "jax" and kind == "Dense" and find(program.roots, COSTLY_OPS) and not is_repeated:
+            kind = "Batched"
         return f"{printer.use(kind)}({', '.join(fields)})"
 
     def _decision(self) -> str:

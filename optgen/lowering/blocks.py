@@ -58,7 +58,7 @@ def for_each_block(
 
 
 def _edges(scope: Scope, side: Node, size: int) -> list[bool]:
-    """Lists the kinds of blocks along a side: False for the whole ones, and True for shorter ones at its end, if any."""
+    """Lists the kinds of blocks along a side: False for whole ones, and True for any shorter ones at its end."""
     if not size:
         return [False]
     length = whole_length(scope.view, side)

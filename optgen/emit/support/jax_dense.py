@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .core import Array, Arrays, Function, Model, Rule, Tensor, Variant, stored
+from .jax_batches import batches, for_any_tensor, together
 from .linalg import solved
 
 f32, f64, u32 = jnp.float32, jnp.float64, jnp.uint32
@@ -76,7 +77,7 @@ def solve_triangular(u: Array, b: Array, transposed: bool = False) -> Array:
 def only_if(is_taken: Array, branch: Function) -> Any:
     """Runs the branch only if it is taken, and returns its results. Otherwise it returns zeros of their shapes."""
     results = jax.eval_shape(branch)
-    return jax.lax.cond(is_taken, branch, lambda: jax.tree.map(jnp.zeros_like, results))
+    return jax.lax.cond(for_any_tensor(is_taken), branch, lambda: jax.tree.map(jnp.zeros_like, results))
 
 
 def computed_once(x: Array) -> Array:
@@ -113,12 +114,20 @@ def commit(arrays: Arrays, values: Arrays, applied: Array) -> Arrays:
 
 
 class Dense(Variant):
+    is_batched = False
+
     def allows(self, tensor: Tensor, applied: Array) -> Array:
         """Whether the step still applies, given this tensor's gradient."""
         return applied
 
     def apply(self, tensor: Tensor, part: Any, model: Model, applied: Array) -> Arrays:
         return commit(tensor.arrays, self.update(part, model), applied)
+
+
+class Batched(Dense):
+    """A dense variant with matrix work, which is done for equal shapes at once."""
+
+    is_batched = True
 
 
 class JaxRule(Rule):
@@ -151,5 +160,13 @@ class JaxRule(Rule):
         names = tuple(dict.fromkeys(name for tensor in tensors for names in tensor.mesh_axes for name in names))
         if names and applied is not True:  # If one shard skips the step, all do.
             applied = jax.lax.pmin(jnp.int32(applied), names) > 0
-        arrays = [t.variant.apply(t, part, model, applied) for t, part in zip(tensors, parts, strict=True)]
+        new: dict[int, Arrays] = {}
+        for first, *others in batches(tensors):
+            if others:
+                batch = [tensors[place] for place in (first, *others)]
+                results = together(lambda each: each.variant.apply(each, each, model, applied), batch)
+            else:
+                results = [tensors[first].variant.apply(tensors[first], parts[first], model, applied)]
+            new.update(zip((first, *others), results, strict=True))
+        arrays = [new[place] for place in range(len(tensors))]
         return arrays, commit(state, new_state, applied), jnp.asarray(applied), reports | self.take_reports(arrays)

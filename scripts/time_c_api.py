@@ -25,21 +25,28 @@ MODELS = {
 }
 
 
-def main() -> None:
-    os.environ["OMP_NUM_THREADS"] = "1"
+def print_table(rule: str) -> None:
     with tempfile.TemporaryDirectory() as output:
-        write_packages(Path(output), [compile_package(Request(load_spec("adamw"), backends=["cpu"]))])
-        folder = Path(output, "adamw")
+        write_packages(Path(output), [compile_package(Request(load_spec(rule), backends=["cpu"]))])
+        folder = Path(output, rule)
         package = Package(folder, "cpu", build_library(flattened(folder / "cpu.cpp"), require_cxx().cpu_flags))
-    print("| AdamW, float32 | `adamw_cpu_step` | `opt.step` |\n| --- | ---: | ---: |")
+    print(f"| {rule}, float32 | `{rule}_cpu_step` | `opt.step` |\n| --- | ---: | ---: |")
     for label, shapes in MODELS.items():
         grads, *twins = ({str(k): np.ones(shape, "float32") for k, shape in enumerate(shapes)} for _ in range(3))
-        python = optgen.load("adamw")(twins[0])
+        python = optgen.load(rule)(twins[0])
         with Optimizer(package, twins[1]) as opt:
             opt.step(grads)
-            in_c = functools.partial(package.library.adamw_cpu_step, opt.handle, ctypes.byref(package.hypers()))
+            in_c = functools.partial(
+                getattr(package.library, f"{rule}_cpu_step"), opt.handle, ctypes.byref(package.hypers())
+            )
             times = 1e6 * seconds_in_turns([in_c, functools.partial(python.step, grads)], ROUNDS).min(axis=0)
         print(f"| {label} | {times[0]:,.1f} µs | {times[1]:,.1f} µs |")
+
+
+def main() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    print_table("adamw")
+    print_table("lamb")  # which goes over each tensor twice
 
 
 if __name__ == "__main__":

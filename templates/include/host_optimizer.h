@@ -22,6 +22,7 @@ struct Optimizer {
         memory.take<Optimizer>(1);
         members = memory.take<Member>(member_count), plan.rows = memory.take<Row>(most_rows()), reported = memory.take<double>(most_rows());
         states = memory.take<Held>((member_count + 1) * MOST_STATES), fills = memory.take<u64>((member_count + 1) * MOST_STATES);
+        plan.launches = memory.take<Launch>(Plan::most_launches(most_rows()));
         hypers = memory.take<double>((group_count + 1) * HYPERS);
         arrays = memory.take<const void*>(most_rows() * ARRAYS), plan.table = memory.take<Tensor>(most_rows());
     }

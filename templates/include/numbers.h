@@ -83,9 +83,16 @@ template <class T, class V> INLINE T encode(V x) {
     return stored;
 }
 
-// A value as a lane holds it on its way to memory. A byte stays in its word until then.
+// Whether the CPU has an instruction that converts lanes of this type to and from floats.
+template <class T> constexpr bool IS_CONVERTED = false;
+#if !OPTGEN_CUDA && defined(__F16C__)
+template <> inline constexpr bool IS_CONVERTED<float16> = true;
+#endif
+
+// A value as a lane holds it on its way to memory. A byte stays in its word until then. A NaN loses its payload, as in `narrow`.
 template <class T, class V> INLINE auto held(V x) {
     if constexpr (sizeof(T) == 1) return u32(x);
+    else if constexpr (IS_CONVERTED<T>) return choose(x == x, float(x), from_pattern<float>((pattern(x) & 0x80000000u) | 0x7FC00000u));
     else return encode<T>(x);
 }
 

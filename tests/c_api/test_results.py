@@ -99,6 +99,13 @@ def test_each_shape_gets_the_variant_that_opt_step_gives_it(compiled, device):
         twins.step(arrays(shapes, 1 + step))
 
 
+def test_tensors_that_are_taken_through_the_cache_in_several_groups(compiled):
+    shapes = {"small": (9,), "half": (700, 768), "kernel": (300, 200, 3, 3), "large": (1025, 1024), "last": (3, 5)}
+    twins = Twins(compiled, "cpu", "adafactor", shapes)
+    twins.step(arrays(shapes, 1))
+    twins.step({name: grad for name, grad in arrays(shapes, 2).items() if name != "kernel"})
+
+
 @both_devices
 def test_8_bit_state_beside_16_bit_weights_and_32_bit_gradients(compiled, device):
     shapes = {"blocks": (9, 64), "odd": (9, 33), "vector": (64,)}

@@ -17,6 +17,7 @@ from optgen.emit.render import render
 from optgen.ir.node import TRUE, Level, Operand
 from optgen.ir.stages import Schedule
 from optgen.language.spec import Spec
+from optgen.plan.cache_groups import CACHED_ELEMENTS, rereading_stages
 from optgen.plan.every_shape import MOST_AXES, EveryShape
 from optgen.plan.geometry import SELDOM_BLOCKS, walk_of
 
@@ -87,6 +88,7 @@ def api_files(
         _listed(f"{each} ({real} per {spec.settings[each].level})" for each in inputs),
         _listed(each + " (per tensor)" * (each not in schedule.unit.reports) for each in tables.reports),
     )
+    rereading = rereading_stages(schedule)
     constants = {
         "PARAM_BYTES": itemsize(tensor.param.dtype),
         "GRAD_BYTES": itemsize(tensor.grad.dtype),
@@ -95,6 +97,9 @@ def api_files(
         "MODEL_VALUES": len(tables.model_values),
         "MODEL_REPORTS": len(schedule.unit.reports),
         "CAN_SKIP": int(can_skip),
+        "FIRST_REREADING": rereading.start,
+        "END_REREADING": rereading.stop,
+        "CACHED_ELEMENTS": CACHED_ELEMENTS,
     }
     lists = {
         ("HyperField", "HYPER_FIELDS"): list(hyper_entries(fields, tables)),

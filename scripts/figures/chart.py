@@ -20,16 +20,16 @@ def chart(device: str, groups: Mapping[str, Sequence[Row]]) -> Figure:
     """The groups run down two columns, and the first step ends the second."""
     rows = [row for group in groups.values() for row in group]
     first = first_step_row(rows)
-    first_lines = len(first.cold_ms) + 4 if first else 0  # with its title and its axis
+    first_lines = len(first.cold_ms) + 2 if first else 0  # with a gap and a heading
     blocks: list[list[Line]] = [[title, *compared(group)] for title, group in groups.items() if compared(group)]
     left, right = _balanced(blocks, first_lines)
     height = max(len(left), max(len(right), 1) + first_lines)
 
-    figure = Figure(figsize=(11, 1.1 + _INCHES_PER_LINE * height), layout="constrained")
+    figure = Figure(figsize=(11, 0.8 + _INCHES_PER_LINE * height), layout="constrained")
     figure.suptitle(f"The speed of optgen's step over the fastest peer's, on {device}", fontweight="bold")
-    grid = figure.add_gridspec(2, 2, height_ratios=[height - first_lines, max(first_lines - 3, 0.01)])
+    grid = figure.add_gridspec(2, 2, height_ratios=[height - first_lines, max(first_lines, 0.01)])
     speedups = [row.speedup for row in compared(rows) if row.speedup]
-    limits = (min(0.9, *speedups) / 1.1, max(2, *speedups) ** 1.1 * 4)  # with room for the labels
+    limits = (min(0.9, *speedups) / 1.1, max(2, *speedups) ** 1.5 * 1.5)  # with room for the labels
     _draw_speedups(figure.add_subplot(grid[:, 0]), left, height, limits)
     if right:
         _draw_speedups(figure.add_subplot(grid[0, 1]), right, height - first_lines, limits)
@@ -37,6 +37,7 @@ def chart(device: str, groups: Mapping[str, Sequence[Row]]) -> Figure:
         _draw_first_step(figure.add_subplot(grid[1, 1]), first)
     names = {"level": f"within {LEVEL:.0%}"}
     keys = [Patch(color=colour, label=names.get(verdict, verdict)) for verdict, colour in _COLOURS.items()]
+    keys.append(Patch(color="none", label="The speedups are on a logarithmic scale."))
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     return figure
 
@@ -61,24 +62,24 @@ def _draw_speedups(axes: Axes, lines: Sequence[Line], height: int, limits: tuple
     axes.set_yticks(range(len(lines)), [line.label if isinstance(line, Row) else line for line in lines])
     for line, label in zip(lines, axes.get_yticklabels(), strict=True):
         label.set_fontweight("normal" if isinstance(line, Row) else "bold")
-    ticks = [tick for tick in (0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 50) if limits[0] <= tick <= limits[1] / 2]
-    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
-    axes.minorticks_off()
-    axes.axvline(1, color="0.3", linewidth=0.8)
+    axes.vlines(1, 0.5, len(lines) - 0.4, color="0.3", linewidth=0.8)
     _strip(axes)
 
 
 def _draw_first_step(axes: Axes, row: Row) -> None:
-    columns = sorted(row.cold_ms, key=row.cold_ms.__getitem__, reverse=True)
+    columns = sorted(row.cold_ms, key=row.cold_ms.__getitem__)
     seconds = [row.cold_ms[column] / 1000 for column in columns]
-    colours = [_COLOURS["faster" if column in INTERFACES else "level"] for column in columns]
-    axes.bar_label(axes.barh(columns, seconds, height=0.72, color=colours), fmt="%.1f s", padding=4)
-    axes.set_title(f"Time to the first step, with empty caches\n({row.label})", fontsize="medium", loc="left")
-    axes.set(xlim=(0, 1.25 * max(seconds)), xticks=[])
-    axes.spines["bottom"].set_visible(False)
+    colours = ["0.15" if column in INTERFACES else "0.8" for column in columns]
+    axes.bar_label(axes.barh(range(1, len(columns) + 1), seconds, height=0.72, color=colours), fmt="%.1f s", padding=4)
+    axes.set_yticks(range(len(columns) + 1), ["Time to the first step", *columns])
+    axes.get_yticklabels()[0].set_fontweight("bold")
+    axes.text(0, 0, f"{row.label}, with empty caches", va="center")
+    axes.set(xlim=(0, 1.25 * max(seconds)), ylim=(len(columns) + 0.6, -1.4))
     _strip(axes)
 
 
 def _strip(axes: Axes) -> None:
-    axes.spines[["left", "top", "right"]].set_visible(False)
+    """Each bar has its number beside it, so the axes need no scale."""
+    axes.spines[:].set_visible(False)
+    axes.xaxis.set_visible(False)
     axes.tick_params(axis="y", length=0)

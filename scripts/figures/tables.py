@@ -97,11 +97,15 @@ def summary(device: str, rows: Sequence[Row]) -> str:
         f"and slower in {counts['slower']}. The range is from {worst} to {best}."
     )
     if first := first_step_row(rows):
-        seconds = {column: f"{ms / 1000:.1f} s" for column, ms in sorted(first.cold_ms.items(), key=lambda x: x[1])}
-        peers = ", ".join(f"{column} {time}" for column, time in seconds.items() if column not in INTERFACES)
-        text += f" With empty caches, the first step of {first.label} takes {seconds[first.interface]}"
-        text += f" ({peers})." if peers else "."
+        ours = [f"{ms / 1000:.1f} s with `{name}`" for name, ms in first.cold_ms.items() if name in INTERFACES]
+        peers = [f"{ms / 1000:.1f} s with {name}" for name, ms in first.cold_ms.items() if name not in INTERFACES]
+        text += f" With empty caches, the first step of {first.label} takes {_listed(ours)}"
+        text += f", against {_listed(peers)}." if peers else "."
     return paragraph(text)
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
 def first_step_row(rows: Iterable[Row]) -> Row | None:

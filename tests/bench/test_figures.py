@@ -64,7 +64,7 @@ def test_reports_become_tables_a_summary_and_a_chart_with_the_losses(tmp_path):
     for each in (readme, page):
         summary = " ".join(each.read_text().split())
         assert "is **2.0x** as fast" in summary and "faster in 1 of them, within 5% in 1, and slower in 1" in summary
-        assert "the first step of adamw on cold takes 1.2 s (torch.compile 40.0 s)" in summary
+        assert "adamw on cold takes 1.2 s with `optgen.torch`, against 40.0 s with torch.compile." in summary
     blocks = re.compile(r"<!-- figures: (?!GPU).*?<!-- end -->", re.DOTALL)
     assert blocks.split(text) == blocks.split(before)
     assert (tmp_path / docs.CHART).read_bytes().startswith(b"\x89PNG")

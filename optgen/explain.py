@@ -204,7 +204,6 @@ def _state(operand: Operand, member: Member, default: str) -> StateRow:
         reason = formats[declared].reason or default
     else:
         reason = "counts the applied updates" if operand.name == STEP.name else "too small to narrow"
-        reason = "a matrix of its own shape keeps full precision" if operand.level.has_own_shape else reason
     kind = "saved" if operand.kind == "state" else "hidden"
     level = f"block of {operand.block}" if operand.kind == "scale" else str(operand.level)
     if operand.level.has_own_shape and not member.tensor.is_generic:

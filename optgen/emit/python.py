@@ -194,24 +194,28 @@ def _fit(host: Printer, member: Member, follows_param: bool) -> list[str]:
         lines += _test(host, each.condition, f"raise ValueError({quoted(each.message)})")
     view = "shape" if program.view is None else "view"
     lines += [] if program.view is None else host.view_lines(program.view)
-    if program.has_blocks:
+    scales = dict.fromkeys(operand.level for operand in program.operands if operand.block > 1)
+    if Level.ELEMENT in scales:
         within_rows = f" or math.prod({view}[-1:]) % {BLOCK}" * lowered.program.is_tiled
         lines += [f"if {host.use('math')}.prod(shape[1:]) % {BLOCK}{within_rows}:", "    return None"]
     if program.access is not Access.DENSE and lowered.program.is_tiled:
         message = "the rule has values per row, column or matrix, so a tensor with a sparse gradient must be a matrix"
         lines += [f"if len({view}) != 2 or {view}[0] != shape[0]:", f"    raise ValueError({quoted(message)})"]
     layout = _layout(host, program.tensor_states, follows_param, view)
-    return [*lines, *host.axes_of(view), f"return {view}, {layout}"]
+    rests = " or ".join(f"{host.level_shape(level)}[-1] % {BLOCK}" for level in scales if level.has_own_shape)
+    refusal = [f"if {rests}:", "    return None"] if rests else []
+    return [*lines, *host.axes_of(view), *refusal, f"return {view}, {layout}"]
 
 
 def _layout(host: Printer, states: Sequence[Operand], follows_param: bool, view: str = "") -> str:
     """Returns the text of a dict that gives each state's shape, first value and dtype."""
 
     def like(state: Operand) -> str:
+        if state.level.has_own_shape:
+            shape = host.level_shape(state.level)
+            return shape if state.block == 1 else f"(*{shape}[:-1], {shape}[-1] // {state.block})"
         if state.block > 1:
             return f"(shape[0], math.prod(shape[1:]) // {state.block})"
-        if state.level.has_own_shape:
-            return host.level_shape(state.level)
         return _level_shape(host, state.level, "param", view)
 
     def entry(state: Operand) -> str:

@@ -76,7 +76,9 @@ class LeafPrinter:
 
     def _load(self, operand: Operand, owner: str) -> str:
         text = self._array(operand, owner)
-        if operand.block > 1:
+        if operand.block > 1 and operand.level.has_own_shape:
+            text = f"{text}.repeat({BLOCK}, axis=-1)"
+        elif operand.block > 1:
             text = f"{text}.repeat({BLOCK}, axis=1).reshape(tensor.param.shape)"
         cast = self.use("u32") if operand.type is Type.BITS else self._cast(operand.level)
         return f"{cast}({self._shaped(text, operand.level)})"

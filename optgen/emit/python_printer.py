@@ -133,6 +133,8 @@ class Printer(ExpressionPrinter):
         if value.level.within(Level.TENSOR):
             return text
         text = self._spread(text, value.level, operand.level)
+        if operand.block > 1 and operand.level.has_own_shape:
+            return f"({text})[..., ::{BLOCK}]"
         return f"({text}).reshape(tensor.param.size // {BLOCK}, {BLOCK})[:, 0]" if operand.block > 1 else text
 
     def _wanted_name(self, node: Node) -> str:

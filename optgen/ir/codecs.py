@@ -85,7 +85,7 @@ class Blocks(Codec):
         code = (int(np.float32(abs(fill)).view(np.uint32)) + (1 << _DROPPED_BITS - 1)) >> _DROPPED_BITS
         byte = 0 if fill == 0 else self._top_byte - 128 * (fill < 0)
         name = self.variable.name
-        scale = Operand("scale", name + SCALE_SUFFIX, Level.ELEMENT, "int16", code, BLOCK, of=name)
+        scale = Operand("scale", name + SCALE_SUFFIX, self.variable.level, "int16", code, BLOCK, of=name)
         return replace(self.variable, dtype=self.dtype, fill=byte), scale
 
     @property
@@ -110,12 +110,12 @@ class Blocks(Codec):
         return apply("from_pattern", bits)
 
     def encode(self, x: Node, noise: Node) -> tuple[Node, ...]:
-        magnitude = apply("pattern", apply("abs", x))
+        level, magnitude = self.variable.level, apply("pattern", apply("abs", x))
         # The code is the high half of this, and is left there until the end.
         rounded = apply("bits_add", apply("shift_right", magnitude, _DROPPED_BITS - 16), noise)
-        is_marked = _seldom_bit(apply("bits_add", _block_max(rounded), 2**31 - (_INFINITE_CODE << 16)), 31)
+        is_marked = _seldom_bit(apply("bits_add", _block_max(rounded, level), 2**31 - (_INFINITE_CODE << 16)), 31)
         is_nonfinite = apply("bits_and", is_marked, _at_least(rounded, _INFINITE_CODE << 16))
-        largest = apply("shift_right", _block_max(_either(is_nonfinite, 0, rounded)), 16)
+        largest = apply("shift_right", _block_max(_either(is_nonfinite, 0, rounded), level), 16)
         top = apply("bits_add", largest, apply("shift_left", is_marked, 1))
         least = _less(top, const(self._top_byte - (self.dtype == "uint8"), Type.BITS))
         code = apply("shift_right", apply("bits_max", rounded, apply("shift_left", least, 16)), 16)
@@ -134,8 +134,8 @@ def _less(a: Node, b: Node) -> Node:
     return apply("bits_sub", apply("bits_max", a, b), b)
 
 
-def _block_max(x: Node) -> Node:
-    return make("block_max", (x,), None, Level.ELEMENT, Type.BITS)
+def _block_max(x: Node, level: Level) -> Node:
+    return make("block_max", (x,), None, level, Type.BITS)
 
 
 def _seldom_bit(x: Node, place: int) -> Node:

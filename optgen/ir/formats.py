@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from optgen.ir.node import Hyper, Level, Node, Operand, const, find, in_order, load, rewrite
-from optgen.ir.ops import Type
+from optgen.ir.ops import DECOMPOSITIONS, SOLVES, Type
 from optgen.ir.program import MODEL_STEP, STEP, Program
 
 # In a signed 8-bit average of a noisy gradient, rounding adds 7% to the variance at a decay of 0.99, and 250% at 0.999.
@@ -27,32 +27,37 @@ def choose_formats(
     weights: Collection[Node],
     nonnegative: Collection[str],
     wanted: str,
-    has_blocks: bool,
+    in_blocks: Collection[Level],
     defaults: Mapping[Hyper, float],
 ) -> dict[Operand, Format]:
-    """Picks a format for each element-level state. `weights`, `nonnegative` and `defaults` are as in `Lowered`.
+    """Picks a format for each state that is as large as a matrix. `in_blocks` are the shapes that 8-bit blocks fit.
 
+    `weights`, `nonnegative` and `defaults` are as in `Lowered`.
     The hypers' defaults stand in for their values, so that a state keeps its format when those change.
     """
-    states = [operand for operand in program.states if operand.level == Level.ELEMENT]
+    states = [operand for operand in program.states if operand.level.is_fine]
     if wanted not in ("bfloat16", "int8"):
-        return dict.fromkeys(states, Format(wanted, ""))
+        working = Format(program.dtype, "a matrix of its own shape has the dtype of the arithmetic")
+        return {state: working if state.level.has_own_shape else Format(wanted, "") for state in states}
     usage = _Usage(program, states, weights, nonnegative, defaults)
 
     def choose(state: Operand) -> Format:
+        if state.level.has_own_shape and (reason := usage.why_preconditioner(state)):
+            return Format(program.dtype, reason)
         if reason := usage.why_float32(state):
             return Format("float32", reason)
         if wanted == "bfloat16":
             return Format(wanted, "")
-        if not has_blocks:
-            return Format("bfloat16", "the tensor's slices are not whole blocks")
+        if state.level not in in_blocks:
+            parts = "its rows" if state.level.has_own_shape else "the tensor's slices"
+            return Format("bfloat16", f"{parts} are not whole blocks")
         return usage.byte_format(state)
 
     return {state: choose(state) for state in states}
 
 
 class _Usage:
-    """Records how a rule uses its element-level states. Each set holds those that one reason below applies to."""
+    """Records how a rule uses its large states. Each set holds those that one reason below applies to."""
 
     def __init__(
         self,
@@ -66,13 +71,14 @@ class _Usage:
         self.declared = declared
         self.nodes = nodes = in_order(program.roots)
         self.typical = rewrite(program.roots, functools.partial(_at_defaults, defaults))  # each node, at the defaults
+        self.decomposed = _states_in(node for node in nodes if node.op in (*DECOMPOSITIONS, *SOLVES))
         self.peaks = {x for state in states for x in _running_extremes(state, self.stores[state])}
         self.compounding = _states_in(x for state in states for x in _products_with(state, self.stores[state]))
 
         sensitive = [x for node in nodes for x in _sensitive_arguments(node)]
         self.sensitive = _states_in(sensitive)
         self.rooted = _states_in(node.arguments[0] for node in nodes if node.op in ("sqrt", "log"))
-        behind = in_order(sensitive, stop=lambda node: _is_magnitude(node) or node.level != Level.ELEMENT)
+        behind = in_order(sensitive, stop=lambda node: _is_magnitude(node) or not node.level.is_fine)
         self.divisors = {node.attribute for node in behind if node.op == "load"}
         lerp_gaps = {gap for node in nodes if (gap := _lerp_gap(node))}
         squared = [x for node in behind if _is_magnitude(node) for x in node.arguments if x.op == "sub"]
@@ -93,6 +99,18 @@ class _Usage:
         origins = {self.stores[state] for state in self.copies if set(self._updates(state)).issubset(weights)}
         offsets = [x for x in in_order([new_param]) if x.op in ("add", "sub") and origins.intersection(x.arguments)]
         self.rebuilding = _states_in(x for x in (*_outcomes(new_param, _CHOICES), *offsets) if x not in carried)
+
+    def why_preconditioner(self, state: Operand) -> str:
+        """Returns the reason why a state of its own shape may be a preconditioner or a basis, or "" if it is not.
+
+        Those must stay definite or orthogonal, which rounding would undo.
+        """
+        if state in self.decomposed:
+            return "it feeds a decomposition or a solve"
+        if state.level.down is state.level.across:
+            return "it is square, as a preconditioner is"
+        slopes = [_slopes(state, x).get(x, 0.0) for x in map(self.typical.__getitem__, self._updates(state))]
+        return "" if slopes and all(0 < slope <= 1 for slope in slopes) else "it is not a running average or sum"
 
     def why_float32(self, state: Operand) -> str:
         """Returns the reason why the state cannot be narrowed at all, or "" if it can."""
@@ -175,8 +193,8 @@ def _outcomes(value: Node, choices: Collection[str]) -> list[Node]:
 def _slopes(state: Operand, value: Node) -> dict[Node, float]:
     """Returns the state's coefficient in each node on the way to the value, or NaN where that is not a constant."""
     slopes = {load(state): 1.0}
-    for node in in_order([value], stop=lambda node: node.level != Level.ELEMENT or node.type is not Type.REAL):
-        if node.level != Level.ELEMENT or node.type is not Type.REAL or not any(x in slopes for x in node.arguments):
+    for node in in_order([value], stop=lambda node: not node.level.is_fine or node.type is not Type.REAL):
+        if not node.level.is_fine or node.type is not Type.REAL or not any(x in slopes for x in node.arguments):
             continue
         parts = [slopes.get(x, 0.0) for x in node.arguments]
         factor = next((x.attribute for x in node.arguments if x.op == "const"), math.nan)
@@ -195,7 +213,7 @@ def _slopes(state: Operand, value: Node) -> dict[Node, float]:
 def _products_with(state: Operand, value: Node) -> list[Node]:
     """Lists the nodes on the way to the value that scale the state by something that differs between elements."""
     products = (node for node in _slopes(state, value) if node.op in ("mul", "div"))
-    return [node for node in products if all(x.level == Level.ELEMENT for x in node.arguments)]
+    return [node for node in products if all(x.level.is_fine for x in node.arguments)]
 
 
 def _is_fed(state: Operand, value: Node) -> bool:
@@ -223,7 +241,7 @@ def _running_extremes(state: Operand, value: Node) -> set[Operand]:
 
 def _states_in(roots: Iterable[Node]) -> set[Operand]:
     loaded = (node.attribute for node in find(roots, ["load"]))
-    return {operand for operand in loaded if operand.role == "state" and operand.level == Level.ELEMENT}
+    return {operand for operand in loaded if operand.role == "state" and operand.level.is_fine}
 
 
 def _is_magnitude(node: Node) -> bool:
@@ -239,7 +257,7 @@ def _weight_of_square(node: Node) -> Node | None:
     left, x = node.arguments
     if left is x:
         return const(1)
-    is_weighted = left.op == "mul" and left.arguments[1] is x and left.arguments[0].level != Level.ELEMENT
+    is_weighted = left.op == "mul" and left.arguments[1] is x and not left.arguments[0].level.is_fine
     return left.arguments[0] if is_weighted else None
 
 
@@ -261,10 +279,10 @@ def _lerp_gap(node: Node) -> Node | None:
 
 def _cancels(node: Node) -> bool:
     """Says whether the node is the difference of a state and something as steady: another state, or a setting."""
-    if node.level != Level.ELEMENT or not (node.op == "sub" or (node.op == "add" and _is_negated(node))):
+    if not node.level.is_fine or not (node.op == "sub" or (node.op == "add" and _is_negated(node))):
         return False
     left, right = (_states_in([argument]) for argument in node.arguments)
-    return bool(left and right and left != right) or any(x.level != Level.ELEMENT for x in node.arguments)
+    return bool(left and right and left != right) or any(not x.level.is_fine for x in node.arguments)
 
 
 def _is_negated(node: Node) -> bool:
@@ -279,8 +297,8 @@ def _linear_arguments(node: Node) -> tuple[Node, ...]:
         return node.arguments[1:]
     if node.op == "mul":
         pairs = (node.arguments, node.arguments[::-1])
-        return tuple(x for x, factor in pairs if factor.level != Level.ELEMENT)
-    return node.arguments[:1] if node.op == "div" and node.arguments[1].level != Level.ELEMENT else ()
+        return tuple(x for x, factor in pairs if not factor.level.is_fine)
+    return node.arguments[:1] if node.op == "div" and not node.arguments[1].level.is_fine else ()
 
 
 def _flows(nodes: list[Node], role: str) -> set[Node]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from optgen.ir.codecs import HALF, Codec
-from optgen.ir.node import Node, Operand, apply
+from optgen.ir.node import Level, Node, Operand, apply
 from optgen.ir.noise import next_bits, random_bits
 from optgen.ir.program import Program
 
@@ -14,18 +14,20 @@ def narrow(program: Program, codecs: Mapping[Operand, Codec], stochastic: bool =
         return codecs[node.attribute].decode() if node.op == "load" and node.attribute in codecs else node
 
     program = program.rewritten(rule)
-    noises = _noises()
+    noises: dict[Level, Iterator[Node]] = {Level.ELEMENT: _noises("rounding", Level.ELEMENT)}
     stores: dict[Operand, Node] = {}
     for variable, value in program.stores.items():
         codec = codecs.get(variable, Codec(variable, variable.dtype))
-        noise = next(noises) if stochastic and codec.needs_noise else HALF
+        noise = HALF
+        if stochastic and codec.needs_noise:
+            noise = next(noises.setdefault(variable.level, _noises(f"rounding {variable.name}", variable.level)))
         stores.update(zip(codec.operands, codec.encode(value, noise), strict=True))
     return replace(program, stores=stores)
 
 
-def _noises() -> Iterator[Node]:
+def _noises(stream: str, level: Level) -> Iterator[Node]:
     """Yields 16 random bits for each element, independent of those that it has yielded before."""
-    bits = random_bits("rounding")
+    bits = random_bits(stream, level)
     while True:
         yield apply("shift_right", bits, 16)
         yield apply("bits_and", bits, 0xFFFF)

@@ -47,10 +47,23 @@ def level_shape(level: Level, viewed: tuple[int, ...]) -> tuple[int, ...]:
 def operand_shape(operand: Operand, shape: tuple[int, ...], viewed: tuple[int, ...]) -> tuple[int, ...]:
     """Returns the shape of an operand's array, for a tensor of this shape and view. Reduced axes have length 1."""
     level = operand.level
-    if operand.block > 1:
-        return (shape[0], math.prod(shape[1:]) // operand.block)
+    if level.has_own_shape:
+        return own_shape(operand, viewed)
     if level == Level.ELEMENT:
-        return shape
+        return stored_shape(operand, shape)
     if level.within(Level.TENSOR):
         return ()
-    return level_shape(level, viewed)[0 if level.has_own_shape else max(2 - len(viewed), 0) :]
+    return level_shape(level, viewed)[max(2 - len(viewed), 0) :]
+
+
+def own_shape(operand: Operand, viewed: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the shape of an operand whose level has a shape of its own."""
+    return stored_shape(operand, level_shape(operand.level, viewed))
+
+
+def stored_shape(operand: Operand, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the operand's shape for a variable of this shape. They differ only for the scales of 8-bit blocks."""
+    if operand.block == 1:
+        return shape
+    kept = len(shape) - 1 if operand.level.has_own_shape else 1
+    return (*shape[:kept], math.prod(shape[kept:]) // operand.block)

@@ -13,13 +13,13 @@ from optgen.errors import ArrayError
 from optgen.ir.known import Known
 from optgen.ir.node import BATCH_AXIS, COLUMN_AXIS, ROW_AXIS, Level, Operand
 from optgen.ir.program import Access, Program
-from optgen.ir.shapes import level_shape, operand_shape
+from optgen.ir.shapes import level_shape, operand_shape, own_shape
 from optgen.lowering.access import sparse_access
 from optgen.lowering.lower import Lowered
 from optgen.lowering.weight_average import EXCEPT_EMA, averaging_every_row
 from optgen.plan.settings import RuntimeSettings
 from optgen.plan.sorting import MAX_TABLE_ROWS
-from optgen.plan.specialize import Specialized, Storage, has_blocks, specialize
+from optgen.plan.specialize import Specialized, Storage, has_blocks, own_shapes_in_blocks, specialize
 from optgen.plan.tensors import HOST, Layout, Ranks, RowsSignature, Shard, TensorType, dense_strides, row_major
 
 
@@ -53,7 +53,7 @@ class Binding:
 
     def shape_of(self, operand: Operand) -> tuple[int, ...]:
         if operand.level.has_own_shape:
-            return level_shape(operand.level, self.held) if self.is_owner else (0,)
+            return own_shape(operand, self.held) if self.is_owner else (0,)
         return operand_shape(operand, self.param.shape, self.viewed)
 
     def axis_bit(self, axis: int) -> int:
@@ -161,6 +161,7 @@ def bind(lowered: Lowered, runtime: RuntimeSettings, known: Known, tensor: Tenso
         runtime.state_dtype == "int8" and has_blocks(program, known.shape, whole) and not is_split_inside,
         matmul if program.has_products and matmul != "full" else None,
         tuple((name, layout.dtype) for name, layout in inputs.items()),
+        own_shapes_in_blocks(program, whole) if runtime.state_dtype == "int8" else frozenset(),
     )
     order = tuple(range(len(param.shape)))
     if access is Access.DENSE and not (program.is_tiled or storage.has_blocks or program.has_products):

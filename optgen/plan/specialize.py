@@ -12,9 +12,11 @@ from optgen.ir.codecs import Blocks, Codec, MasterWeights
 from optgen.ir.collapse import collapse
 from optgen.ir.formats import Format, choose_formats
 from optgen.ir.narrow import narrow
-from optgen.ir.node import TRUE, Operand, any_of, apply, load
+from optgen.ir.node import TRUE, Level, Operand, any_of, apply, load
+from optgen.ir.ops import BLOCK
 from optgen.ir.products import split_products
 from optgen.ir.program import Access, Program
+from optgen.ir.shapes import level_shape
 from optgen.ir.shard import shard
 from optgen.ir.simplify import simplify
 from optgen.lowering.lazy import split_lazy
@@ -33,10 +35,16 @@ class Storage:
     has_blocks: bool = True  # whether 8-bit state fits the tensor: see `has_blocks`
     matmul: str | None = None  # None is the working dtype
     inputs: tuple[tuple[str, str], ...] = ()  # names and dtypes; the working dtype for the rest
+    own_blocks: frozenset[Level] = frozenset()  # the shapes of their own that 8-bit state fits
 
 
 def has_blocks(program: Program, shape: tuple[int, ...], viewed: tuple[int, ...]) -> bool:
     return fits_blocks(program.is_tiled, math.prod(shape[1:]), math.prod(viewed[-1:]))
+
+
+def own_shapes_in_blocks(program: Program, viewed: tuple[int, ...]) -> frozenset[Level]:
+    levels = (state.level for state in program.states if state.level.has_own_shape)
+    return frozenset(level for level in levels if level_shape(level, viewed)[-1] % BLOCK == 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +61,9 @@ class Specialized:
 def specialize(lowered: Lowered, storage: Storage, access: Access = Access.DENSE) -> Specialized:
     dtype = lowered.program.dtype
     wanted = storage.state or ("bfloat16" if storage.param == "bfloat16" else dtype)
+    in_blocks = storage.own_blocks | {Level.ELEMENT} if storage.has_blocks else storage.own_blocks
     formats, *others = (
-        choose_formats(each.program, each.weights, each.nonnegative, wanted, storage.has_blocks, each.defaults)
+        choose_formats(each.program, each.weights, each.nonnegative, wanted, in_blocks, each.defaults)
         for each in (lowered, *lowered.siblings)
     )
     # A state keeps one format whether or not a step is given its inputs.

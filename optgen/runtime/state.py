@@ -15,7 +15,7 @@ from optgen.ir.evaluate import evaluate_elements
 from optgen.ir.node import Operand
 from optgen.ir.ops import BLOCK
 from optgen.ir.program import FLAG_SUFFIX
-from optgen.ir.shapes import operand_shape
+from optgen.ir.shapes import stored_shape
 from optgen.plan.binding import Binding, Buffer
 from optgen.plan.placeholders import flags_of
 from optgen.plan.tensors import row_major
@@ -49,7 +49,7 @@ def tensor_state(
     given = _with_flags(state, states, label)
     for variable, codec in binding.specialized.codecs.items():
         if variable.role == "state" and given.get(variable.name) is not None:
-            given |= _recoded(codec, given, binding.param.shape, label)
+            given |= _recoded(codec, given, binding.shape_of(variable), label)
     arrays = {each.operand.name: _array(library, like, each, states, given, label) for each in binding.buffers}
     extras = (name + SCALE_SUFFIX for name in arrays)
     unused = dict.fromkeys((state.keys() - arrays) & {*extras, "param.remainder", "param.master"})
@@ -156,7 +156,7 @@ def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], lab
     if isinstance(source, Blocks):
         if (scale := source.operands[1]).name not in given:
             raise ArrayError(f"the state `{name}` of {label} is {dtype}, but `{scale.name}` is missing")
-        _check_shape(scale.name, given[scale.name], operand_shape(scale, shape, shape), label)
+        _check_shape(scale.name, given[scale.name], stored_shape(scale, shape), label)
     elif name + SCALE_SUFFIX in given and looks_like_codes(given[name], has_scales=True):
         raise ArrayError(
             f"the state `{name}` of {label} holds 8-bit codes that have been cast to {dtype}: keep its dtype, "
@@ -176,4 +176,4 @@ def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], lab
         parts = {o: array[start // o.block : (start + _SLICE) // o.block] for o, array in arrays.items()}
         for (operand, result), value in zip(results.items(), evaluate_elements(roots, parts), strict=True):
             result[start // operand.block : (start + _SLICE) // operand.block] = value[:: operand.block]
-    return {operand.name: result.reshape(operand_shape(operand, shape, shape)) for operand, result in results.items()}
+    return {operand.name: result.reshape(stored_shape(operand, shape)) for operand, result in results.items()}

@@ -30,7 +30,8 @@ class ProcessRanks:
         source, target = (send[0].new_empty(sum(n), device=self._device_for(send[0])) for n in (sent, wanted))
         for flat, part in zip(source.split_with_sizes(sent), send, strict=True):
             flat.view(part.shape).copy_(part)
-        dist.all_to_all_single(target, source, wanted, sent, self.group)
+        carrier = torch.bfloat16 if source.dtype == torch.int16 else source.dtype  # No backend moves int16.
+        dist.all_to_all_single(target.view(carrier), source.view(carrier), wanted, sent, self.group)
         for flat, part in zip(target.split_with_sizes(wanted), receive, strict=True):
             part.copy_(flat.view(part.shape))
 

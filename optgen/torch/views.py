@@ -13,9 +13,10 @@ import torch
 
 from optgen.errors import ArrayError
 from optgen.ir.node import Level, Operand
-from optgen.ir.shapes import level_shape, operand_shape
+from optgen.ir.shapes import operand_shape, own_shape
 from optgen.plan.binding import Binding
 from optgen.plan.tensors import Shard, dense_strides
+from optgen.runtime.libraries import dtype_of
 from optgen.runtime.libraries.torch import LIBRARY
 from optgen.runtime.native.owners import Owners
 from optgen.torch.distributed import ProcessRanks, is_dtensor, wrapped_shard
@@ -159,8 +160,8 @@ class ShardView(View):
         for operand, owners, shape in self._owned_states():
             value = self.entry[operand.name]
             if is_dtensor(value) and (tuple(value.shape), value.placements) == (shape, self._saved_placements):
-                local = LIBRARY.full(self.param, (1, *value._local_tensor.shape), operand.dtype, None)
-                held = (int(binding.is_owner), *level_shape(operand.level, binding.held))
+                local = LIBRARY.full(self.param, (1, *value._local_tensor.shape), dtype_of(value._local_tensor), None)
+                held = (int(binding.is_owner), *own_shape(operand, binding.held))
                 whole = owners.gather(local.copy_(value._local_tensor), held)
                 self.entry[operand.name] = whole.reshape(binding.shape_of(operand))
 
@@ -169,8 +170,8 @@ class ShardView(View):
         entry = super().saved_entry()
         for operand, owners, shape in self._owned_states():
             assert self.binding is not None
-            held = level_shape(operand.level, self.binding.held)
-            local = LIBRARY.full(self.param, (1, *owners.local_shape(held)), operand.dtype, None)
+            held = own_shape(operand, self.binding.held)
+            local = LIBRARY.full(self.param, (1, *owners.local_shape(held)), dtype_of(entry[operand.name]), None)
             owners.scatter(entry[operand.name].to(local).reshape(int(self.binding.is_owner), *held), local)
             mesh = self.source.device_mesh
             entry[operand.name] = wrapped_shard(local[0], mesh, self._saved_placements, shape, dense_strides(shape))
@@ -187,7 +188,7 @@ class ShardView(View):
         binding = self.binding
         for operand in binding.program.tensor_states if binding and binding.matrix_splits else ():
             if binding and operand.level.has_own_shape and self.entry.get(operand.name) is not None:
-                shape = level_shape(operand.level, binding.whole)
+                shape = own_shape(operand, binding.whole)
                 yield operand, Owners([binding], self.label, shape), shape
 
 

@@ -39,3 +39,9 @@ def test_the_samples_take_both_sides_of_a_branch_that_rounding_could_turn():
     """Kron tests `waited >= 1 / share`, with both at 1. For this shape, twelve coin tosses all fell on one side."""
     result = check_cases(load_spec("psgd_kron"), "numpy", [Case((CaseTensor((63, 7), seed=10),))], print)
     assert result.status == "passed", result.text
+
+
+def test_8_bit_moments_of_their_own_shape():
+    case = Case((CaseTensor((4, 32), grads=("normal",) * 2),), {"state_dtype": "int8", "rank": 2}, steps=({}, {}))
+    result = check_cases(load_spec("galore"), "numpy", [case], print)
+    assert result.status == "passed", result.text

@@ -22,6 +22,17 @@ from tests.support.rules import contents, normal, spec_of
 SHAPE = (2, 3, 32)  # wide, so that the eigenvectors are unique
 START, *GRADS = normal(*[SHAPE] * 6)
 each_rule = pytest.mark.parametrize("body", MATRIX_RULES.values(), ids=MATRIX_RULES)
+PROJECTED = """
+    state P = eye(2, rows)
+    state m = zeros(2, columns)
+    state v = zeros(2, columns)
+    state narrow = zeros(2, rows)
+    R = P @ grad
+    m = 0.5 * m + R
+    v = 0.5 * v + R * R
+    narrow = 0.5 * narrow + R @ transpose(grad)
+    param -= transpose(P) @ (m / (sqrt(v) + 1))
+"""
 spec = functools.cache(spec_of)
 
 
@@ -125,6 +136,37 @@ def test_narrow_formats_leave_matrices_and_factors_in_float32(state_dtype, secon
     start, grad = normal((32, 32), (32, 32), dtype=ml_dtypes.bfloat16)
     state = stepped(body, [grad], start, state_dtype=state_dtype).state[0]
     assert [state[name].dtype.name for name in ("L", "Q", "basis", "v")] == [*["float32"] * 3, second_moment]
+
+
+@pytest.mark.parametrize("backend", ["xla", "cpu", "emulated"])
+def test_moments_of_their_own_shape_have_8_bits_and_the_same_ones_on_every_backend(backend):
+    grads = [np.rint(4 * grad) for grad in GRADS[:2]]  # Whole numbers make the product exact.
+    ours, reference = (stepped(PROJECTED, grads, state_dtype="int8", backend=each) for each in (backend, "numpy"))
+    state = ours.state[0]
+    assert [state[name].dtype.name for name in ("P", "m", "v", "narrow")] == ["float32", "int8", "uint8", "bfloat16"]
+    assert state["m.scale"].shape == (2, 2, 1)
+    np.testing.assert_equal(dict(state), dict(reference.state[0]))
+
+
+@pytest.mark.parametrize("formats", [("int8", "float32"), ("float32", "int8")])
+def test_moments_of_their_own_shape_change_format_in_mid_run(formats):
+    opt = stepped(PROJECTED, GRADS[:3], state_dtype=formats[0])
+    opt.groups[0]["state_dtype"] = formats[1]
+    for grad in GRADS[3:]:
+        opt.step([grad])
+    exact = stepped(PROJECTED, GRADS).params[0] - START
+    assert opt.state[0]["m"].dtype == formats[1]
+    assert 0 < np.linalg.norm(opt.params[0] - START - exact) < 0.1 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("shape", [(2, 32, 64), (3, 40)])
+def test_an_export_narrows_moments_of_their_own_shape_alike(shape):
+    start, grad = normal(shape, shape)
+    module = execute(export_module(spec(PROJECTED), "numpy", {"state_dtype": "int8"}))
+    params, state = [start], module.init([start])
+    for _ in range(2):
+        params, state = module.step(params, [grad], state)
+    np.testing.assert_allclose(params[0], stepped(PROJECTED, [grad] * 2, start, state_dtype="int8").params[0])
 
 
 def test_a_skipped_step_leaves_the_first_decomposition_to_the_next():

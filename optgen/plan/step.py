@@ -123,10 +123,11 @@ class Step:
 
     @functools.cached_property
     def schedule(self) -> Schedule:
-        is_strided = self.target == "cpu" or any(
+        scopes, columns = zip(*((variant.scope, self._columns(variant)) for variant in self.variants), strict=True)
+        # On a CPU one build serves every layout, unless the tables are worth a build of their own.
+        is_strided = (self.target == "cpu" and not any(columns)) or any(
             has_layouts(b.in_frame(x.program.frame), x.program) for b, each in self._variants_of.items() for x in each
         )
-        scopes, columns = zip(*((variant.scope, self._columns(variant)) for variant in self.variants), strict=True)
         return _native_schedule(self.unit, is_strided, scopes, columns)
 
     def _columns(self, variant: Variant) -> int:

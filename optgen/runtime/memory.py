@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from optgen.ir.node import Operand
 from optgen.ir.program import FLAG_SUFFIX, companions
 from optgen.plan.tensors import Layout
 from optgen.runtime.libraries.base import Array, Library
-from optgen.runtime.overlap import Occupied, reaches_of
+from optgen.runtime.overlap import Occupied, Region, reaches_of
 from optgen.runtime.tensor import Owner, Tensor
 
 Names = Mapping[Owner, tuple[str, ...]]  # the names of each owner's states
@@ -74,6 +74,13 @@ class Memory:
         if operand.kind == "param":
             return [self.addresses[self._param_indices[owner]] for owner in owners]
         return [self.addresses[self._state_starts[owner] + self._names[owner].index(operand.name)] for owner in owners]
+
+    def regions_of(self, tensors: Iterable[Tensor]) -> Iterator[Region]:
+        """Yields where the param and each state of these tensors lie."""
+        for tensor in tensors:
+            start = self._state_starts[tensor]
+            for index in (self._param_indices[tensor], *range(start, start + len(self._names[tensor]))):
+                yield Region(self.addresses[index], self._layouts[index])
 
     def held_params(self) -> list[Any]:
         return self._kept_params or [getattr(tensor, tensor.PARAM_FIELD) for tensor in self._tensors]

@@ -43,14 +43,20 @@ template <class real> static INLINE real* chunk_sums() {
     return sums;
 }
 
-// Points the place at its sum. It lies `offset` elements into its chunk, and `own` has room for its lanes.
-template <class Pass> INLINE void find_sum(const Batch& batch, Place& at, i64 offset, typename Pass::real* own) {
+// Returns where a place's sum is kept. It lies `offset` elements into its chunk, and `own` has room for its lanes.
+template <class Pass> INLINE typename Pass::real* sum_of(const Batch& batch, const Place& at, i64 offset, typename Pass::real* own) {
     using real = typename Pass::real;
-    real* const sum = Pass::SUMS == ELEMENT ? own : Pass::SUMS == ROW ? chunk_sums<real>() + offset : (real*)at.gradient;
-    at.gradient = sum;
-    if constexpr (Pass::MERGES) {
-        i64 end = Pass::ACCESS == LAZY ? batch.heads()[at.row + 1] : at.slot + 2;
-        while (Pass::ACCESS != LAZY && batch.continues(end)) ++end;
-        sum_run<Pass>(batch, at.slot, end, at.column, at.count, sum);
-    }
+    return Pass::SUMS == ELEMENT ? own : Pass::SUMS == ROW ? chunk_sums<real>() + offset : batch.sum<real>(at.slot) + at.column;
+}
+
+template <class Pass> INLINE void merge(const Batch& batch, const Place& at, typename Pass::real* sum) {
+    i64 end = Pass::ACCESS == LAZY ? batch.head(at.row + 1) : at.slot + 2;
+    while (Pass::ACCESS != LAZY && batch.continues(end)) ++end;
+    sum_run<Pass>(batch, at.slot, end, at.column, at.count, sum);
+}
+
+// Asks the cache for the gradients that follow a run's first.
+template <class Pass> INLINE void fetch_repeats(const Batch& batch, i64 row, i64 column, int count) {
+    const i64 first = batch.head(row), end = minimum(batch.head(row + 1), first + FAN);
+    for (i64 slot = first + 1; slot < end; ++slot) prefetch(batch.given<Pass>(slot) + column, count);
 }

@@ -21,13 +21,16 @@ inline void sort_ids(const Step& step, const Batch& batch) {
     for (int round = 0, shift = 0; round < rounds; ++round, shift += digit_bits) {
         const int from = (rounds - round) % 2;
         const u32 *const keys = tensor.keys[from], *const order = tensor.order[from];
+        u32 *const new_keys = tensor.keys[1 - from], *const new_order = tensor.order[1 - from];
         u32 next[1 << 12];
         for (u32 digit = 0; digit <= mask; ++digit) next[digit] = 0;
         for (i64 index = 0; index < batch.count; ++index) ++next[keys[index] >> shift & mask];
         for (u32 digit = 0, total = 0; digit <= mask; ++digit) total += next[digit], next[digit] = total - next[digit];
         for (i64 index = 0; index < batch.count; ++index) {
             const u32 key = keys[index], slot = next[key >> shift & mask]++;
-            tensor.keys[1 - from][slot] = key, tensor.order[1 - from][slot] = order[index];
+            new_keys[slot] = key, new_order[slot] = order[index];
+            // The hardware cannot follow so many runs of stores, and would wait at each new line.
+            __builtin_prefetch(new_keys + slot + 16, 1), __builtin_prefetch(new_order + slot + 16, 1);
         }
     }
 }
@@ -39,6 +42,7 @@ inline void list_runs(const Batch& batch) {
     heads[0] = 0;
     for (i64 slot = 1; slot < end; ++slot) heads[runs] = u32(slot), runs += batch.key(slot) != batch.key(slot - 1);
     heads[batch.runs() = runs] = u32(end);
+    for (i64 row = 0; row < runs; ++row) batch.run_key(row) = batch.key(heads[row]), batch.run_source(row) = batch.source(heads[row]);
 }
 
 // Each tensor has one block.

@@ -1,54 +1,120 @@
 // ---- A lazy pass that reduces nothing but rows
 //
-// Such a pass waits on memory, so its links take turns on a few rows at a time. All that they compute then overlaps
-// the fetching of the rows ahead.
+// Such a pass waits on memory, so one loop goes down the rows for all of its links. Each link is LAG rows behind the one
+// before it, and so finds its inputs ready. All that the links compute overlaps the fetching of the rows ahead.
+
+// A sweep's work on one row.
+template <class Link, bool IS_SWEEP = Link::LEVEL == ELEMENT> struct Turn {
+    const Link link;
+    const bool is_skipped;
+
+    INLINE Turn(const Step& step, Tensor& tensor, void* const* arrays) : link{{{}, step, tensor, arrays}}, is_skipped(Link::is_skipped(step)) {}
+
+    // Its gradient is the first that the row was given.
+    static INLINE Place place(const Batch& batch, i64 row, i64 column) {
+        const i64 columns = columns_of<Link>(batch.tensor);
+        Place at = {batch.run_key(row) * columns + column, int(minimum<i64>(columns - column, Link::WIDTH)), 1, 0, row, column};
+        at.slot = batch.head(row);
+        at.gradient = (const typename Link::Gradient*)batch.values + batch.run_source(row) * columns + column;
+        return at;
+    }
+
+    // Asks the cache for a row. With IS_TOUCH, it asks only for the first element of the param and of each state.
+    template <bool IS_TOUCH> INLINE void fetch(const Batch& batch, i64 row) const {
+        if (!Link::LOADS_NEW_ARRAYS) return;
+        Place at = place(batch, row, 0);
+        if (IS_TOUCH) at.count = 1, at.gradient = batch.values;
+        else if (Link::MERGES) fetch_repeats<Link>(batch, row, 0, at.count);
+        else if (Link::SUMS == TENSOR && batch.has_repeats(row)) at.is_sum = true, at.gradient = batch.sum<typename Link::real>(at.slot);
+        if (!at.gradient) __builtin_unreachable();
+        typename Link::Inputs unused;
+        link.template load<true>(at, unused);
+    }
+
+    // `first_row` is the chunk's.
+    INLINE void operator()(const Batch& batch, i64 first_row, i64 row) const {
+        const Tensor& tensor = batch.tensor;
+        const i64 columns = columns_of<Link>(tensor);
+        const int lanes = int(minimum<i64>(columns, Link::WIDTH));
+        Totals<Link> totals;
+        for (int k = 0; k < Link::REDUCTIONS; ++k) totals.reset(k, lanes);
+        for (i64 column = 0; column < columns; column += Link::WIDTH) {
+            Place at = place(batch, row, column);
+            alignas(64) typename Link::real own[Link::WIDTH];
+            const auto sum = sum_of<Link>(batch, at, (row - first_row) * columns + column, own);
+            at.is_sum = Link::ACCESS == LAZY && batch.has_repeats(row);
+            at.gradient = blend<u64, const void*>(at.is_sum, sum, at.gradient);  // Nothing could predict a branch here.
+            if (Link::MERGES && at.is_sum) merge<Link>(batch, at, sum);
+            if (!at.gradient) __builtin_unreachable();
+            visit(link, tensor, batch.arrays, at, totals, [](int) { return nullptr; });
+        }
+        for (int k = 0; k < Link::REDUCTIONS; ++k) {  // The first part has the whole row's result.
+            const Parts parts = parts_of(tensor, Link::reduction(k), 0, row);
+            parts[0] = totals.result(k, lanes);
+            for (i64 part = 1; !Link::COLUMNS && part < tensor.column_tiles; ++part) parts[part] = identity(Link::reduction(k).combine);
+        }
+    }
+};
+
+// A fold's work on one row.
+template <class Link> struct Turn<Link, false> {
+    static constexpr bool is_skipped = false;
+    const Step& step;
+    Tensor& tensor;
+
+    INLINE Turn(const Step& step, Tensor& tensor, void* const*) : step(step), tensor(tensor) {}
+
+    template <bool IS_TOUCH> INLINE void fetch(const Batch& batch, i64 row) const {
+        if (!IS_TOUCH) Link::fetch(tensor, batch.run_key(row));
+    }
+
+    INLINE void operator()(const Batch& batch, i64, i64 row) const {
+        double folded[SLOTS<Link>];
+        for (int k = 0; k < Link::REDUCTIONS; ++k) folded[k] = parts_of(tensor, Link::reduction(k), 0, row)[0];
+        Link::compute(step, tensor, batch.arrays, {row, 0, 0, row, batch.run_key(row)}, folded);
+    }
+};
 
 template <class First, class... Rest> struct Stream : Work {
     static constexpr bool IS_STREAM = true;
     static constexpr int VARIANT = First::VARIANT;
+    static constexpr i64 LAG = 2, TOUCHED_ROWS = 256;
+    static constexpr i64 FETCHED_BYTES = 6144;  // that are on their way at a time; more would evict one another
 
-    // Asks for the start of each row in one tight loop, in which the hardware can look up many pages at once.
-    template <class Link> static INLINE void touch(const Step& step, const Tensor& tensor, void* const* arrays, i64 first, i64 end) {
-        const Batch batch(tensor, arrays);
-        if constexpr (Link::LEVEL == ELEMENT) {
-            const Link link{{{}, step, tensor, arrays}};
-            for (i64 row = first; row < end; ++row) {
-                typename Link::Inputs unused;
-                Place at = {batch.key(batch.head(row)) * columns_of<Link>(tensor), 1};
-                at.gradient = batch.given<Link>(batch.head(row));
-                link.template load<true>(at, unused);
+    // A page that the core must look up stalls it. In a loop as tight as these, it looks up many at once.
+    template <class... Turns> static INLINE void touch(const Batch& batch, i64 first, i64 end, const Turns&... turns) {
+        for (i64 row = first; row < end; ++row) (turns.template fetch<true>(batch, row), ...);
+        if (batch.bag_count()) return;  // A pooled gradient has few pages.
+        const i64 last_slot = minimum(batch.head(end), batch.head(first) + 2 * TOUCHED_ROWS);
+        for (i64 slot = batch.head(first); slot < last_slot; ++slot) prefetch(batch.given<First>(slot), 1);
+    }
+
+    template <class... Turns> static INLINE void take_turns(const Batch& batch, i64 first, i64 end, const Turns... turns) {
+        // `Inputs` has room for WIDTH elements of each array, one of which is the gradient.
+        const i64 element_bytes = maximum<i64>(sizeof(typename First::Inputs) / First::WIDTH, 8) - 4;
+        const i64 lead = 1 + FETCHED_BYTES / (element_bytes * maximum<i64>(minimum<i64>(columns_of<First>(batch.tensor), First::WIDTH), 32));
+        const i64 end_fetched = minimum<i64>(end + lead, batch.runs());
+        for (i64 row = first; row < end + LAG * i64(sizeof...(Rest)); ++row) {
+            if (const i64 ahead = row + lead; ahead < end_fetched) {
+                if ((row - first) % TOUCHED_ROWS == 0) touch(batch, ahead, minimum(ahead + TOUCHED_ROWS, end_fetched), turns...);
+                (turns.template fetch<false>(batch, ahead), ...);
             }
-        } else {
-            for (i64 row = first; row < end; ++row) Link::fetch(tensor, batch.key(batch.head(row)));
+            i64 own = row;
+            const auto take = [&](const auto& turn) {
+                if (!turn.is_skipped && first <= own && own < end) turn(batch, first, own);
+                own -= LAG;
+                return !turn.is_skipped;
+            };
+            (void)(take(turns) && ...);
         }
     }
 
-    // On the tiles from this one up to `end_across` in its band. Returns whether the next link runs.
-    template <class Link> static INLINE bool take_turn(const Step& step, Tensor& tensor, void* const* arrays, Tile tile, i64 end_across) {
-        if constexpr (Link::LEVEL == ELEMENT) {
-            if (Link::is_skipped(step)) return false;
-            const Link link{{{}, step, tensor, arrays}};
-            Totals<Link> totals;
-            for (; tile.across < end_across; ++tile.across) {
-                tile.first_column = tile.across * tensor.tile_columns;
-                sweep_tile(link, tensor, arrays, tile, tile.first_row, totals);
-            }
-        } else {
-            fold_items<Link>(step, tensor, arrays, tile.first_row, tile.end_row, 1);
-        }
-        return true;
-    }
-
-    // A chain's chunk has whole bands of rows. That of a single sweep may start and end within a band.
+    // A chunk takes the whole of each band of rows that starts in it.
     FLATTENED static void run(const Step& step, Tensor& tensor, void* const* arrays, i64 chunk) {
-        const i64 across = First::COLUMNS ? 1 : tensor.column_tiles, height = tensor.tile_rows, runs = Batch(tensor, arrays).runs();
-        const i64 first = chunk * tensor.tiles_per_chunk, end = first + tensor.tiles_per_chunk;
-        const i64 first_row = first / across * height, end_row = minimum((end + across - 1) / across * height, runs);
-        (touch<First>(step, tensor, arrays, first_row, end_row), ..., touch<Rest>(step, tensor, arrays, first_row, end_row));
-        for (i64 row = first_row, band = first / across; row < end_row; row += height, ++band) {
-            const Tile tile = {0, band, First::COLUMNS ? 0 : maximum<i64>(first - band * across, 0), row, minimum(row + height, runs)};
-            const i64 last = First::COLUMNS ? 1 : minimum(end - band * across, across);
-            (void)(take_turn<First>(step, tensor, arrays, tile, last) && ... && take_turn<Rest>(step, tensor, arrays, tile, last));
-        }
+        const Batch batch(tensor, arrays);
+        const i64 across = First::COLUMNS ? 1 : tensor.column_tiles;
+        const auto first_row = [&](i64 number) { return (number * tensor.tiles_per_chunk + across - 1) / across * tensor.tile_rows; };
+        const i64 first = first_row(chunk), end = minimum<i64>(first_row(chunk + 1), batch.runs());
+        if (first < end) take_turns(batch, first, end, Turn<First>(step, tensor, arrays), Turn<Rest>(step, tensor, arrays)...);
     }
 };

@@ -12,8 +12,7 @@ template <class Pass> INLINE void fetch_ahead(const Pass& pass, const Batch& bat
     Place at = place_at<Pass>(batch.tensor, batch.arrays, tile, row, tile.first_column, lanes);
     if (Pass::MERGES || Pass::SUMS != TENSOR) at.is_sum = false, at.gradient = batch.given<Pass>(at.slot) + at.column;
     pass.template load<true>(at, unused);
-    if (!Pass::MERGES || batch.bag_count()) return;  // A pooled gradient is small enough to stay in the cache.
-    for (i64 slot = at.slot + 1; slot < minimum(batch.head(row + 1), at.slot + FAN); ++slot) prefetch(batch.given<Pass>(slot) + at.column, lanes);
+    if (Pass::MERGES) fetch_repeats<Pass>(batch, row, at.column, lanes);
 }
 
 // `first_row` is the first of those whose sums are kept together.
@@ -34,8 +33,13 @@ INLINE void sweep_tile(const Pass& pass, const Tensor& tensor, void* const* arra
             const i64 column = tile.first_column + done;
             const int count = int(minimum<i64>(width - done, Pass::WIDTH));
             Place at = place_at<Pass>(tensor, arrays, tile, row, column, count);
-            alignas(64) typename Pass::real sum[Pass::WIDTH];
-            if (at.is_sum) find_sum<Pass>(Batch(tensor, arrays), at, (row - first_row) * columns_of<Pass>(tensor) + column, sum);
+            alignas(64) typename Pass::real own[Pass::WIDTH];
+            if (at.is_sum) {
+                const Batch batch(tensor, arrays);
+                const auto sum = sum_of<Pass>(batch, at, (row - first_row) * columns_of<Pass>(tensor) + column, own);
+                if (Pass::MERGES) merge<Pass>(batch, at, sum);
+                at.gradient = sum;
+            }
             visit(pass, tensor, arrays, at, totals, [&](int k) { return &column_part(tensor, Pass::reduction(k), tile, column); });
         }
         FOR_REDUCTIONS(k, ROW) row_part(tensor, Pass::reduction(k), tile, row) = totals.result(k, lanes);

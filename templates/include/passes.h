@@ -18,6 +18,7 @@ struct Sweep : Work {
     static constexpr int COLUMNS = 0;       // of every tensor that it is for, if the compiler is told
     static constexpr bool MERGES = false;   // CPU: whether it sums the gradients of repeated ids
     static constexpr Level SUMS = ELEMENT;  // CPU: how long those sums are kept: for some lanes, a chunk (ROW) or the step (TENSOR)
+    static constexpr bool LOADS_NEW_ARRAYS = true;  // CPU: whether it loads any that earlier links of a stream do not
     static INLINE bool is_skipped(const Step&) { return false; }
 
     const Step& tables;

@@ -39,6 +39,9 @@ struct Batch {
     INLINE bool is_run(i64 row) const { return row < runs(); }
     INLINE i64 head(i64 row) const { return heads()[row]; }
     INLINE bool has_repeats(i64 row) const { return head(row + 1) > head(row) + 1; }
+    // These are the key and the source at a run's head. They lie in the arrays that the sort no longer needs.
+    INLINE u32& run_key(i64 row) const { return tensor.keys[1][row]; }
+    INLINE u32& run_source(i64 row) const { return tensor.order[1][row]; }
 #endif
     INLINE i64 row_of(i64 row) const { return is_run(row) ? i64(key(head(row))) : -1; }
 

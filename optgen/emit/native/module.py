@@ -15,7 +15,7 @@ from optgen.emit.native.sweeps import SweepCode, sweep_code
 from optgen.emit.native.tables import Tables, tables_of
 from optgen.emit.render import comment_text, render
 from optgen.ir.cut import Sweep
-from optgen.ir.node import TRUE, Level
+from optgen.ir.node import TRUE, Level, Operand
 from optgen.ir.printer import format_case
 from optgen.ir.program import Access, Program
 from optgen.ir.stages import Pass, Schedule, Work
@@ -127,6 +127,15 @@ def _is_stream(program: Program, work: Work, codes: Sequence[SweepCode | FoldCod
     return not has_quiet_form and all(node.level == Level.ROW for link in work.links for node in link.reductions)
 
 
+def _mark_repeated_loads(work: Work, codes: Sequence[SweepCode | FoldCode]) -> None:
+    """Spares a link of a stream the prefetching of rows that earlier links have asked for."""
+    loaded: set[Operand] = set()
+    for link, code in zip(work.links, codes, strict=True):
+        if isinstance(link, Sweep):
+            code.constants += [("bool", "LOADS_NEW_ARRAYS = false")] * loaded.issuperset(link.loads().values())
+            loaded.update(link.loads().values())
+
+
 def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -> _PassCode:
     programs, works = tables.schedule.unit.variants, list[SweepCode | FoldCode]()
     names = []
@@ -148,7 +157,10 @@ def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -
             works.append(code)
         codes = works[-len(work.links) :]
         links = ", ".join(code.name for code in codes)
-        names.append(f"Stream<{links}>" if not is_cuda and _is_stream(programs[variant], work, codes) else links)
+        is_stream = not is_cuda and _is_stream(programs[variant], work, codes)
+        names.append(f"Stream<{links}>" if is_stream else links)
+        if is_stream:
+            _mark_repeated_loads(work, codes)
     blocks = min((code.resident_blocks for code in works if isinstance(code, SweepCode)), default=MOST_RESIDENT_BLOCKS)
     arguments = ", ".join([stage.level.name, *names])
     is_seldom = tables.schedule.when(stage) is not TRUE and stage.level != Level.TENSOR

@@ -92,6 +92,11 @@ class Blueprint:
         return sum(row.elements for row in self.rows)
 
     @property
+    def elements_once_started(self) -> int:
+        """As `elements`, less those of the preludes, which go over whole tables."""
+        return sum(row.elements for row in self.rows if not row.program.is_prelude)
+
+    @property
     def _layouts_at(self) -> int:
         return self.tensors_at + self.tensors.nbytes // WORD
 

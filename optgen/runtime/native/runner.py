@@ -24,6 +24,7 @@ from optgen.runtime.memory import Memory
 from optgen.runtime.native.blueprint import WORD, Blueprint, Exchange
 from optgen.runtime.native.branching import BranchingRunner
 from optgen.runtime.native.filler import PRESENT, Filler, Words
+from optgen.runtime.native.huge_pages import move_to_huge_pages
 from optgen.runtime.native.launches import Launch, actions_of, setup_launches
 from optgen.runtime.native.products import MatrixProducts, Pools
 from optgen.runtime.runner import Backend, Call, Outcome, Runner, TensorReport
@@ -118,13 +119,15 @@ class NativeRunner:
         self._places = blueprint.rows_of_members
         self._empty = [member.position for member in step.members if 0 in member.binding.param.shape]
 
-        elements = blueprint.elements
         self._actions = {
             has_started: [
                 self._kernels.bind(self._step, action, elements) if isinstance(action, list) else action
                 for action in actions_of(blueprint, runs)
             ]
-            for has_started, runs in ((False, step.runs), (True, step.runs_once_started))
+            for has_started, runs, elements in (
+                (False, step.runs, blueprint.elements),
+                (True, step.runs_once_started, blueprint.elements_once_started),
+            )
         }
         self._scratch = [self._block]
         self._sent_addresses: list[int] | None = None
@@ -180,6 +183,9 @@ class NativeRunner:
         self._kernels.write(self._base + WORD * blueprint.tensors_at, self._filler.table(locate), stream)
         if self._sent_addresses is None and (setup := setup_launches(blueprint)):
             self._kernels.bind(self._step, setup, 0)(stream)
+        if self._sent_addresses is None and self._backend.device == HOST:
+            lazy = [row.member.position for row in blueprint.rows if row.program.access.is_lazy]
+            move_to_huge_pages(memory.regions_of(memory.tensors[position] for position in lazy))
         self._sent_addresses, self._pinned = memory.addresses, None
 
     def _fill_hypers(self, call: Call) -> None:

@@ -1,23 +1,22 @@
 """Works out how `shard_map` has split each leaf, and refuses a rule that needs more than can be known of that.
 
-Inside `shard_map` an array's type names the mesh axes along which it varies, but not which of its own axes they split.
-With `check_vma=False` it names nothing. The setting `partition_specs` gives both.
+Inside `shard_map` an array's type names the mesh axes along which it varies. But a whole copy may vary too, as one from
+`all_gather` does, and with `check_vma=False` the type names nothing. Only the setting `partition_specs` is sure.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from optgen.errors import ArrayError, SettingError
-from optgen.lowering.locality import reads_axes, reads_whole_tensor
+from optgen.lowering.locality import reads_whole_tensor
 from optgen.plan.binding import Binding
 from optgen.plan.tensors import RowsSignature
 from optgen.process import is_called_through
-from optgen.rows import Sparse
 
 
 class Split(NamedTuple):
@@ -25,8 +24,7 @@ class Split(NamedTuple):
 
     mesh_axes: tuple[tuple[str, ...], ...] = ()  # for each of the leaf's axes
     counts: tuple[int, ...] = ()  # the number of parts along each axis
-    # Whether it is split may be unknown, or only along which axis. The first axis then stands in.
-    unknown: Literal["whether", "axis"] | None = None
+    is_guess: bool = False  # The leaf may be whole, or split in another way.
 
     def whole(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(map(math.prod, zip(shape, self.counts, strict=True))) if self.counts else shape
@@ -40,7 +38,7 @@ def varying_axes(array: Any) -> frozenset[str]:
     return frozenset(jax.typeof(array).manual_axis_type.varying)
 
 
-def splits_of(partition_specs: Any, tree: Any, params: Sequence[Any], grads: Sequence[Any]) -> list[Split]:
+def splits_of(partition_specs: Any, tree: Any, params: Sequence[Any]) -> list[Split]:
     """Returns the split of each of the tree's leaves, which are given as `params`."""
     mesh = jax.sharding.get_abstract_mesh()
     names = [name for name in mesh.manual_axes if mesh.shape[name] > 1]
@@ -50,8 +48,8 @@ def splits_of(partition_specs: Any, tree: Any, params: Sequence[Any], grads: Seq
         return [_given(spec, param, names) for spec, param in zip(_by_leaf(partition_specs, tree), params, strict=True)]
     if not varying_axes(jax.lax.axis_index(names[0])):
         # pmap is built on an unchecked shard_map, but gives each device whole arrays.
-        return [Split() if is_called_through(jax.pmap) else Split(unknown="whether")] * len(params)
-    return [_inferred(param, grad, names) for param, grad in zip(params, grads, strict=True)]
+        return [Split() if is_called_through(jax.pmap) else Split(is_guess=True)] * len(params)
+    return [_guessed(param, names) for param in params]
 
 
 def _by_leaf(partition_specs: Any, tree: Any) -> list[Any]:
@@ -71,11 +69,10 @@ def _given(spec: Any, param: Any, names: Sequence[str]) -> Split:
     return _split([tuple(name for name in entry if name in names) for entry in entries], param.ndim)
 
 
-def _inferred(param: Any, grad: Any, names: Sequence[str]) -> Split:
+def _guessed(param: Any, names: Sequence[str]) -> Split:
+    """Takes the first axis for the split one, so that the shards of a narrow dtype round with different noise."""
     varying = tuple(name for name in names if name in varying_axes(param))
-    if varying and not (param.ndim and varying_axes(grad.values if isinstance(grad, Sparse) else grad) >= set(varying)):
-        return Split(unknown="whether")  # It may be a whole copy that was only cast to varying.
-    return _split([varying], param.ndim)._replace(unknown="axis" if varying and param.ndim > 1 else None)
+    return _split([varying] if param.ndim else [], param.ndim)._replace(is_guess=bool(varying))
 
 
 def _split(mesh_axes: Sequence[tuple[str, ...]], ndim: int) -> Split:
@@ -91,15 +88,11 @@ def check_split(split: Split, binding: Binding, label: str) -> None:
         return
     program = binding.lowered.program
     is_sparse = isinstance(binding.grad, RowsSignature)  # A bad id in one shard must skip the step in all.
-    remedy = "give the factory `partition_specs`, the params' `in_specs`, or update outside shard_map"
-    if split.unknown == "whether" and (is_sparse or reads_whole_tensor(binding.lowered)):
+    if split.is_guess and (is_sparse or reads_whole_tensor(binding.lowered)):
         raise ArrayError(
             f"{program.name} depends on all of {label} here, and shard_map does not show whether that is split: "
-            f"{remedy}. `partition_specs=jax.P()` says that each device has whole tensors"
-        )
-    if split.unknown == "axis" and reads_axes(binding.lowered):
-        raise ArrayError(
-            f"{program.name} tells the axes of {label} apart, and shard_map does not show which is split: {remedy}"
+            "give the factory `partition_specs`, the params' `in_specs`, or update outside shard_map. "
+            "`partition_specs=jax.P()` says that each device has whole tensors"
         )
     if program.has_products and any(axis >= len(binding.viewed) - 2 for axis in split.axes):
         raise ArrayError(
@@ -116,7 +109,7 @@ def refuse_moved_shards(partition_specs: Any, tree: Any, is_moved: Callable[[int
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return
     leaves = jax.tree.leaves(tree)
-    for index, (leaf, split) in enumerate(zip(leaves, splits_of(partition_specs, tree, leaves, leaves), strict=True)):
+    for index, (leaf, split) in enumerate(zip(leaves, splits_of(partition_specs, tree, leaves), strict=True)):
         if split.axes and (is_moved(index, leaf.shape) or is_moved(index, split.whole(leaf.shape))):
             raise ArrayError(
                 f"the rule rearranges the axes of a parameter that shard_map has split into parts of {leaf.shape}: "

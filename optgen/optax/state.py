@@ -47,7 +47,7 @@ def initial_state(rule: ConfiguredRule, tree: Any) -> State:
     operands, reports = [STEP], list[tuple[str, Node]]()
     wanted: dict[tuple[str, int], tuple[Operand, tuple[int, ...]]] = {}  # by name and leaf
     computed: set[tuple[str, int]] = set()  # A first value may be computed for one leaf, and constant for another.
-    splits = splits_of(rule.partition_specs, tree, params, params)
+    splits = splits_of(rule.partition_specs, tree, params)
     numbers = rule.numbers(count, {})
     # A state that only some steps reach must be there from the start, so plan with every input and with none.
     for inputs in (frozenset(rule.inputs), frozenset[str]()):

@@ -115,7 +115,7 @@ def _prepare(
     leaf_settings = rule.leaf_settings(
         tree, numbers, input_names(rule.spec) if purpose == "evaluate" else given, has_params
     )
-    splits = splits_of(rule.partition_specs, tree, params, grads)
+    splits = splits_of(rule.partition_specs, tree, params)
     planned = tree_step(rule.spec, tuple(map(describe, names, leaf_settings, params, grads, inputs, splits)), purpose)
     held = Held(params, by_leaf(structure, state.tensors), dict(state.model), dict(state.reports), count)
     check_state(planned, names, held.states, held.model)

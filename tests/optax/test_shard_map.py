@@ -97,6 +97,17 @@ def cast_to_varying():
     return mapped(update, P(), P("x"))(jnp.ones(4))
 
 
+def gathered(**settings):
+    """Every device has the whole tensor, though its type says that it varies."""
+    tx = optgen.optax.sgd(1.0, max_grad_norm=1.0, **settings)
+
+    def update(shard):
+        whole = jax.lax.all_gather(shard, "x", tiled=True)
+        return tx.update(whole, tx.init(whole), whole)[0]
+
+    return distance(mapped(update, P("x"), P("x"))(jnp.ones(4)), np.full(8, -0.5))
+
+
 def standalone(name):
     module = execute(export_module(load_spec(name), "jax", {}))
     step = lambda x: module.step(x, x, module.init(x))[0]  # noqa: E731
@@ -115,11 +126,11 @@ def with_specs(specs, body, **settings):
 adamw = optgen.optax.adamw
 RIGHT = {
     "clipping and a skip": lambda: two_steps(
-        adamw(0.1, max_grad_norm=1.0, skip_nonfinite=True), ANY_AXES, has_nan=True
+        adamw(0.1, max_grad_norm=1.0, skip_nonfinite=True, partition_specs=ANY_AXES), ANY_AXES, has_nan=True
     ),
-    "per tensor": lambda: two_steps(rule(PER_TENSOR), ANY_AXES),
-    "a NaN in one shard's amax": lambda: two_steps(rule(NAN_IN_AMAX), ANY_AXES, has_nan=True),
-    "noise": lambda: two_steps(rule("param += normal()"), FIRST_AXES),
+    "per tensor": lambda: with_specs(ANY_AXES, PER_TENSOR),
+    "a NaN in one shard's amax": lambda: with_specs(ANY_AXES, NAN_IN_AMAX, has_nan=True),
+    "noise": lambda: with_specs(FIRST_AXES, "param += normal()"),
     "rounding": lambda: two_steps(adamw(0.1, state_dtype="int8"), FIRST_AXES, dtype="bfloat16"),
     "rows and columns": lambda: with_specs(ANY_AXES, PER_AXIS),
     "a view": lambda: with_specs(FIRST_AXES, EVERYTHING),
@@ -130,11 +141,13 @@ RIGHT = {
     "whole": lambda: two_steps(rule(PER_AXIS), WHOLE),
     "a table": lambda: split_table(2),
     "a bad id in one shard": lambda: split_table(4),
+    "gathered, and said to be whole": lambda: gathered(partition_specs=P()),
     "pmap": under_pmap,
     "standalone, elementwise": lambda: standalone("lion"),
 }
 REFUSED = {
-    "which is split": lambda: two_steps(rule(PER_AXIS), FIRST_AXES),
+    "depends on all of": lambda: two_steps(rule(PER_AXIS), FIRST_AXES),
+    "each device has whole tensors": gathered,
     "whether that is split": lambda: two_steps(adamw(0.1, max_grad_norm=1.0), WHOLE, check_vma=False),
     "does not show whether": cast_to_varying,
     "whole matrices": lambda: with_specs(FIRST_AXES, PRODUCT),

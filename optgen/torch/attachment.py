@@ -20,6 +20,7 @@ from optgen.runtime.collector import collector_paused
 from optgen.runtime.tensor import Owner
 from optgen.torch.arguments import MODEL_STATE, is_trainable, named_params
 from optgen.torch.buckets import Place, buckets_of, places_in
+from optgen.torch.distributed import is_instance
 from optgen.torch.settings import ParamGroups, logged_names
 from optgen.torch.views import ShardView, deal_matrices, tensor_of
 
@@ -99,6 +100,19 @@ class Attachment:
     @property
     def can_evaluate(self) -> bool:
         return any(tensor.binding and tensor.binding.specialized.evaluation for tensor in self.tensors.values())
+
+    def drop_gathered_weights(self) -> None:
+        """Frees the copies that fully_shard keeps after a forward pass, which would miss a swap of the shards.
+
+        It acts only while the evaluation weights are in, since some loops call `train` before every step.
+        """
+        if not self._sharded or not any(tensor.is_evaluating for tensor in self.tensors.values()):
+            return
+        from torch.distributed._composable_state import _module_state_mapping  # No parameter knows its module.
+
+        for module in list(_module_state_mapping):
+            if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+                module.reshard()  # type: ignore[operator]
 
     def publish(self, groups: ParamGroups, state: States, logs: bool = True) -> None:
         """Puts newly allocated state into the optimizer's own dicts.

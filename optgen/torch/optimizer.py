@@ -144,12 +144,15 @@ class Optimizer(torch.optim.Optimizer):
             for bucket in attachment.buckets:
                 bucket.engine.eval(settings, self._stepper.calls)
             attachment.publish(self.param_groups, self.state)
+            attachment.drop_gathered_weights()
 
     @untraced
     def train(self) -> None:
         """Restores the training weights exactly."""
         if self.state or self._stepper.attachment is not None:
-            for bucket in self._stepper.attach(self, self._stepper.settings(self.param_groups)).buckets:
+            attachment = self._stepper.attach(self, self._stepper.settings(self.param_groups))
+            attachment.drop_gathered_weights()
+            for bucket in attachment.buckets:
                 bucket.engine.train()
 
     @untraced

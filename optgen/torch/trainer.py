@@ -102,11 +102,6 @@ class _Hooks(_Trainer):  # type: ignore[misc]
             grad_norm = math.inf if self.accelerator.optimizer_step_was_skipped else _unwrapped(self).grad_norm
         super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().evaluation_loop(*args, **kwargs)
-        _reshard(self.model)
-        return result
-
     def save_model(self, *args: Any, **kwargs: Any) -> Any:
         with _evaluation_weights(self):
             return super().save_model(*args, **kwargs)
@@ -215,13 +210,3 @@ def _evaluation_weights(trainer: Any) -> Iterator[None]:
         yield
     finally:
         optimizer.train()
-
-
-def _reshard(model: torch.nn.Module) -> None:
-    """Drops the weights that fully_shard keeps gathered after a forward pass, which would miss the next swap."""
-    if torch.distributed.is_available():
-        from torch.distributed.fsdp import FSDPModule
-
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()

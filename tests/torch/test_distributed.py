@@ -318,6 +318,17 @@ def extremes_are_exact_and_a_nan_on_any_rank_wins(folder):
 
 
 @scenario(3)
+def weights_that_a_forward_pass_left_gathered_follow_eval_and_train(folder):
+    def outputs(model, ranks):
+        optimizer = fit(model, AdamW(model.parameters(), lr=0.1, ema_decay=0.5), range(2), ranks)
+        with torch.no_grad():
+            return [(swap(), model(random((3, 6), 0)))[1] for swap in (optimizer.train, optimizer.eval) * 2]
+
+    model = fully_shard(network(), mesh=init_device_mesh("cpu", (3,)))
+    torch.testing.assert_close(outputs(model, [dist.get_rank()]), outputs(network(), range(3)), rtol=1e-12, atol=1e-12)
+
+
+@scenario(3)
 def a_checkpoint_saved_during_evaluation_needs_its_training_weights(folder):
     def make():
         model = nn.ParameterList(nn.Parameter(by_rows()(param.detach())) for param in make_params(SHAPES))

@@ -1,4 +1,4 @@
-// An exponent that is a setting is mostly a half, and a root costs far less than pow.
+// Raises lanes to a power. An exponent that is a setting is mostly a half, and a root costs far less than pow.
 template <class real, int WIDTH> INLINE void raise_lanes(real (&lanes)[WIDTH], real exponent, int count) {
     const auto root = [](real x) { return sqrt(choose(x == -infinity<real>(), -x, x + real(0))); };
     if (exponent == real(0.5)) {

@@ -1,6 +1,6 @@
 // ---- Sorting sparse ids
 
-// With bad offsets every id still gets some bag.
+// Finds the row of values that belongs to each id. Even with bad offsets every id gets some bag.
 inline void find_sources(const Batch& batch, u32* order) {
     const i64 bags = batch.bag_count(), count = batch.count, length = bags ? count / bags : 0;
     if (!bags) for (i64 index = 0; index < count; ++index) order[index] = u32(index);
@@ -35,7 +35,7 @@ inline void sort_ids(const Step& step, const Batch& batch) {
     }
 }
 
-// Without a branch on the ids, which nothing could predict.
+// Lists where each run of equal ids starts. It has no branch on the ids, which nothing could predict.
 inline void list_runs(const Batch& batch) {
     const i64 end = batch.lower_bound(0, batch.count, batch.tensor.table_rows);
     u32 *const heads = batch.heads(), runs = end > 0;
@@ -45,7 +45,7 @@ inline void list_runs(const Batch& batch) {
     for (i64 row = 0; row < runs; ++row) batch.run_key(row) = batch.key(heads[row]), batch.run_source(row) = batch.source(heads[row]);
 }
 
-// Each tensor has one block.
+// Checks, sorts and indexes one tensor's ids. Each tensor has one block of the launch.
 inline void prepare_rows(const Step& step, const Launch& launch, i64 block) {
     const i64 index = launch.first + block;
     const Batch batch(step.tensors[index], step.arrays + index * ARRAYS);

@@ -11,7 +11,7 @@
 
 #include <limits.h>  // for __GLIBC__
 
-// Declared here, and not by <cmath>, to say that glibc has vector forms of them.
+// The math functions are declared here, and not by <cmath>, to say that glibc has vector forms of them.
 #if defined(__x86_64__) && !defined(__clang__) && __GLIBC__ * 100 + __GLIBC_MINOR__ >= 235
 #define VECTOR_MATH __attribute__((const, simd("notinbranch")))
 #else
@@ -76,7 +76,7 @@ template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bi
 
 // ---- Entry points
 
-// One block of a launch. The rule's file defines it.
+// Runs one block of a launch. The rule's file defines it.
 inline void run(const Step& step, const Launch& launch, i64 block);
 
 #ifdef _OPENMP

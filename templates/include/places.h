@@ -4,7 +4,7 @@
 INLINE bool is_strided(const i64* layout) { return HAS_LAYOUTS && layout; }
 
 struct Run {
-    i64 offset, length;  // of what is left of the fastest axis
+    i64 offset, length;  // `length` counts the elements that are left along the fastest axis
 };
 
 OUTLINE Run run_at(const i64* layout, i64 index) {
@@ -113,8 +113,8 @@ struct Parts {
     INLINE double& operator[](i64 part) const { return first[part * stride]; }
 };
 
-// A row's or a column's lie as [part][value], so that neighbouring threads touch neighbouring ones. The others lie
-// as [value][part]. This is static, or else GCC would have every module in a process share one `local`.
+// Finds a value's partial results. Those of rows and columns lie as [part][value], so that neighbouring threads touch
+// neighbouring ones, and others as [value][part]. It is static, or GCC would give all modules one `local`.
 static INLINE Parts parts_of(const Tensor& tensor, Reduction reduction, i64 matrix, i64 within) {
     const bool is_line = reduction.level == ROW || reduction.level == COLUMN;
     const i64 per_matrix = is_line ? items_per_matrix(tensor, reduction.level) : tensor.parts[reduction.buffer];

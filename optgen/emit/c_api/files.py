@@ -22,7 +22,7 @@ from optgen.plan.every_shape import MOST_AXES, EveryShape
 from optgen.plan.geometry import SELDOM_BLOCKS, walk_of
 
 HOST_FILE = "host.hpp"
-SHARED_FILES = ("host_rule.h", "host_api.h", "package.cmake")  # that these files include
+SHARED_FILES = ("host_rule.h", "host_api.h", "package.cmake")  # the support files that the API's own include
 _LONGEST_LIST = 150
 
 
@@ -31,7 +31,7 @@ class _Array(NamedTuple):
 
     @property
     def pointee(self) -> str:
-        """C has no 16-bit floats, and each library has its own."""
+        """The C type of an element. A 16-bit float is `void`, since C has none and each library has its own."""
         return {"float32": "float", "float64": "double"}.get(self.dtype, "void")
 
 
@@ -65,7 +65,7 @@ class _Host(NamedTuple):
 def api_files(
     spec: Spec, values: Mapping[str, Any], planned: EveryShape, name: str, support: str, devices: Sequence[str]
 ) -> dict[str, str]:
-    """Each one's text by its name. `support` is the path from the package to the shared headers."""
+    """Returns the text of the API's files by name. `support` is the path from the package to the shared headers."""
     schedule, tensor = planned.step.schedule, planned.step.members[0].tensor
     tables, can_skip = tables_of(schedule), schedule.unit.applied is not TRUE
     fields, patterns = fields_of(spec, values, tables), patterns_of(planned.branches)
@@ -122,7 +122,7 @@ def api_file_names(name: str) -> tuple[str, str, str]:
 
 
 def _declarations(constants: Mapping[str, int], lists: Mapping[tuple[str, str], list[str]]) -> list[str]:
-    """`lists` has each one's items by their type and its name. A list that is too long for a line gets one for each."""
+    """Declares constants and lists in C++. The key of a list is its items' type and its name."""
     short, lines = [("constexpr i64", f"{name} = {value}") for name, value in constants.items()], []
     for (type, name), items in lists.items():
         if len(whole := f"{name} = {text.braced(*items)}") <= _LONGEST_LIST:

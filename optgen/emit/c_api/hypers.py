@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from optgen.emit.c_api import text
+from optgen.emit.native.expressions import CPP_WORDS
 from optgen.emit.native.tables import Tables
 from optgen.emit.render import public_names
 from optgen.ir.node import Hyper, Level, find
@@ -16,16 +17,7 @@ from optgen.language.settings import all_settings, numbers_of
 from optgen.language.spec import Bounds, Spec, format_constant
 from optgen.plan.settings import check_runtime_settings, seed_word
 
-# The keywords of C and C++, and the macros without capitals that their compilers and libraries define.
-_RESERVED = """
-    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
-    co_return co_yield compl complex concept const const_cast consteval constexpr constinit continue decltype default
-    delete do double dynamic_cast else enum errno explicit export extern false float for friend goto i386 if imaginary
-    inline int linux long math_errhandling mutable namespace new noexcept noreturn not not_eq nullptr operator or or_eq
-    private protected public register reinterpret_cast requires restrict return short signed sizeof static static_assert
-    static_cast stderr stdin stdout struct switch template this thread_local throw true try typedef typeid typename
-    typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq
-"""
+_RESERVED = {*CPP_WORDS.split(), "complex", "imaginary", "noreturn"}  # C has these too.
 _ANY = Bounds(-math.inf, math.inf, True, True)
 
 
@@ -85,7 +77,7 @@ def fields_of(spec: Spec, values: Mapping[str, Any], tables: Tables) -> list[Fie
 
 def _is_reserved(name: str) -> bool:
     """Whether a name is a keyword or could be a macro, as names in capitals such as NAN, M_PI and I are."""
-    return name in _RESERVED.split() or bool(re.match("[A-Z]_?[A-Z]|I$", name))
+    return name in _RESERVED or bool(re.match("[A-Z]_?[A-Z]|I$", name))
 
 
 def hyper_entries(fields: list[Field], tables: Tables) -> Iterator[str]:

@@ -47,19 +47,25 @@ _CALLS = {
 }
 _QUICK_CALLS = {"div": "quick_divide", "sqrt": "quick_sqrt", "multiply_add": "fmaf"}
 SPELLED = frozenset({*OPERATORS, *_PREFIX, *_CALLS})
-# C++'s keywords, the macros of the usual systems that look like names, and what a pass's own code has or calls.
-_TAKEN = """alignas alignof and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class
-co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default
-delete do double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable
-namespace new noexcept not not_eq nullptr operator or or_eq and private protected public register reinterpret_cast
-requires restrict return short signed sizeof static static_assert static_cast struct switch template this thread_local
-throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
-errno i386 linux math_errhandling stderr stdin stdout unix near far small interface
-add are_fast array_of arrays as_number at bfloat16 block block_end block_max blocks buffer choose compute cos_of_draw
-decode encode fetch float16 folded found from_pattern guess held hyper i64 identity in infinity is_fast is_set
-is_skipped item lane lane_end load log_of_draw map_lanes not_a_number operand parts_of position positions raise_lanes
-read read_row read_scales real reduction round spread square tables tensor u32 u64 write write_scale"""
-_RESERVED = frozenset([*_TAKEN.split(), *_CALLS.values(), *_QUICK_CALLS.values()])
+# The keywords of C++, and the macros without capitals that the usual compilers and libraries define.
+CPP_WORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t char8_t class
+    co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype
+    default delete do double dynamic_cast else enum errno explicit export extern false float for friend goto i386 if
+    inline int linux long math_errhandling mutable namespace new noexcept not not_eq nullptr operator or or_eq
+    private protected public register reinterpret_cast requires restrict return short signed sizeof static
+    static_assert static_cast stderr stdin stdout struct switch template this thread_local throw true try typedef
+    typeid typename typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq
+"""
+# Windows' macros, and the names that a pass's own code has or calls.
+_TAKEN = """
+    near far small interface add are_fast array_of arrays as_number at bfloat16 block block_end block_max blocks
+    buffer choose compute cos_of_draw decode encode fetch float16 folded found from_pattern guess held hyper i64
+    identity in infinity is_fast is_set is_skipped item lane lane_end load log_of_draw map_lanes not_a_number
+    operand parts_of position positions raise_lanes read read_row read_scales real reduction round spread square
+    tables tensor u32 u64 write write_scale
+"""
+_RESERVED = frozenset([*CPP_WORDS.split(), *_TAKEN.split(), *_CALLS.values(), *_QUICK_CALLS.values()])
 _WIDEST_LINE = 112
 
 
@@ -76,13 +82,13 @@ def literal(node: Node, dtype: str) -> Code:
 
 
 def identifier(names: Names, wanted: str) -> str:
-    """A trailing underscore keeps a name apart from keywords, the kernels' own names and macros."""
+    """Returns a fresh identifier, with a final underscore if it could be a keyword, a macro or a kernel's name."""
     name = names.fresh(wanted)
     return name + "_" * (name in _RESERVED or name == "I" or (len(name) > 1 and not name.islower()))
 
 
 def declared(variables: Iterable[tuple[str, str]]) -> list[str]:
-    """Lines that declare each variable, given as its type and its declarator. Those of a type share lines."""
+    """Declares each variable, given as its type and its declarator. Those of one type share lines."""
     groups: dict[str, list[list[str]]] = {}
     for type, declarator in variables:
         lines = groups.setdefault(type, [])
@@ -94,7 +100,7 @@ def declared(variables: Iterable[tuple[str, str]]) -> list[str]:
 
 @dataclass(kw_only=True)
 class WorkCode:
-    """What the structs of all passes have."""
+    """The parts that every pass's struct has."""
 
     name: str
     level: str
@@ -121,6 +127,7 @@ class Statements:
         self._loads: dict[Node, tuple[str, str]] = {}
 
     def bind(self, node: Node, text: str) -> None:
+        """Says that a value is already at hand as this text."""
         self._codes[node] = Code(text)
 
     def fix(self, node: Node, text: str, wanted: str) -> None:
@@ -170,7 +177,7 @@ class Statements:
 
 
 def _lines(steps: Sequence[Statement | Loop], undeclared: dict[str, str]) -> Iterator[str]:
-    """`undeclared` has the type of each variable, until that is declared."""
+    """Prints statements and loops. `undeclared` holds the type of each variable until its first assignment."""
     for step in steps:
         if isinstance(step, Loop):
             body = [f"    {line}".rstrip() for line in _lines(step.body, {})]

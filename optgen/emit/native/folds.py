@@ -31,7 +31,10 @@ def reduction_entry(node: Node, slots: Slots) -> str:
 
 
 def exported(tables: Tables, variant: int, node: Node, item: str = "") -> str:
-    """Where a pass leaves this value for other levels. `item` indexes a level finer than the tensor."""
+    """Returns the C++ for where a pass leaves a value for other levels.
+
+    `item` indexes a level finer than the tensor.
+    """
     if node.op == "const":
         return literal(node, "float64").text
     if node.level == Level.MODEL:
@@ -107,7 +110,7 @@ class FoldWriter:
         return [_buffer(self._tables.variants[self._variant], node) for node in self._fold.exports]
 
     def _source(self, node: Node) -> str | None:
-        """Where a value comes from, unless this pass computes it."""
+        """Returns the C++ that reads a value, or None if this pass computes it."""
         tables, variant = self._tables, self._variant
         if node.level != self._fold.level:
             return exported(tables, variant, node, "item.matrix")
@@ -142,7 +145,7 @@ class FoldWriter:
         return f"square({text})" if reduction.op == "sum_squares" else text
 
     def _partial(self, reduction: Node, text: str) -> str:
-        """Each value of this level is one part of the reduction's result."""
+        """Prints the store of one item's term, as one of the reduction's partial results."""
         matrix, part = ("0", "item.index") if reduction.level == Level.TENSOR else ("item.origin", "item.within")
         entry = reduction_entry(reduction, self._tables.variants[self._variant])
         return f"parts_of(tensor, {entry}, {matrix}, 0)[{part}] = {text};"

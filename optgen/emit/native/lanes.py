@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 
 class Effect(NamedTuple):
-    """What is done with a result."""
+    """A statement that does something with a result, such as storing it."""
 
     value: Node
     statement: str  # which takes the value as `{}`
@@ -47,7 +47,7 @@ class Loop(NamedTuple):
 
 @dataclass
 class Body:
-    """Of a function that runs the rule on loaded lanes."""
+    """The body of a function that runs the rule on loaded lanes."""
 
     arrays: list[str] = field(default_factory=list)  # their declarations
     loops: list[Loop] = field(default_factory=list)
@@ -79,7 +79,7 @@ class BodyWriter:
         self._sources |= {node: Source(f"{name}[lane]", temporary(node, self._labels)) for node, name in arrays.items()}
 
     def write(self, effects: Sequence[Effect], checks: Sequence[Effect] = ()) -> Body:
-        """The checks are for each block, and come before any effect."""
+        """Prints the loops that carry out the effects. The checks are made for each block, before any effect."""
         per_lane = [effect for effect in effects if not effect.is_per_block]
         per_block = [effect for effect in effects if effect.is_per_block]
         maxima = [x for x in self._unknown([each.value for each in (*checks, *per_block)]) if x.op == "block_max"]
@@ -108,12 +108,12 @@ class BodyWriter:
         return self._body
 
     def _unknown(self, roots: Sequence[Node]) -> list[Node]:
-        """What has to be computed on the way to the roots, in order."""
+        """Lists in order what has to be computed on the way to the roots."""
         known = {*self._scalars, *self._sources}
         return [node for node in in_order(roots, known.__contains__) if node not in known and node.op != "const"]
 
     def _compute(self, roots: Sequence[Node]) -> tuple[Statements, int]:
-        """The statements of one loop, and how many of the first are the same for a whole block."""
+        """Returns the statements of one loop, and how many at their start are the same for a whole block."""
         statements, nodes = Statements(self._dtype, self._names, self._labels, self._is_quick), self._unknown(roots)
         for node, name in self._scalars.items():
             statements.bind(node, name)
@@ -132,7 +132,7 @@ class BodyWriter:
         self._body.loops.append(Loop(lines[:split], lines[split:], []))
 
     def _carry(self, carried: Sequence[Node], joint: Sequence[Node], tests: Mapping[Node, frozenset[str]]) -> None:
-        """One loop that leaves these values in arrays, and then the operations on all lanes."""
+        """Adds a loop that leaves the `carried` values in arrays, and after it the `joint` operations on all lanes."""
         statements, shared = self._compute([*carried, *(x for node in joint for x in node.arguments)])
 
         def kept(node: Node) -> str:

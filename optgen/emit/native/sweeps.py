@@ -35,11 +35,11 @@ class SweepCode(WorkCode):
     vectors: list[str]  # the members that must allow vector loads and stores
     inputs: list[str]  # the members of `Inputs`
     reads: list[str]
-    before: list[str]  # what each body starts with
-    writes: list[str]  # and ends with
+    before: list[str]  # the lines that each body starts with
+    writes: list[str]  # the lines that each body ends with
     bodies: dict[str, Body]  # "compute", and "guess" if there is anything to guess
     quiet: SweepCode | None = None  # what runs in its place while a periodic branch is not taken
-    is_quiet: str = ""  # the condition for that
+    is_quiet: str = ""  # the condition under which `quiet` runs
 
 
 def sweep_code(name: str, tables: Tables, variant: int, sweep: Sweep, walk: Walk) -> SweepCode:
@@ -89,7 +89,7 @@ class _Writer:
         self._vectors, self._reads, self._before, self._writes = (list[str]() for _ in range(4))
 
     def code(self, name: str, reductions: Sequence[Node]) -> SweepCode:
-        """`reductions` are the sweep's, as the tables know them."""
+        """`reductions` are the nodes by which the tables know the sweep's reductions."""
         program, sweep, walk = self._program, self._sweep, self._walk
         nodes, loads = sweep.nodes(), sweep.loads()
         # A gradient is the likeliest to be misaligned, and the loads after such a one wait for it.
@@ -147,7 +147,10 @@ class _Writer:
         return self._array(operand, operand.name, C_TYPES[operand.dtype], data + layout, is_vector=operand.block == 1)
 
     def _loaded(self, node: Node, wanted: str, holder: str, read: str, is_per_block: bool = False) -> None:
-        """`read` fills the holder, whose place it takes as `{}`."""
+        """Adds a member to `Inputs`, of the type `holder`.
+
+        `read` is the statement that fills it, with `{}` for the member.
+        """
         name = identifier(self._names, f"{wanted} lanes")
         self._inputs.append((holder, name))
         self._reads.append(read.format(f"in.{name}"))

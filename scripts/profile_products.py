@@ -5,19 +5,18 @@ A step's time is the thread's CPU time, as a mean over all steps. The library's 
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import click
 import torch
 
 from optgen.bench.case import Stepper, make_case, torch_arrays
-from optgen.bench.contenders import Lineup, contenders_of
-from optgen.bench.devices import find_device
+from optgen.bench.with_torch import adapter_step, peer_contenders
 from optgen.bench.workloads import select_workloads
 from optgen.cli.options import settings_option
 
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
-PEERS = ("torch", "pytorch_optimizer", "heavyball")
 
 
 def library_share(step: Stepper) -> str:
@@ -36,22 +35,26 @@ def library_share(step: Stepper) -> str:
 @click.argument("spec")
 @click.option("-w", "--workload", "workloads", multiple=True, default=["small_hidden", "odd_hidden"])
 @click.option("--steps", default=10, help="How many to time, after two that compile. Give whole refresh periods.")
+@click.option("--own", "own_settings", multiple=True, help="The name of a setting that the peers lack, such as gram.")
 @settings_option
-def main(spec: str, workloads: Sequence[str], steps: int, settings: dict[str, Any]) -> None:
+def main(
+    spec: str, workloads: Sequence[str], steps: int, own_settings: Sequence[str], settings: dict[str, Any]
+) -> None:
     torch.set_num_threads(1)
     for name, workload in select_workloads(workloads).items():
         case = make_case(spec, workload, "float32", settings)
-        contenders = contenders_of(case, find_device("cpu"), Lineup(["torch"], peers=PEERS), torch_arrays(case, "cpu"))
-        steppers = {each.name: each.build() for each in contenders}
+        theirs = replace(case, settings={key: value for key, value in case.settings.items() if key not in own_settings})
+        arrays = torch_arrays(case, "cpu")
+        steppers = {"optgen": adapter_step(case, arrays, "cpu")}
+        steppers |= {each.name: each.build() for each in peer_contenders(theirs, arrays, "cpu", False, False)}
         seconds = dict.fromkeys(steppers, 0.0)
         for index in range(-2, steps):
             for contender, step in steppers.items():
                 start = time.thread_time()
                 step()
                 seconds[contender] += (time.thread_time() - start) * (index >= 0)
-        ours = next(iter(seconds.values()))
         for contender, total in seconds.items():
-            timing = f"{1e3 * total / steps:.1f} ms, {total / ours:.2f}x"
+            timing = f"{1e3 * total / steps:.1f} ms, {total / seconds['optgen']:.2f}x"
             print(f"{spec} on {name}, {contender}: {timing}; {library_share(steppers[contender])}")
 
 

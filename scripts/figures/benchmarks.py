@@ -12,6 +12,7 @@ class Benchmark(NamedTuple):
 
 _TORCH = "--interface torch"
 _FUSED = f"{_TORCH} --peer 'torch fused'"
+_HIDDEN = f"-w small_hidden -w odd_hidden {_TORCH}"
 _BOTH = "--dtype float32 --dtype bfloat16"
 
 BENCHMARKS = {
@@ -46,7 +47,13 @@ BENCHMARKS = {
     ),
     "matrix": Benchmark(
         "Matrix rules",
-        (f"soap muon -w small_hidden {_TORCH} --peer torch --peer pytorch_optimizer --peer heavyball --rounds 3",),
+        (
+            f"soap muon -w small_hidden {_TORCH} --peer torch --peer pytorch_optimizer --peer heavyball --rounds 3",
+            f"muon {_HIDDEN} --peer torch --set matmul_dtype=bfloat16 --rounds 15",
+            f"scion adamuon shampoo galore apollo {_HIDDEN} --peer pytorch_optimizer",
+            f"soap kl_soap psgd_kron -w odd_hidden {_TORCH} --peer pytorch_optimizer --rounds 3",
+            f"splus -w odd_hidden {_TORCH} --peer pytorch_optimizer --rounds 1",
+        ),
     ),
     "untuned": Benchmark("Shapes that nothing was tuned to", (f"adamw -w untuned {_FUSED} --rounds 9",)),
     "jax": Benchmark("JAX", ("adamw lamb -w resnet50 --interface optax --peer optax --rounds 9",)),

@@ -46,6 +46,7 @@ RULES = {  # the class, its settings, the parameters' dtype and shapes, and the 
     "muon": ("Muon", {}, torch.float64, MATRICES, 1e-13),
     "preconditioned": (PRECONDITIONED, {}, torch.float64, (*MATRICES, (4,), (2, 4, 3)), 1e-10),
     "blocks": ("Shampoo", BLOCKS, torch.float64, ((10, 4), (10, 4)), 1e-10),
+    "low_rank_int8": ("Apollo", {"state_dtype": "int8", "rank": 2}, torch.float32, ((7, 64), (7, 64)), 1e-6),
     "sgld": ("Sgld", {"seed": 5}, torch.float64, SHAPES, 0),
     "bfloat16": ("AdamW", {"lr": 0.01}, torch.bfloat16, SHAPES, 0),
     "int8": ("AdamW", {"state_dtype": "int8", "master_weights": True}, torch.bfloat16, SHAPES, 0),

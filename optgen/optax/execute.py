@@ -13,6 +13,7 @@ import optax
 
 from optgen.emit.python_module import load_rule
 from optgen.emit.support.core import Tensor
+from optgen.emit.support.jax_dense import Dense
 from optgen.errors import ArrayError
 from optgen.ir.node import Operand
 from optgen.ir.program import STEP
@@ -52,10 +53,12 @@ def check_donatable(held: Held, given: Given) -> None:
         raise ArrayError("step() donates the params and the state, so the same array cannot be given twice: copy it")
 
 
-def _advance(planned: TreeStep, held: Held, given: Given, platform: str | None = None, may_loop: bool = True) -> Held:
+def _advance(
+    planned: TreeStep, held: Held, given: Given, platform: str | None = None, is_reversible: bool = False
+) -> Held:
     if not planned.step.members:  # A step with no tensors still counts as applied.
         held = held._replace(model=held.model | {STEP.name: optax.safe_increment(held.model[STEP.name])})
-    return _run(planned, held, given, platform, may_loop)._replace(count=optax.safe_increment(held.count))
+    return _run(planned, held, given, platform, is_reversible)._replace(count=optax.safe_increment(held.count))
 
 
 def _advance_by_kernels(planned: TreeStep, held: Held, given: Given) -> Held:
@@ -65,8 +68,8 @@ def _advance_by_kernels(planned: TreeStep, held: Held, given: Given) -> Held:
     return on_one_device(functools.partial(_advance, planned), held, given)
 
 
-def _evaluate(planned: TreeStep, held: Held, given: Given) -> list[Any]:
-    return _run(planned, held, given).params
+def _evaluate(planned: TreeStep, held: Held, given: Given, is_reversible: bool = False) -> list[Any]:
+    return _run(planned, held, given, None, is_reversible).params
 
 
 def _jitted(function: Callable[..., Any], plain: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -80,20 +83,20 @@ def _jitted(function: Callable[..., Any], plain: Callable[..., Any], **options: 
     return call
 
 
-_reversible = functools.partial(_advance, may_loop=False)  # jax.grad cannot go back through a loop of unknown length.
+_reversible = functools.partial(_advance, is_reversible=True)
 pure_step = _jitted(_advance, _reversible)
 fused_step = _jitted(_advance_by_kernels, _reversible, donate_argnums=1)  # It may reuse the buffers of `Held`.
-evaluation = _jitted(_evaluate, _evaluate)
+evaluation = _jitted(_evaluate, functools.partial(_evaluate, is_reversible=True))
 
 
-def _run(planned: TreeStep, held: Held, given: Given, platform: Any = None, may_loop: bool = True) -> Held:
+def _run(planned: TreeStep, held: Held, given: Given, platform: Any = None, is_reversible: bool = False) -> Held:
     if not (step := planned.step).members:
         return held
     rule = load_rule(step.unit, "jax", any(split.mesh_axes for split in planned.splits))
+    variants = list(map(_for_derivatives if is_reversible else _traced_once_a_shape, rule.variants))
     tensors = []
     for index, _, binding in step.members:
-        param, variant = held.params[index], rule.variants[step.variant_of(binding)]
-        variant = variant if may_loop or binding.program.prelude is None else replace(variant, may_loop=False)
+        param, variant = held.params[index], variants[step.variant_of(binding)]
         state = {
             o.name: jnp.zeros_like(param, o.dtype) if o.name == DELTA else _home(held, index, o)[o.name]
             for o in binding.program.tensor_states
@@ -109,6 +112,26 @@ def _run(planned: TreeStep, held: Held, given: Given, platform: Any = None, may_
         for operand in (operand for operand in binding.program.tensor_states if operand.name != DELTA):
             _home(new, index, operand)[operand.name] = arrays[operand.name]
     return new
+
+
+def _for_derivatives(variant: Any) -> Any:
+    """jax.grad cannot go back through a loop of unknown length."""
+    return replace(variant, may_loop=False) if hasattr(variant, "may_loop") else variant
+
+
+def _traced_once_a_shape(variant: Any) -> Any:
+    """Jits a dense variant's functions, so that JAX traces them and XLA simplifies them once for all leaves alike.
+
+    XLA then inlines the calls. Derivatives do without them, for the reason that `derivatives.py` gives.
+    """
+
+    def once(function: Callable[..., Any]) -> Callable[..., Any]:
+        jitted = jax.jit(lambda tensor, index, model: function(replace(tensor, index=index), model))
+        return lambda tensor, model: jitted(replace(tensor, index=0), tensor.index, model)
+
+    if type(variant) is not Dense:
+        return variant
+    return replace(variant, update=once(variant.update), shares=[share and once(share) for share in variant.shares])
 
 
 def _report(members: Sequence[Member], new: Any, old: Any) -> Any:

@@ -33,7 +33,7 @@ _DESCRIBING_METHODS = {"size", "dim", "numel", "stride", "element_size", "get_de
 
 
 def mark(param: torch.Tensor, is_stepped: bool) -> None:
-    """A parameter that is not yet stepped has only lost its gradient."""
+    """Marks a parameter whose gradient has been taken. Once it `is_stepped`, the pass may not read it either."""
     param.__class__ = _marked_class(_own_class(param), is_stepped)
 
 

@@ -1,6 +1,6 @@
 // ---- The values of a coarser level
 
-// Each value's partial results, combined in order. Only if there are several do they need the `room`.
+// Combines each value's partial results in order. It needs the `room` only if a value has several.
 template <class Pass> INLINE const double* fold_lanes(double* room, const Tensor& tensor, Reduction reduction, const Item& first, int count) {
     const Parts parts = parts_of(tensor, reduction, first.matrix, first.within);
     const i64 part_count = tensor.parts[reduction.buffer];

@@ -32,7 +32,7 @@ template <int WIDTH> struct PositionLanes {
     }
 };
 
-// From the constant term up. Taking the terms in pairs halves the chain of operations that wait for one another.
+// Takes coefficients from the constant term up. Pairing them halves the chain of operations that wait for one another.
 template <class... Rest> INLINE float polynomial(float x, float first, float second, Rest... rest) {
     if constexpr (sizeof...(rest) == 0) return first + second * x;
     else return first + second * x + x * x * polynomial(x, rest...);
@@ -41,7 +41,7 @@ template <class... Rest> INLINE float polynomial(float x, float first, float sec
 // The next two functions turn uniform noise into normal noise. Their arguments lie in a narrow range, so they need less
 // than the C library's. Each is within two units in the last place, and has the same bits on every machine.
 
-// Of a number between 2^-24 and 1.
+// The logarithm of a number between 2^-24 and 1.
 INLINE float log_of_draw(float x) {
     const u32 exponent = (pattern(x) - pattern(0.70710677f)) & 0xFF800000u;
     const float f = from_pattern<float>(pattern(x) - exponent) - 1;
@@ -49,7 +49,7 @@ INLINE float log_of_draw(float x) {
     return f + f * f * rest + float(int(exponent) >> 23) * 0.6931472f;
 }
 
-// Of an angle between 0 and 2 pi, as the sine of its distance from the nearer zero. Each zero is a sum of two floats.
+// The cosine of an angle in [0, 2 pi], as the sine of its distance from the nearer zero. A zero takes two floats.
 INLINE float cos_of_draw(float x) {
     const float r = choose(x < 3.1415927f, (1.5707964f - x) - 4.371139e-8f, (x - 4.712389f) + 1.1924881e-8f), z = r * r;
     return r + r * z * polynomial(z, -0.1666666f, 0.0083330665f, -0.00019809602f, 2.6057805e-6f);

@@ -25,7 +25,7 @@ INLINE Patch patch_of(const Tensor& tensor, int width) {
     return {tensor.row_tiles > 1 ? 1 : runs_within(lanes, tensor.rows * columns), int(tensor.tile_rows), columns};
 }
 
-// Each of some values, `times` over.
+// Fills the lanes with each of the values, `times` over.
 template <class T> OUTLINE void repeat_values(T* __restrict lanes, const T* __restrict values, int count, int times) {
     const auto repeat = [&](int length, int piece) __attribute__((always_inline)) {
         for (const T* value = values; value < values + count; ++value, lanes += times)
@@ -41,7 +41,7 @@ template <class T> OUTLINE void repeat_values(T* __restrict lanes, const T* __re
     }
 }
 
-// Each matrix's values, once for each of its rows.
+// Fills the lanes with each matrix's values for its columns, once for each of its rows.
 template <int WIDTH, class T> OUTLINE void repeat_rows(T* __restrict lanes, const T* __restrict values, Patch patch) {
     T padded[WIDTH];
     __builtin_memcpy(padded, values, patch.matrices * patch.columns * sizeof(T));
@@ -71,7 +71,7 @@ template <bool LATER, Level LEVEL, class T, int WIDTH> INLINE void spread(Lanes<
     else repeat_values(lanes.own(), values, count, LEVEL == ROW ? patch.columns : patch.rows * patch.columns);
 }
 
-// One total for each of `rows` runs of terms. These two are static so that the compiler can build them for one `how`.
+// Totals each of `rows` runs of terms. This and the next are static so that the compiler can build them for one `how`.
 static OUTLINE void total_rows(Combine how, double* __restrict totals, const double* __restrict terms, int rows, i64 length) {
     // So short a loop becomes vectors only if its length is known, and most small matrices are 3 x 3 kernels.
     if (length == 3) {
@@ -97,7 +97,7 @@ static OUTLINE void total_rows(Combine how, double* __restrict totals, const dou
         FOR_LANES(row, 0, rows) totals[row] = combine(how, totals[row], terms[row * length + column]);
 }
 
-// One total for each column of each matrix. It reads fewer than COLUMNS_AT_ONCE terms past the patch.
+// Totals each column of each matrix. It reads fewer than COLUMNS_AT_ONCE terms past the patch.
 template <int WIDTH> static OUTLINE void total_columns(Combine how, double* __restrict totals, const double* __restrict terms, Patch patch) {
     double padded[WIDTH];
     const auto add = [&](int rows, int columns) __attribute__((always_inline)) {

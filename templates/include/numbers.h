@@ -89,7 +89,7 @@ template <class T> constexpr bool IS_CONVERTED = false;
 template <> inline constexpr bool IS_CONVERTED<float16> = true;
 #endif
 
-// Converts a value to what a lane holds on its way to memory. A byte stays in a whole word until it is stored.
+// Converts a value to what a lane holds until it is stored. A byte stays in a word, and a NaN loses its payload.
 template <class T, class V> INLINE auto held(V x) {
     if constexpr (sizeof(T) == 1) return u32(x);
     else if constexpr (IS_CONVERTED<T>) return choose(x == x, float(x), from_pattern<float>((pattern(x) & 0x80000000u) | 0x7FC00000u));

@@ -167,7 +167,7 @@ class BodyWriter:
 
 
 def _needed_only_if(nodes: Sequence[Node], roots: set[Node], scalars: Mapping[Node, str]) -> dict[Node, frozenset[str]]:
-    """For each node, tests that are the same for all lanes, and that must all pass for any root to depend on it."""
+    """Finds for each node the tests, the same for all lanes, that must all pass for any root to depend on it."""
     tests = dict.fromkeys(roots, frozenset[str]())
     for node in reversed(nodes):
         condition = scalars.get(node.arguments[0]) if node.op == "select" else None

@@ -114,7 +114,7 @@ def places(xp: Any, shape: Shape, matrices: Array = None) -> Array:
 
 
 def into_blocks(a: Array, m: int, n: int, is_bottom: bool = False, is_right: bool = False) -> Array:
-    """Each matrix's (m, n) blocks along a new axis, row by row. At an edge they are its last rows or columns."""
+    """Stacks each matrix's (m, n) blocks on a new axis, row by row. At an edge they are its last rows or columns."""
     *batch, rows, columns = a.shape
     top, down = (rows - m, 1) if is_bottom else (0, _pieces(rows, m))
     left, across = (columns - n, 1) if is_right else (0, _pieces(columns, n))

@@ -93,7 +93,7 @@ class Blueprint:
 
     @property
     def elements_once_started(self) -> int:
-        """As `elements`, less those of the preludes, which go over whole tables."""
+        """Counts the elements of the table's rows, apart from the preludes, which go over whole tables."""
         return sum(row.elements for row in self.rows if not row.program.is_prelude)
 
     @property

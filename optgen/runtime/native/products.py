@@ -216,6 +216,6 @@ class _Calls:
 
 
 def _with_axis_of_blocks(function: Callable[..., Array], is_coarse: Sequence[bool], *values: Array) -> Array:
-    """Each tensor's own numbers get one more axis, so that they broadcast over its blocks."""
+    """Gives each tensor's own numbers one more axis, so that they broadcast over its blocks."""
     pairs = zip(values, is_coarse, strict=True)
     return function(*(x[..., None] if needs_axis and getattr(x, "ndim", 0) else x for x, needs_axis in pairs))

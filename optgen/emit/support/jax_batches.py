@@ -1,3 +1,4 @@
+# mypy: allow-untyped-calls
 """Steps tensors that are alike under one `vmap`, so that each matrix operation is compiled and launched once."""
 
 import contextvars

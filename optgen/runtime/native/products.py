@@ -218,4 +218,4 @@ class _Calls:
 def _with_axis_of_blocks(function: Callable[..., Array], is_coarse: Sequence[bool], *values: Array) -> Array:
     """Gives each tensor's own numbers one more axis, so that they broadcast over its blocks."""
     pairs = zip(values, is_coarse, strict=True)
-    return function(*(x[..., None] if needs_axis and getattr(x, "ndim", 0) else x for x, needs_axis in pairs))
+    return function(*(x[..., None] if needs_axis and getattr(x, "ndim", False) else x for x, needs_axis in pairs))

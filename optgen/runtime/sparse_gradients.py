@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,15 @@ class SparseGradient(NamedTuple):
     weights: Region | None
 
 
+class _Form(NamedTuple):
+    """What follows from the shapes, strides and dtypes of a sparse gradient's arrays."""
+
+    layouts: Sparse
+    signature: RowsSignature
+    values: Layout  # as the kernels read them
+    strided: list[int]  # the indices of the arrays that have to be copied
+
+
 def inspect_sparse(library: Library, tensor: Tensor, grad: Sparse) -> tuple[Sparse, RowsSignature, int, SparseGradient]:
     """Returns the gradient as kernels can read it, its signature, its values' address, and where the rest is."""
     parts = [array for array in grad if array is not None]
@@ -33,21 +43,31 @@ def inspect_sparse(library: Library, tensor: Tensor, grad: Sparse) -> tuple[Spar
         if any(part is None or isinstance(part, Sparse) for part in parts):
             raise UsageError(f"the parts of the sparse gradient of {tensor.label} must all be {library.name} arrays")
     refuse_freed(library, parts, lambda _: f"the gradient of {tensor.label}")
-    found = library.layouts(parts)
-    count = count_of_ids(tensor.label, tuple(tensor.param.shape), layouts := _in_form(grad, found))
-    parts = [part if _is_row_major(layout) else library.copy(part) for part, layout in zip(parts, found, strict=True)]
-    addresses, values = _in_form(grad, library.addresses(parts)), layouts.values
-    arrays = sparse_arrays(addresses, layouts)
-    flat = Layout((math.prod(values.shape),), (1,), values.dtype, values.device)
-    weights = Region(arrays.weights, flat._replace(shape=(count,))) if arrays.weights else None
-    signature = RowsSignature(capacity_for(count), layouts.indices.dtype, values.dtype, values.device)
-    return _in_form(grad, parts), signature, addresses.values, SparseGradient(arrays, flat, weights)
+    form = _form_of(library, tensor.label, tensor.param.shape, _in_form(grad, library.signatures(parts)))
+    if form.strided:
+        parts = [library.copy(part) if index in form.strided else part for index, part in enumerate(parts)]
+    addresses = _in_form(grad, library.addresses(parts))
+    arrays = sparse_arrays(addresses, form.layouts)
+    weights = Region(arrays.weights, form.values._replace(shape=(arrays.id_count,))) if arrays.weights else None
+    return _in_form(grad, parts), form.signature, addresses.values, SparseGradient(arrays, form.values, weights)
+
+
+@functools.lru_cache(maxsize=1024)
+def _form_of(library: Library, label: str, shape: Sequence[int], signatures: Sparse) -> _Form:
+    layouts = map_arrays(library.layout_from, signatures)
+    count, values = count_of_ids(label, tuple(shape), layouts), layouts.values
+    return _Form(
+        layouts,
+        RowsSignature(capacity_for(count), layouts.indices.dtype, values.dtype, values.device),
+        Layout((math.prod(values.shape),), (1,), values.dtype, values.device),
+        [index for index, layout in enumerate(filter(None, layouts)) if not _is_row_major(layout)],
+    )
 
 
 def _in_form(grad: Sparse, items: Sequence[Any]) -> Any:
     """Returns a sparse gradient of the same kind, with these items in place of its arrays."""
     rest = iter(items)
-    return map_arrays(lambda _: next(rest), grad)
+    return grad._make([None if array is None else next(rest) for array in grad])
 
 
 def _is_row_major(layout: Layout) -> bool:

@@ -10,7 +10,11 @@ template <class Link, bool IS_SWEEP = Link::LEVEL == ELEMENT> struct Turn {
 
     INLINE Turn(const Step& step, Tensor& tensor, void* const* arrays) : link{{{}, step, tensor, arrays}}, is_skipped(Link::is_skipped(step)) {}
 
-    // Its gradient is the first that the row was given.
+    // The core drops prefetches that come in a long burst. So lanes go in strips, unless they keep totals.
+    static constexpr int STRIP = Link::REDUCTIONS ? Link::WIDTH : 64;
+    using real = typename Link::real;
+
+    // Returns up to WIDTH lanes of a row. Their gradient is the first that the row was given.
     static INLINE Place place(const Batch& batch, i64 row, i64 column) {
         const i64 columns = columns_of<Link>(batch.tensor);
         Place at = {batch.run_key(row) * columns + column, int(minimum<i64>(columns - column, Link::WIDTH)), 1, 0, row, column};
@@ -19,34 +23,45 @@ template <class Link, bool IS_SWEEP = Link::LEVEL == ELEMENT> struct Turn {
         return at;
     }
 
-    // Asks the cache for a row. With IS_TOUCH, it asks only for the first element of the param and of each state.
-    template <bool IS_TOUCH> INLINE void fetch(const Batch& batch, i64 row) const {
-        if (!Link::LOADS_NEW_ARRAYS) return;
-        Place at = place(batch, row, 0);
-        if (IS_TOUCH) at.count = 1, at.gradient = batch.values;
-        else if (Link::MERGES) fetch_repeats<Link>(batch, row, 0, at.count);
-        else if (Link::SUMS == TENSOR && batch.has_repeats(row)) at.is_sum = true, at.gradient = batch.sum<typename Link::real>(at.slot);
+    static INLINE Place strip(Place at, int first) {
+        at.index += first, at.column += first, at.count = minimum(at.count - first, STRIP);
+        at.gradient = (const char*)at.gradient + first * (at.is_sum ? sizeof(real) : sizeof(typename Link::Gradient));
         if (!at.gradient) __builtin_unreachable();
-        typename Link::Inputs unused;
-        link.template load<true>(at, unused);
+        return at;
     }
 
-    // `first_row` is the chunk's.
-    INLINE void operator()(const Batch& batch, i64 first_row, i64 row) const {
+    INLINE void fetch(const Place& at) const {
+        typename Link::Inputs unused;
+        if (Link::LOADS_NEW_ARRAYS) link.template load<true>(at, unused);
+    }
+
+    // Asks the cache for the first element of a row of the param, and of each state.
+    INLINE void touch(const Batch& batch, i64 row) const {
+        Place at = place(batch, row, 0);
+        at.count = 1, at.gradient = batch.values;
+        fetch(strip(at, 0));
+    }
+
+    // Takes `row`, and fetches `later_row`. `first_row` is the chunk's.
+    INLINE void operator()(const Batch& batch, i64 first_row, i64 row, i64 later_row) const {
         const Tensor& tensor = batch.tensor;
         const i64 columns = columns_of<Link>(tensor);
         const int lanes = int(minimum<i64>(columns, Link::WIDTH));
         Totals<Link> totals;
         for (int k = 0; k < Link::REDUCTIONS; ++k) totals.reset(k, lanes);
         for (i64 column = 0; column < columns; column += Link::WIDTH) {
-            Place at = place(batch, row, column);
-            alignas(64) typename Link::real own[Link::WIDTH];
-            const auto sum = sum_of<Link>(batch, at, (row - first_row) * columns + column, own);
+            Place at = place(batch, row, column), later = place(batch, later_row, column);
+            if (Link::MERGES) fetch_repeats<Link>(batch, later_row, column, at.count);
+            else if (Link::SUMS == TENSOR && batch.has_repeats(later_row)) later.is_sum = true, later.gradient = batch.sum<real>(later.slot) + column;
+            alignas(64) real own[Link::WIDTH];
+            real* const sum = sum_of<Link>(batch, at, (row - first_row) * columns + column, own);
             at.is_sum = Link::ACCESS == LAZY && batch.has_repeats(row);
             at.gradient = blend<u64, const void*>(at.is_sum, sum, at.gradient);  // Nothing could predict a branch here.
             if (Link::MERGES && at.is_sum) merge<Link>(batch, at, sum);
-            if (!at.gradient) __builtin_unreachable();
-            visit(link, tensor, batch.arrays, at, totals, [](int) { return nullptr; });
+            for (int first = 0; first < at.count; first += STRIP) {
+                fetch(strip(later, first));
+                visit(link, tensor, batch.arrays, strip(at, first), totals, [](int) { return nullptr; });
+            }
         }
         for (int k = 0; k < Link::REDUCTIONS; ++k) {  // The first part has the whole row's result.
             const Parts parts = parts_of(tensor, Link::reduction(k), 0, row);
@@ -64,11 +79,10 @@ template <class Link> struct Turn<Link, false> {
 
     INLINE Turn(const Step& step, Tensor& tensor, void* const*) : step(step), tensor(tensor) {}
 
-    template <bool IS_TOUCH> INLINE void fetch(const Batch& batch, i64 row) const {
-        if (!IS_TOUCH) Link::fetch(tensor, batch.run_key(row));
-    }
+    INLINE void touch(const Batch&, i64) const {}
 
-    INLINE void operator()(const Batch& batch, i64, i64 row) const {
+    INLINE void operator()(const Batch& batch, i64, i64 row, i64 later_row) const {
+        Link::fetch(tensor, batch.run_key(later_row));
         double folded[SLOTS<Link>];
         for (int k = 0; k < Link::REDUCTIONS; ++k) folded[k] = parts_of(tensor, Link::reduction(k), 0, row)[0];
         Link::compute(step, tensor, batch.arrays, {row, 0, 0, row, batch.run_key(row)}, folded);
@@ -83,7 +97,7 @@ template <class First, class... Rest> struct Stream : Work {
 
     // A page that the core must look up stalls it. In a loop as tight as these, it looks up many at once.
     template <class... Turns> static INLINE void touch(const Batch& batch, i64 first, i64 end, const Turns&... turns) {
-        for (i64 row = first; row < end; ++row) (turns.template fetch<true>(batch, row), ...);
+        for (i64 row = first; row < end; ++row) (turns.touch(batch, row), ...);
         if (batch.bag_count()) return;  // A pooled gradient has few pages.
         const i64 last_slot = minimum(batch.head(end), batch.head(first) + 2 * TOUCHED_ROWS);
         for (i64 slot = batch.head(first); slot < last_slot; ++slot) prefetch(batch.given<First>(slot), 1);
@@ -92,16 +106,14 @@ template <class First, class... Rest> struct Stream : Work {
     template <class... Turns> static INLINE void take_turns(const Batch& batch, i64 first, i64 end, const Turns... turns) {
         // `Inputs` has room for WIDTH elements of each array, one of which is the gradient.
         const i64 element_bytes = maximum<i64>(sizeof(typename First::Inputs) / First::WIDTH, 8) - 4;
-        const i64 lead = 1 + FETCHED_BYTES / (element_bytes * maximum<i64>(minimum<i64>(columns_of<First>(batch.tensor), First::WIDTH), 32));
+        const i64 lead = 1 + FETCHED_BYTES / (element_bytes * maximum<i64>(columns_of<First>(batch.tensor), 32));
         const i64 end_fetched = minimum<i64>(end + lead, batch.runs());
         for (i64 row = first; row < end + LAG * i64(sizeof...(Rest)); ++row) {
-            if (const i64 ahead = row + lead; ahead < end_fetched) {
-                if ((row - first) % TOUCHED_ROWS == 0) touch(batch, ahead, minimum(ahead + TOUCHED_ROWS, end_fetched), turns...);
-                (turns.template fetch<false>(batch, ahead), ...);
-            }
+            if ((row - first) % TOUCHED_ROWS == 0 && row + lead < end_fetched)
+                touch(batch, row + lead, minimum(row + lead + TOUCHED_ROWS, end_fetched), turns...);
             i64 own = row;
             const auto take = [&](const auto& turn) {
-                if (!turn.is_skipped && first <= own && own < end) turn(batch, first, own);
+                if (!turn.is_skipped && first <= own && own < end) turn(batch, first, own, minimum(own + lead, end_fetched - 1));
                 own -= LAG;
                 return !turn.is_skipped;
             };

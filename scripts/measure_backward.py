@@ -1,11 +1,13 @@
 """The figures of docs/memory.md, on the CPU: python -m scripts.measure_backward [memory] [gpt2] [small]"""
 
+import contextlib
 import functools
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -101,13 +103,29 @@ def peak_memory(mode: str) -> None:
     print(f"| {mode} | {steady:.2f} | {(resident_bytes('VmHWM') - others) / 1e6:.0f} | {last:.3f} |")
 
 
-def compare_times(make_model: Callable[[], Any], modes: Iterable[str], rounds: int) -> None:
-    steps = {}
-    for mode in modes:
-        model, loss = make_model()
-        steps[mode] = training_step(loss, MODES[mode][1](list(model.parameters())))
-    seconds = seconds_in_turns(list(steps.values()), 2 + rounds)[2:]
-    for mode, column in zip(steps, seconds.T, strict=True):
+TIMED_MODELS = {"gpt2": lambda: language_model("openai-community/gpt2", torch.float32, 256), "small": small_tensors}
+
+
+@functools.cache
+def _own_step(model_name: str, mode: str) -> Callable[[], float]:
+    model, loss = TIMED_MODELS[model_name]()
+    return training_step(loss, MODES[mode][1](list(model.parameters())))
+
+
+def _take_step(model_name: str, mode: str) -> None:
+    _own_step(model_name, mode)()
+
+
+def compare_times(model_name: str, modes: Sequence[str], rounds: int) -> None:
+    """Each mode has a process of its own. In a shared heap, one's gradients would change the others' page faults."""
+    with contextlib.ExitStack() as stack:
+        pools = [stack.enter_context(multiprocessing.get_context("spawn").Pool(1)) for _ in modes]
+        steps = [
+            functools.partial(pool.apply, _take_step, (model_name, mode))
+            for pool, mode in zip(pools, modes, strict=True)
+        ]
+        seconds = seconds_in_turns(steps, 2 + rounds)[2:]
+    for mode, column in zip(modes, seconds.T, strict=True):
         print(f"| {mode} | {1e3 * statistics.median(column):.1f} ms |")
 
 
@@ -120,9 +138,9 @@ def main(parts: list[str]) -> None:
             environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
             subprocess.run([sys.executable, "-m", __spec__.name, mode], env=environment, check=True)
     if "gpt2" in parts:
-        compare_times(lambda: language_model("openai-community/gpt2", torch.float32, 256), timed, 9)
+        compare_times("gpt2", timed, 9)
     if "small" in parts:
-        compare_times(small_tensors, timed, 31)
+        compare_times("small", timed, 31)
     for mode in MODES.keys() & parts:
         peak_memory(mode)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -68,11 +69,12 @@ class BegunStep:
         self._calls, self._integrity = calls, integrity
         self._versions = _versions(settings)
         self._taken: dict[int, torch.Tensor] = {}  # the parameters, by id
-        self._held: dict[Bucket, dict[int, torch.Tensor]] = {}  # gradients by their place in the bucket
-        self._held_bytes = 0
+        self._held: dict[Bucket, dict[int, torch.Tensor]] = defaultdict(dict)  # gradients by their place there
+        self._bytes_of: dict[Bucket, int] = defaultdict(int)  # of those gradients
+        self._held_bytes = 0  # in all
         self._postponed: dict[int, torch.Tensor] = {}  # gradients that wait for `step()`, by the parameter's id
         self._postponed_bytes = 0
-        self.unmark = weakref.finalize(self, marks.unmark, self._taken.values())
+        self.unmark = weakref.finalize(self, marks.mark, self._taken.values(), marks.UNMARKED)
 
     def take(self, param: torch.Tensor, is_accumulating: bool) -> None:
         if is_accumulating or not self.passes.is_same() or id(param) in self._taken:
@@ -84,12 +86,13 @@ class BegunStep:
         bucket, place, size, holders = found
         is_aliased = count_holders(param) > holders
         param.grad, self._taken[id(param)] = None, param
-        marks.mark(param, is_stepped=False)
+        param.__class__ = marks.TAKEN[type(param)]
         if is_aliased:  # The rest of the pass may read the weights through the other tensor, where no mark sees it.
             self._postpone(param, grad, size)
             return
-        held = self._held.setdefault(bucket, {})
+        held = self._held[bucket]
         held[place] = grad
+        self._bytes_of[bucket] += size
         self._held_bytes += size
         if len(held) == len(bucket.params):
             self._apply(bucket)
@@ -104,7 +107,7 @@ class BegunStep:
                 if (grad := param.grad) is not None and id(param) in self._taken:
                     raise UsageError(f"{bucket.tensors[place].label} was stepped in backward, but has a .grad again")
                 if (grad := self._postponed.get(id(param), grad)) is not None:
-                    self._held.setdefault(bucket, {})[place] = grad
+                    self._held[bucket][place] = grad
         return {bucket: self._prepare(bucket) for bucket in self._held}
 
     def changed_setting(self, settings: Sequence[Mapping[str, Any]], names: Iterable[str]) -> str | None:
@@ -124,14 +127,16 @@ class BegunStep:
         return bucket.prepare(self.settings, {}, self._calls, grads)
 
     def _apply(self, bucket: Bucket) -> None:
-        marks.unmark(bucket.params)  # The engine checks their types.
-        apply, places = self._prepare(bucket), self.attachment.bucket_places
+        taken = [param for param in bucket.params if id(param) in self._taken]
+        marks.mark(taken, marks.UNMARKED)  # The engine checks their types.
+        apply = self._prepare(bucket)
         with Uninterrupted():
-            self._held_bytes -= sum(places[id(bucket.params[place])].size for place in self._held.pop(bucket))
+            del self._held[bucket]
+            self._held_bytes -= self._bytes_of.pop(bucket)
             self.outcomes.append((bucket, self._integrity.apply([apply])[0]))
-        for param in bucket.params:
-            if id(param) in self._taken:
-                marks.mark(param, is_stepped=id(param) not in self._postponed)
+        marks.mark(taken, marks.STEPPED)
+        if self._postponed:
+            marks.mark([param for param in taken if id(param) in self._postponed], marks.TAKEN)
 
 
 class Hooks:

@@ -32,18 +32,26 @@ _VIEWING_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _DESCRIBING_METHODS = {"size", "dim", "numel", "stride", "element_size", "get_device", "__len__"}
 
 
-def mark(param: torch.Tensor, is_stepped: bool) -> None:
-    """Marks a parameter whose gradient has been taken. Once it `is_stepped`, the pass may not read it either."""
-    param.__class__ = _marked_class(_own_class(param), is_stepped)
+class _Classes(dict[type, Any]):
+    """Maps a parameter's class, marked or not, to the one that it gets. A lookup is much quicker than a call."""
+
+    def __init__(self, is_stepped: bool | None) -> None:
+        self._is_stepped = is_stepped
+
+    def __missing__(self, kind: Any) -> Any:
+        own = getattr(kind, "_unmarked", kind)
+        self[kind] = own if self._is_stepped is None else _marked_class(own, self._is_stepped)
+        return self[kind]
 
 
-def unmark(params: Iterable[torch.Tensor]) -> None:
+UNMARKED = _Classes(None)
+TAKEN = _Classes(is_stepped=False)  # It has lost its gradient.
+STEPPED = _Classes(is_stepped=True)  # The backward pass may not read it either.
+
+
+def mark(params: Iterable[torch.Tensor], classes: _Classes) -> None:
     for param in params:
-        param.__class__ = _own_class(param)
-
-
-def _own_class(param: torch.Tensor) -> Any:
-    return getattr(type(param), "_unmarked", type(param))
+        param.__class__ = classes[type(param)]
 
 
 @functools.cache
@@ -76,7 +84,7 @@ def _checked_call(function: Callable[..., Any], _: object, args: Any = (), kwarg
 @contextlib.contextmanager
 def _unmarked(params: list[torch.Tensor]) -> Iterator[list[Any]]:
     classes = list(map(type, params))
-    unmark(params)
+    mark(params, UNMARKED)
     try:
         yield classes
     finally:

@@ -15,7 +15,7 @@ template <class Pass, int STRIP> INLINE void sum_few(const Batch& batch, i64 fir
     FOR_LANES(lane, STRIP, count) sum[lane] = total[lane];
 }
 
-// In strips that fit the registers.
+// Sums the gradients in these slots, in strips of columns that fit the registers.
 template <class Pass> INLINE void sum_strips(const Batch& batch, i64 first, i64 end, i64 column, int count, typename Pass::real* sum) {
     int done = 0;
     for (; done + 64 <= count; done += 64) sum_few<Pass, 64>(batch, first, end, column + done, 64, sum + done);
@@ -23,7 +23,7 @@ template <class Pass> INLINE void sum_strips(const Batch& batch, i64 first, i64 
     if (done < count) sum_few<Pass, 16>(batch, first, end, column + done, count - done, sum + done);
 }
 
-// The tree that rows.h describes, from its root.
+// Sums a run of equal ids by the tree that rows.h describes, starting from its root.
 template <class Pass> OUTLINE void sum_run(const Batch& batch, i64 first, i64 end, i64 column, int count, typename Pass::real* sum) {
     if (Pass::COLUMNS && Pass::COLUMNS <= Pass::WIDTH) count = Pass::COLUMNS;
     i64 span = 1;
@@ -37,7 +37,7 @@ template <class Pass> OUTLINE void sum_run(const Batch& batch, i64 first, i64 en
     }
 }
 
-// This is static for the reason that `parts_of` is.
+// Returns a thread's room for a chunk's sums. It is static, or GCC would have all modules in a process share it.
 template <class real> static INLINE real* chunk_sums() {
     alignas(64) CHUNK_LOCAL real sums[LONGEST_WHOLE_ROW];
     return sums;

@@ -93,7 +93,7 @@ template <class First, class... Rest> struct Stream : Work {
     static constexpr bool IS_STREAM = true;
     static constexpr int VARIANT = First::VARIANT;
     static constexpr i64 LAG = 2, TOUCHED_ROWS = 256;
-    static constexpr i64 FETCHED_BYTES = 6144;  // that are on their way at a time; more would evict one another
+    static constexpr i64 FETCHED_BYTES = 6144;  // how many are on their way at a time; more would evict one another
 
     // A page that the core must look up stalls it. In a loop as tight as these, it looks up many at once.
     template <class... Turns> static INLINE void touch(const Batch& batch, i64 first, i64 end, const Turns&... turns) {

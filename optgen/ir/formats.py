@@ -8,13 +8,14 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from optgen.ir.node import Hyper, Level, Node, Operand, const, find, in_order, load, rewrite
-from optgen.ir.ops import DECOMPOSITIONS, SOLVES, Type
+from optgen.ir.ops import BLOCK_OPS, DECOMPOSITIONS, SOLVES, Type
 from optgen.ir.program import MODEL_STEP, STEP, Program
 
 # In a signed 8-bit average of a noisy gradient, rounding adds 7% to the variance at a decay of 0.99, and 250% at 0.999.
 _SLOWEST_SIGNED_DECAY = 0.995
 _LATE_STEP = 100_000  # where decays that depend on the step are read
 _CHOICES = ("select", "min", "max")
+_MOVES = ("transpose", "recast", "broadcast", *BLOCK_OPS)  # These only put values in other places.
 
 
 class Format(NamedTuple):
@@ -92,13 +93,22 @@ class _Usage:
 
         weightlike = _weightlike(nodes, weights)
         self.copies = {state for state in states if self.stores[state] in weightlike}
+        self.rebuilding = self._rebuilding(states, weights)
+
+    def _rebuilding(self, states: list[Operand], weights: Collection[Node]) -> set[Operand]:
+        """Finds the states from which the weights are computed anew, instead of being moved by a small change.
+
+        A called rule's weights count too, though its caller may scale their change or join it from blocks.
+        """
+        ends = [*weights, *(value for operand, value in self.stores.items() if operand.role == "param")]
         stored = {x for state in states for x in (self.stores[state], *self._updates(state))}.difference(weights)
+        nodes = in_order(ends)
         carried = _flows([node for node in nodes if node not in stored], "param")
-        new_param = next(value for operand, value in self.stores.items() if operand.role == "param")
         # Dual averaging draws the weights towards their first values minus a total, which rebuilds them too.
         origins = {self.stores[state] for state in self.copies if set(self._updates(state)).issubset(weights)}
-        offsets = [x for x in in_order([new_param]) if x.op in ("add", "sub") and origins.intersection(x.arguments)]
-        self.rebuilding = _states_in(x for x in (*_outcomes(new_param, _CHOICES), *offsets) if x not in carried)
+        offsets = [x for x in nodes if x.op in ("add", "sub") and origins.intersection(x.arguments)]
+        results = (x for end in ends for x in _outcomes(end, (*_CHOICES, *_MOVES)))
+        return _states_in(x for x in (*results, *offsets) if x not in carried)
 
     def why_preconditioner(self, state: Operand) -> str:
         """Returns the reason why a state of its own shape may be a preconditioner or a basis, or "" if it is not.
@@ -109,8 +119,8 @@ class _Usage:
             return "it feeds a decomposition or a solve"
         if state.level.down is state.level.across:
             return "it is square, as a preconditioner is"
-        slopes = [_slopes(state, x).get(x, 0.0) for x in map(self.typical.__getitem__, self._updates(state))]
-        return "" if slopes and all(0 < slope <= 1 for slope in slopes) else "it is not a running average or sum"
+        decays = self._decays(state)
+        return "" if decays and all(0 < decay <= 1 for decay in decays) else "it is not a running average or sum"
 
     def why_float32(self, state: Operand) -> str:
         """Returns the reason why the state cannot be narrowed at all, or "" if it can."""
@@ -137,7 +147,7 @@ class _Usage:
             return Format("bfloat16", "the distance from it feeds a root or a divisor")
         if state in self.compounding:
             return Format("bfloat16", "it is in a product that feeds back into a state, so errors compound")
-        decays = [_slopes(state, x).get(x, 0.0) for x in map(self.typical.__getitem__, self._updates(state))]
+        decays = self._decays(state)
         if any(map(math.isnan, decays)):
             return Format("bfloat16", "its decay is not a known number")
         if state in self.sensitive and min(decays) >= 0 and self._is_nonnegative(state):
@@ -153,6 +163,10 @@ class _Usage:
     def _updates(self, state: Operand) -> list[Node]:
         """Lists the values that may be stored to the state, except its old one: storing that again rounds nothing."""
         return [x for x in _outcomes(self.stores[state], ("select",)) if x is not load(state)]
+
+    def _decays(self, state: Operand) -> list[float]:
+        """Lists the share of its old value that each of the state's updates keeps, at the hypers' defaults."""
+        return [_slopes(state, x).get(x, 0.0) for x in map(self.typical.__getitem__, self._updates(state))]
 
     def _is_nonnegative(self, state: Operand) -> bool:
         """Says whether the state is never negative if it was not before.
@@ -291,7 +305,7 @@ def _is_negated(node: Node) -> bool:
 
 def _linear_arguments(node: Node) -> tuple[Node, ...]:
     """Returns the arguments that the node passes on, at most scaled or clipped."""
-    if node.op in ("add", "sub", "neg", "min", "max"):
+    if node.op in ("add", "sub", "neg", "min", "max", *_MOVES):
         return node.arguments
     if node.op == "select":
         return node.arguments[1:]

@@ -85,7 +85,7 @@ class _Blocks:
 
     def run(self, body: Callable[[], Value], span: Span) -> Value:
         scope, partition = self._scope, self._partition
-        view, views, current = scope.view, scope.matrix_views, scope.current
+        view, views, current, weights = scope.view, scope.matrix_views, scope.current, set(scope.weights)
         arguments = {name: value for name, value in scope.frame.names.items() if not isinstance(value, Operand)}
         names: dict[str, Value | Operand] = {name: self._inside(value, span) for name, value in arguments.items()}
         prefix = scope.frame.prefix + _PREFIXES[partition.is_bottom, partition.is_right]
@@ -96,6 +96,7 @@ class _Blocks:
         result = self._returned(result, span)
         states = {self.operand(o): self.node(value) for o, value in scope.current.items() if o not in stand_ins}
         scope.view, scope.matrix_views, scope.current, scope.blocks = view, views, current | states, None
+        scope.weights = weights | set(map(self.node, scope.weights - weights))
         return result
 
     def operand(self, operand: Operand) -> Operand:
@@ -122,6 +123,9 @@ class _Blocks:
         stand_in = load(Operand("input", f"blocks {self._site} {len(self.moved)}", Level.ELEMENT, self._scope.dtype))
         self.moved[stand_in] = make("into_blocks", (value,), Level.ELEMENT, self._level(Level.ELEMENT))
         self._scope.origins[stand_in] = span
+        for values in (self._scope.weights, self._scope.gradients):
+            if value in values:
+                values.add(stand_in)
         return stand_in
 
     def _returned(self, value: Value, span: Span) -> Value:

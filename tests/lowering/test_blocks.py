@@ -92,6 +92,13 @@ def test_each_block_draws_its_own_noise(backend):
     np.testing.assert_array_equal(noise(backend), noise("numpy"))
 
 
+def test_a_weight_decay_is_told_apart_within_blocks():
+    text = with_blocks("return -split_decay(adamw(grad, lr=1, weight_decay=0.5))[0]")
+    opt = optgen.load("from adamw import adamw\n" + text)([np.ones((3, 5))], backend="numpy")
+    opt.step([np.ones((3, 5))])
+    assert (opt.params[0] == 0.5).all()
+
+
 def test_a_trace_shows_the_values_within_blocks():
     opt = optgen.load(BLOCKED)([np.zeros((5, 7))], backend="numpy")
     assert "size += norm(L, per=matrix)" in str(optgen.trace(opt, normal((5, 7), dtype="float64")))

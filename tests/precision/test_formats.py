@@ -96,10 +96,32 @@ def test_a_users_rule(name):
         ("rprop", {}, {"prev": "bfloat16", "step_size": "float32"}),
         ("schedule_free_adamw", {}, {"z": "float32", "exp_avg_sq": "uint8"}),
         ("tpu_ftrl", {}, {"accumulators": "float32", "linears": "float32"}),
+        ("cautious(tpu_ftrl)", {}, {"accumulators": "float32", "linears": "float32"}),
     ],
 )
 def test_the_catalogue(name, settings, expected):
     assert formats(narrowed(optgen.load(name), **settings), expected) == expected
+
+
+@pytest.mark.parametrize("name", ["adamw", "cocob", "madgrad", "tpu_ftrl"])
+def test_a_rule_has_the_same_formats_within_blocks(name):
+    text = f"from {name} import {name}\ndef f():\n    view blocks(0, 32)\n    return {name}(grad) as self\n"
+    blocked, whole = narrowed(optgen.load(text + "optimizer o:\n    param += f()\n")), narrowed(optgen.load(name))
+    names = [key for key, array in whole.state[0].items() if array.ndim]
+    assert list(formats(blocked, [f"f.{key}" for key in names]).values()) == list(formats(whole, names).values())
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "view blocks(0, 32); state a = 0; a = lerp(a, param, 0.1); return param - grad + a",
+        "view blocks(0, 32); state a = 0; a += grad; return -a",
+        "state a = zeros(columns, rows); a = lerp(a, transpose(param), 0.1); return param - grad + transpose(a)",
+    ],
+)
+def test_weights_are_recognized_in_another_shape(lines):
+    text = "\n    ".join(["def f():", *lines.split("; ")]) + "\noptimizer o:\n    param = f()\n"
+    assert formats(narrowed(optgen.load(text)), ["f.a"]) == {"f.a": "float32"}
 
 
 @pytest.mark.parametrize("shape", [(), (64,), (32, 48)])

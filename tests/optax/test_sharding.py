@@ -68,6 +68,14 @@ def compare(run, axis_type):
     }
 
 
+def equal_matrices_keep_their_own_shardings():
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+    shardings = [jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P(None, "x"), jax.P())]
+    tx, params = optgen.optax.muon(0.1, ns_steps=1), jax.device_put([np.eye(4, dtype="f4")] * 3, shardings)
+    updates, state = tx.update(params, tx.init(params), params)
+    return all([x.sharding for x in each] == shardings for each in (updates, state.tensors["mu"]))
+
+
 @pytest.fixture(scope="module")
 def results():
     return on_four_devices(__file__)
@@ -79,6 +87,11 @@ def test_sharded_equals_unsharded(results, case):
     assert results[case]["keeps_sharding"]
 
 
+def test_equal_matrices_keep_their_own_shardings(results):
+    assert results["equal matrices"]
+
+
 if __name__ == "__main__":
     found = {name: compare(functools.partial(through_optax, *case[:3]), case[3]) for name, case in CASES.items()}
+    found["equal matrices"] = equal_matrices_keep_their_own_shardings()
     print(json.dumps(found | {"runtime": compare(through_the_runtime, "Auto")}))

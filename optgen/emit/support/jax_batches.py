@@ -17,12 +17,16 @@ _is_in_batch = contextvars.ContextVar("is_in_batch", default=False)
 
 
 def batches(tensors: list[Tensor]) -> Iterator[list[int]]:
-    """Groups the tensors' places in the list."""
+    """Yields the places in the list of each batch's tensors.
+
+    Nothing is batched where a tensor may be sharded, which a trace need not show: XLA would give all of a batch one
+    sharding.
+    """
     alike: dict[Hashable, list[int]] = {}
-    is_mapped = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    may_be_sharded = jax.device_count() > 1 or bool(jax.sharding.get_abstract_mesh().manual_axes)
     for place, tensor in enumerate(tensors):
         key: Hashable = place
-        if tensor.variant.is_batched and isinstance(size := tensor.param.size, int) and not is_mapped:
+        if tensor.variant.is_batched and isinstance(size := tensor.param.size, int) and not may_be_sharded:
             arrays, structure = jax.tree.flatten(replace(tensor, index=0))
             if size <= LARGEST_ON_CPU or jax.default_backend() != "cpu":
                 key = structure, *map(jax.typeof, arrays)
@@ -46,5 +50,5 @@ def together(apply: Function, tensors: list[Tensor]) -> list[Arrays]:
 
 
 def for_any_tensor(condition: Array) -> Array:
-    """Whether it holds anywhere in the batch. `vmap` would turn a branch on each tensor's own into a select."""
+    """Whether a condition holds for any tensor of the batch. `vmap` would run both sides of a tensor's own branch."""
     return jax.lax.pmax(jnp.int32(condition), AXIS) > 0 if _is_in_batch.get() else condition

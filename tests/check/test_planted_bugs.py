@@ -285,7 +285,7 @@ MATRIX_BUGS = {
     "a rounded matrix": (ROTATED, r"\(a \+ a\.mT\) / 2", "f32(a.astype('float16'))", r"A @ Q - Q \* values is up to"),
     "long eigenvectors": (ROTATED, r"(vectors \* column_signs)", r"1.0001 * \1", "misses being orthonormal"),
     "a negative diagonal": (ROTATED, r"diagonal\(xp, r\) < 0", "diagonal(xp, r) > 0", "`qr` is wrong: R is not upper"),
-    "signs for R alone": (ROTATED, r"xp\.where\(is_negative, -q, q\)", "q", "Q @ R - A is up to"),
+    "signs for R alone": (ROTATED, r"q \* signs", "q", "Q @ R - A is up to"),
     "a descending order": (ROTATED, r"xp\.argsort\(x,", "xp.argsort(-x,", "`argsort` is wrong: it is not ascending"),
     "a refresh that is missed": (ROTATED, r"== 0\.0", "== 0.5", "in step 3, .* is wrong"),
     "an order that is ignored": (

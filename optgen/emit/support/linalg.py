@@ -12,17 +12,21 @@ NEARLY_LARGEST = 0.999
 
 
 def finite_matrices(xp: Any, a: Array) -> Array:
-    return xp.all(xp.isfinite(a), axis=(-2, -1), keepdims=True)
+    """Says which matrices are finite. Arithmetic is many times faster on a CPU than a test of each number."""
+    return xp.sum(a * 0, axis=(-2, -1), keepdims=True) == 0
+
+
+def nan_unless(xp: Any, is_valid: Array, a: Array) -> Array:
+    return a * xp.where(is_valid, xp.ones_like(is_valid, dtype=a.dtype), math.nan)
 
 
 def decomposed(xp: Any, decompose: Function, a: Array) -> list[Array]:
     """Calls `decompose` with finite matrices, divided by a scale that keeps their squares in range, and that scale."""
     is_finite = finite_matrices(xp, a)
     a = xp.where(is_finite, a, 0)
-    is_huge = xp.any(xp.abs(a) > 2.0**40, axis=(-2, -1), keepdims=True)
-    is_tiny = xp.all(xp.abs(a) < 2.0**-40, axis=(-2, -1), keepdims=True)
-    scale = xp.where(is_huge, 2.0**64, xp.where(is_tiny, 2.0**-64, xp.ones_like(is_huge, dtype=a.dtype)))
-    return [xp.where(is_finite, part, math.nan) for part in decompose(a / scale, scale)]
+    largest = (xp.sum if 0 in a.shape else xp.max)(xp.abs(a), axis=(-2, -1), keepdims=True)
+    scale = xp.where(largest > 2.0**40, 2.0**64, xp.where(largest < 2.0**-40, 2.0**-64, xp.ones_like(largest)))
+    return [nan_unless(xp, is_finite, part) for part in decompose(a / scale, scale)]
 
 
 def column_signs(xp: Any, vectors: Array) -> Array:
@@ -54,8 +58,8 @@ def qr(xp: Any, a: Array) -> list[Array]:
 
     def decompose(a: Array, scale: Array) -> list[Array]:
         q, r = xp.linalg.qr(a)
-        is_negative = diagonal(xp, r) < 0
-        return [xp.where(is_negative, -q, q), xp.where(is_negative.mT, -r, r) * scale]
+        signs = 1 - 2 * xp.astype(diagonal(xp, r) < 0, r.dtype)
+        return [q * signs, r * (signs.mT * scale)]
 
     return decomposed(xp, decompose, a)
 
@@ -75,7 +79,7 @@ def solved(xp: Any, solve: Function, u: Array, b: Array) -> Array:
     """Returns `solve(triu(u), b)`, or NaN where that triangle is singular or not finite."""
     u = xp.triu(u)
     is_regular = finite_matrices(xp, u) & xp.all(diagonal(xp, u) != 0, axis=-1, keepdims=True)
-    return xp.where(is_regular, solve(xp.where(is_regular, u, xp.triu(xp.ones_like(u))), b), math.nan)
+    return nan_unless(xp, is_regular, solve(xp.where(is_regular, u, xp.triu(xp.ones_like(u))), b))
 
 
 def eliminated(xp: Any, u: Array, b: Array, transposed: bool) -> Array:
@@ -92,7 +96,8 @@ def diagonal(xp: Any, a: Array) -> Array:
 def take(xp: Any, a: Array, order: Array, axis: int) -> Array:
     """Reorders an axis. An index that is out of range counts as the nearest that is not, and a NaN as 0."""
     indices = xp.clip(xp.where(order > 0, order, 0), 0, max(a.shape[axis] - 1, 0))
-    return xp.take_along_axis(a, xp.broadcast_to(xp.astype(indices, xp.int64), a.shape), axis=axis)
+    shape = (*a.shape[:-2], 1, a.shape[-1]) if axis == -1 else (*a.shape[:-1], 1)
+    return xp.take_along_axis(a, xp.broadcast_to(xp.astype(indices, xp.int64), shape), axis=axis)
 
 
 def argsort(xp: Any, x: Array, axis: int) -> Array:

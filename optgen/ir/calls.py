@@ -4,6 +4,7 @@
 | --- | --- | --- |
 | `product` | the result's dtype | `left @ right`, or with five arguments `beta * addend + alpha * left @ right` |
 | `symmetric_product` | the result's dtype | the same, where the result is known to be symmetric |
+| `plus_diagonal` | the result's dtype | the first argument, with the second added to each number on its diagonal |
 | `cast` | a dtype | the argument, rounded to it |
 | `broadcast` | | the argument, with the whole shape of the node's level |
 | `on_host` | a node over hypers | that number as a float where the host knows it, and else the argument |
@@ -40,7 +41,7 @@ class _Rewriter:
         self._symmetric = symmetric_nodes(nodes, program.rounds_factors)
         self._new: dict[Node, Node] = {}
         for node in nodes:
-            self._new[node] = self._sum_as_product(node) or self._rewritten(node)
+            self._new[node] = self._sum_as_product(node) or self._sum_with_eye(node) or self._rewritten(node)
         self.outputs = {operand: self._at(value, operand.level) for operand, value in self._products.outputs.items()}
 
     def _rewritten(self, node: Node) -> Node:
@@ -95,9 +96,20 @@ class _Rewriter:
                 return self._product(node, matmul, may_round, self._new[addend], alpha, beta)
         return None
 
+    def _sum_with_eye(self, node: Node) -> Node | None:
+        """Makes `matrix + scale * eye` a call that computes only the diagonal, or returns None for any other node."""
+        for term, matrix in (node.arguments, node.arguments[::-1]) if node.op == "add" else ():
+            scale, eye = self._scaled(term, 1)
+            if eye.op == "eye" and eye.level == matrix.level:
+                may_round = node not in self._exact and is_rounded(matrix)
+                dtype = self._program.matmul_dtype if may_round else self._program.dtype
+                return make("plus_diagonal", (_cast(self._new[matrix], dtype), scale), dtype, node.level)
+        return None
+
     def _scaled(self, term: Node, sign: int) -> tuple[Node, Node]:
         """Splits the term, times the sign, into a number that the host knows and a matrix."""
-        if term.op == "mul" and self._readers[term] == 1:
+        # A multiple that something else reads is computed anyway, but that of an identity need never be.
+        if term.op == "mul" and (self._readers[term] == 1 or any(x.op == "eye" for x in term.arguments)):
             for factor, matrix in (term.arguments, term.arguments[::-1]):
                 source = self._products.inputs.get(factor.attribute, factor) if factor.op == "load" else factor
                 if all(x.op in ("const", "hyper", *OPS) for x in in_order([source])) and source is not const(0):

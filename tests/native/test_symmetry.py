@@ -1,4 +1,6 @@
-"""Products that the compiler knows to be symmetric, and the routines that large products take."""
+"""Products that the compiler knows to be symmetric, and the routines that large products and sums take."""
+
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from optgen.ir.calls import as_calls
 from optgen.ir.node import find
 from optgen.runtime.libraries import library_of
 from optgen.runtime.native.algebra import algebra_for
-from tests.support.rules import native_step, spec_of
+from tests.support.rules import native_step, rule, spec_of
 
 SETUP = "state Q = zeros(rows, rows)\nA = grad @ transpose(grad)\nB = param @ transpose(param)\n"
 
@@ -74,3 +76,25 @@ def test_bands_give_the_whole_product(library, dtype, is_transposed, has_terms):
         for given in (None, target):
             result = product(dtype, given, factor, factor.mT, *terms)
             assert np.array_equal(algebra.cast("float64", result), gram)
+
+
+@pytest.mark.parametrize("matmul_dtype", ["full", "bfloat16"])
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_a_multiple_of_the_identity_is_added_on_the_diagonal_alone(convert, matmul_dtype):
+    body = """
+        hyper ridge = 1
+        A, B = rounded(grad @ transpose(grad) @ grad), rounded(transpose(grad) @ grad @ transpose(grad))
+        param += (ridge * eye(rows, columns) + A) @ (B + eye(columns, rows)) @ (A + transpose(B))
+    """
+    program = native_step(spec_of(body), matmul_dtype=matmul_dtype).unit.variants[-1]
+    assert Counter(x.op for x in find(as_calls(program).values(), ["plus_diagonal", "eye"])) == {"plus_diagonal": 2}
+    grads = [np.random.default_rng(0).integers(-1, 2, shape).astype("f4") for shape in [(2, 3, 5), (6, 2)]]
+    mine, reference = (
+        rule(body)([convert(0 * x) for x in grads], backend=each, matmul_dtype=matmul_dtype)
+        for each in ("cpu", "numpy")
+    )
+    for ridge in (2, 2, 0, -3):
+        for opt in (mine, reference):
+            opt.step(list(map(convert, grads)), ridge=ridge)
+        for found, expected in zip(mine.params, reference.params, strict=True):
+            np.testing.assert_allclose(found, expected, rtol=0, atol=0)

@@ -28,7 +28,7 @@ class Algebra:
     """Matrix work in NumPy or CuPy. They lack bfloat16 arithmetic, so such values are rounded and held in float32."""
 
     def __init__(self, namespace: Any, like: Array) -> None:
-        self.xp, self._like = namespace, like
+        self.xp, self._like, self._is_on_host = namespace, like, str(like.device) == HOST
         self._failure: type[Exception] = np.linalg.LinAlgError
         self._placement: dict[str, Any] = {}  # of a new array; `context` sees to that for CuPy
 
@@ -50,6 +50,13 @@ class Algebra:
     def eye(self, dtype: str, shape: tuple[int, ...], value: float) -> Array:
         matrix = self.xp.eye(*shape[-2:], dtype=self.cast(dtype, value).dtype, **self._placement)
         return self.xp.broadcast_to(matrix * value, shape)
+
+    def plus_diagonal(self, dtype: str, matrices: Array, scale: Array | float) -> Array:
+        *batch, rows, columns = matrices.shape
+        flat = (matrices * 1).reshape((*batch, 1, rows * columns))  # a copy, in every library
+        diagonal = flat[..., : min(rows, columns) * (columns + 1) : columns + 1]
+        diagonal[...] = self.cast(dtype, self.cast("float64", diagonal) + scale)
+        return flat.reshape(matrices.shape)
 
     def decompose(self, op: str, rank: int, parts: Collection[int], matrices: Array) -> list[Array]:
         """Runs a decomposition, of whose results only these `parts` are read.
@@ -112,7 +119,9 @@ class Algebra:
         for start in range(0, length, width):
             columns, end = slice(start, start + width), start + width
             band, scaled = target[..., start:, columns], (terms[0][..., start:, columns], *terms[1:]) if terms else ()
-            if (result := self.product(dtype, band, left[..., start:, :], right[..., columns], *scaled)) is not band:
+            # A CPU mirrors a dense band several times faster than one whose rows lie a power of two apart.
+            place = None if self._is_on_host else band
+            if (result := self.product(dtype, place, left[..., start:, :], right[..., columns], *scaled)) is not band:
                 band[...] = result
             target[..., columns, end:] = result[..., width:, :].mT
         return target
@@ -137,10 +146,10 @@ class Algebra:
         """
         *_, length, inner = left.shape
         is_narrow = left.dtype.itemsize < 4
-        if str(self._like.device) != HOST:
+        if not self._is_on_host:
             return 0 if is_narrow or inner < 512 else min(length // 768, 4)
         if is_narrow:
-            return min(length // (128 if inner >= 1024 else 256), 4) if inner >= 512 else 0
+            return min(length // 128, 4) if inner >= 512 else 0
         return min(length // 64, 8) if min(length, inner) >= 256 else 0
 
     def _substitute(self, is_transposed: bool, triangles: Array, right: Array) -> Array:

@@ -14,7 +14,7 @@ from optgen.errors import UsageError
 from optgen.ir.calls import as_calls
 from optgen.ir.evaluate import calls_of, run
 from optgen.ir.known import Known
-from optgen.ir.node import BATCH_AXIS, ONE, Level, Node, Operand, find
+from optgen.ir.node import BATCH_AXIS, ONE, Hyper, Level, Node, Operand, find
 from optgen.ir.ops import DECOMPOSITIONS, REDUCTIONS, SOLVES
 from optgen.ir.products import first_stages
 from optgen.ir.shapes import level_shape
@@ -144,18 +144,23 @@ class _Calls:
         self._calls = [[call for call in calls if stages[call.result] == stage] for stage in each]
         self._outputs = [[(o, x, arrays[o]) for o, x in outputs.items() if o.stage == stage] for stage in each]
         self._values: dict[Node, Array] = {}
+        self._shapes = {node: self._shape(node) for node in loads}
+        self._hypers: Mapping[Hyper, float] = {}
+        self._numbers: dict[Node, float] = {}  # what follows from those hypers
 
     def has_gradient(self, call: Call) -> bool:
         return call.grads.is_complete or any(call.grads.signatures[position] for position in self._positions)
 
     def gather(self, stage: int, call: Call) -> None:
         if stage == 0:
-            self._values, self._known = dict(self._constants), Known((), hypers=call.groups[self._group].known)
+            self._values = dict(self._constants)
+            if self._hypers != (hypers := call.groups[self._group].known):
+                self._hypers, self._numbers = dict(hypers), {}
         for node, array in self._loads[stage]:
             if array is None:
                 array = self._as_they_lie(node, call)
             elif self._owners and node.attribute in self._owners:
-                array = self._owners[node.attribute].gather(array, self._shape(node))
+                array = self._owners[node.attribute].gather(array, self._shapes[node])
             self._values[node] = array
 
     def compute(self, stage: int) -> None:
@@ -172,13 +177,19 @@ class _Calls:
 
     def _as_they_lie(self, node: Node, call: Call) -> Array:
         """Stacks the batch's params, gradients or one of its states. A lone array is not copied."""
-        operand, shape, tensors = node.attribute, self._shape(node), call.memory.tensors
+        operand, shape, tensors = node.attribute, self._shapes[node], call.memory.tensors
         if operand.role == "state":
             arrays = [tensors[position].state[operand.name] for position in self._owned]
         else:  # For a tensor that sits the step out, any matrix will do.
             given = (call.grads.items[at] if operand.role == "grad" else None for at in self._owned)
             arrays = [tensors[at].param if x is None else x for at, x in zip(self._owned, given, strict=True)]
         return self._algebra.stacked(operand.dtype, arrays, shape)
+
+    def _number(self, node: Node) -> float:
+        """Returns the value of a node over hypers, or 0 where the host does not know it."""
+        if node not in self._numbers:
+            self._numbers[node] = float(Known((), hypers=self._hypers).value(node) or 0)
+        return self._numbers[node]
 
     def _shape(self, node: Node) -> tuple[int, ...]:
         return (len(self._owned), *level_shape(node.level, self._held))
@@ -196,6 +207,7 @@ class _Calls:
             "symmetric_product": functools.partial(algebra.symmetric_product, dtype, self._targets.get(node)),
             "part": lambda results, index: results[int(index)],
             "eye": functools.partial(algebra.eye, dtype, shape),
+            "plus_diagonal": functools.partial(algebra.plus_diagonal, dtype),
             "triu": lambda value: xp.triu(value),
             "diagonal": functools.partial(linalg.diagonal, xp),
             "argsort": functools.partial(linalg.argsort, xp, axis=-1 if node.level.down in (None, ONE) else -2),
@@ -207,7 +219,7 @@ class _Calls:
             "transpose": operator.methodcaller("swapaxes", -1, -2),
             "recast": lambda value: value,
             # A zero stays an array, since a library would ignore the term that it scales, and lose its NaNs.
-            "on_host": lambda value: float(self._known.value(node.attribute) or 0) or value,
+            "on_host": lambda value: self._number(node.attribute) or value,
         }
         function = table.get(node.op) or algebra.elementwise(node.op)
         is_coarse = [x.level in (Level.MODEL, Level.TENSOR) for x in node.arguments]

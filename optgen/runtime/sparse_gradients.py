@@ -67,7 +67,7 @@ def _form_of(library: Library, label: str, shape: Sequence[int], signatures: Spa
 def _in_form(grad: Sparse, items: Sequence[Any]) -> Any:
     """Returns a sparse gradient of the same kind, with these items in place of its arrays."""
     rest = iter(items)
-    return grad._make([None if array is None else next(rest) for array in grad])
+    return map_arrays(lambda _: next(rest), grad)
 
 
 def _is_row_major(layout: Layout) -> bool:

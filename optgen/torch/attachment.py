@@ -95,7 +95,7 @@ class Attachment:
     @functools.cached_property
     def bucket_places(self) -> dict[int, Place]:
         """Maps each parameter's id to its place in a bucket."""
-        return places_in(self.buckets, self._params)
+        return places_in(self.buckets)
 
     @property
     def can_evaluate(self) -> bool:

@@ -96,7 +96,7 @@ class Place(NamedTuple):
     bucket: Bucket
     position: int
     size: int  # the bytes of its gradient that count against `BUCKET_BYTES`
-    holders: int  # what `count_holders` gives while only the optimizer's parameters share its memory
+    holders: int  # what `count_holders` gives while only the optimizer's trainable parameters share its memory
 
 
 def buckets_of(
@@ -125,9 +125,10 @@ def buckets_of(
     return [Bucket(spec, each, backend, model, hidden) for each in by_device.values()]
 
 
-def places_in(buckets: Sequence[Bucket], params: Iterable[torch.Tensor]) -> dict[int, Place]:
-    """Maps each parameter's id to its place. `params` are all of the optimizer's, with the frozen ones."""
-    sharers = Counter(map(_storage_of, filter(LIBRARY.is_addressable, params)))
+def places_in(buckets: Sequence[Bucket]) -> dict[int, Place]:
+    """Maps each parameter's id to its place."""
+    params = (param for bucket in buckets for param in bucket.params)
+    sharers = Counter(map(_storage_of, filter(LIBRARY.is_addressable, params)))  # These are known not to overlap.
     places = {}
     for bucket in buckets:
         for index, tensor in enumerate(bucket.tensors):
@@ -145,7 +146,7 @@ def count_holders(param: torch.Tensor) -> int:
 
 
 def _storage_of(param: torch.Tensor) -> int:
-    return param.untyped_storage()._cdata
+    return int(param.untyped_storage()._cdata)
 
 
 def _has_matrix_work(spec: Spec) -> bool:
@@ -173,8 +174,10 @@ def _parts(tensors: Sequence[TorchTensor]) -> list[list[TorchTensor]]:
     room = 0
     for tensor in reversed(tensors):
         if (size := _gradient_bytes(tensor)) > room or not parts:
-            parts.append([])
-            room = BUCKET_BYTES
+            # A bias stays with its weight, since a checkpoint may run their layer again between their two gradients.
+            has_bias = parts and parts[-1][-1].source.ndim == 1 < tensor.source.ndim
+            parts.append([parts[-1].pop()] if has_bias else [])
+            room = BUCKET_BYTES - sum(map(_gradient_bytes, parts[-1]))
         parts[-1].append(tensor)
         room -= size
     return [part[::-1] for part in reversed(parts)]

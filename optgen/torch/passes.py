@@ -18,6 +18,10 @@ from optgen.torch.errors import UnsupportedError
 from optgen.torch.tensors import TorchTensor
 from optgen.torch.views import ShardView
 
+SCALED = (
+    "a GradScaler is in use, and in_backward=True steps before it has unscaled and checked the gradients: train in "
+    "bfloat16, which needs no scaler, or leave the option out"
+)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -106,10 +110,7 @@ def refuse_unfinished_gradients(tensors: Mapping[torch.Tensor, TorchTensor]) -> 
     if _SCALERS.are_in_use():
         gc.collect()  # It may be garbage from an earlier run.
     if _SCALERS.are_in_use():
-        raise UnsupportedError(
-            "a GradScaler is in use, and in_backward=True would step before it has unscaled and checked the "
-            "gradients: train in bfloat16, which needs no scaler, or leave the option out"
-        )
+        raise UnsupportedError(SCALED)
 
 
 def refuse_lightnings_clipping(closure: Callable[[], Any]) -> None:

@@ -105,7 +105,8 @@ def test_it_holds_one_bucket_of_gradients_at_most(uses_spare):
     optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
     for number in range(3):
         model(number, uses_spare).backward()
-        assert all(param.grad is None for param in model.parameters())
+        with pytest.warns(RuntimeWarning, match="has taken the gradient"):
+            assert all(param.grad is None for param in model.parameters())
         optimizer.step()
         assert not any(ref() is not None for ref in made)
     assert 0 < most <= buckets.BUCKET_BYTES
@@ -278,7 +279,7 @@ def test_a_weight_in_two_reentrant_checkpoints_is_refused():
     layer = nn.Linear(4, 4)
     optimizer = optgen.torch.SGD(layer.parameters(), in_backward=True)
     x = torch.ones(4, requires_grad=True)
-    with pytest.raises(optgen.UsageError, match="use_reentrant=False"):
+    with pytest.raises(optgen.Error, match="use_reentrant=False"):
         checkpoint(layer, checkpoint(layer, x, use_reentrant=True), use_reentrant=True).sum().backward()
     with pytest.warns(RuntimeWarning, match="some of the parameters"):
         optimizer.zero_grad()
@@ -308,11 +309,11 @@ def loss_through(model, read, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("read", [lambda x: x.detach(), lambda x: x.data, torch.no_grad()(lambda x: torch.cat([x]))])
+@pytest.mark.parametrize("read", [lambda x: x.detach(), lambda x: x.data, torch.no_grad()(lambda x: torch.eye(32) @ x)])
 def test_a_checkpoint_that_reads_a_stepped_weight_is_refused(read, reentrant):
     model = Model()
     optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
-    with pytest.raises(optgen.UsageError, match="detach the weight before the checkpoint"):
+    with pytest.raises(optgen.Error, match="detach the weight before the checkpoint"):
         loss_through(model, lambda: read(model.layers[4].weight), reentrant).backward()
     with pytest.warns(RuntimeWarning, match="some of the parameters"):
         optimizer.zero_grad()
@@ -339,6 +340,42 @@ def test_a_checkpoint_may_read_an_earlier_alias_or_the_form_of_a_weight(takes_va
         return model, optimizer
 
     assert_same(run(False), run(True))
+
+
+def test_a_hook_that_makes_a_gradient_from_a_stepped_weight_is_refused():
+    model = Model()
+    model.optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    model.embedding.weight.register_hook(lambda grad: grad + model.layers[4].weight)
+    with pytest.raises(optgen.Error, match="has already stepped"):
+        model(0).backward()
+
+
+def stepped_layers(loss, in_backward, edit=lambda layers: None):
+    edit(layers := Model().layers)
+    optimizer = optgen.torch.AdamW(layers.parameters(), lr=0.1, in_backward=in_backward)
+    loss(layers, torch.ones(2, 3, 32)).square().mean().backward()
+    optimizer.step()
+    return layers, optimizer
+
+
+def test_a_checkpoint_may_run_a_layer_again_after_the_gradient_of_its_bias(monkeypatch):
+    def loss(layers, x):
+        for layer in layers:  # With a strided input, the bias is added by an operation of its own.
+            x = checkpoint(lambda x, layer: layer(x.tanh().transpose(0, 1)), x, layer, use_reentrant=False)
+        return x
+
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", LAYER_BYTES + 4 * 32)
+    assert_same(stepped_layers(loss, False), stepped_layers(loss, True))
+
+
+def test_a_frozen_parameter_may_share_the_memory_of_a_weight():
+    def tie(layers):
+        layers[1].weight = nn.Parameter(layers[4].weight.data, requires_grad=False)
+
+    def loss(layers, x):
+        return layers[4](layers[3](layers[0](x) @ layers[1].weight))
+
+    assert_same(stepped_layers(loss, False, tie), stepped_layers(loss, True, tie))
 
 
 def test_aliases_that_cost_the_saving_are_named_and_the_parameters_own_are_not():
@@ -370,6 +407,18 @@ def test_torchs_clipping_is_refused(clip, bucket_bytes, monkeypatch):
         model(0).backward()
     clip(model.parameters(), 1e-3)
     assert model.layers[0].weight.grad.abs().max() <= 1e-3
+
+
+def test_clipping_by_hand_gets_a_warning_at_its_own_line():
+    model = Model()
+    optimizer = optgen.torch.AdamW(model.parameters(), in_backward=True)
+    model(0).backward()
+    with pytest.warns(RuntimeWarning, match="register_hook") as warned:
+        model.zero_grad()
+        if model.head.weight.grad is not None:
+            model.head.weight.grad.clamp_(-1, 1)
+    assert [each.filename for each in warned] == [__file__]
+    optimizer.step()
 
 
 def test_between_backward_and_step_the_parameters_act_as_usual():

@@ -38,11 +38,11 @@ class Contender:
     is_replay: bool = False  # of a CUDA graph
     steps_per_call: int = 1
     is_in_place: bool = False  # known to make no temporaries of the size of a tensor
-    has_own_arrays: bool = False  # and not the params and gradients that the others share
-    make_arrays: Callable[[], ParamsAndGrads] | None = None  # those, where `build` takes them
+    has_own_arrays: bool = False  # whether it leaves alone the params and gradients that the others share
+    make_arrays: Callable[[], ParamsAndGrads] | None = None  # makes its own, if `build` takes them
 
     def start(self, synchronize: Callable[[], None]) -> tuple[Stepper, float]:
-        """Builds it and takes a step. Gives the milliseconds that both took, which leave out making the arrays."""
+        """Builds the step and runs it once. Returns it, and the milliseconds that took without making the arrays."""
         arrays = [self.make_arrays()] if self.make_arrays else []
         synchronize()
         began = time.perf_counter()
@@ -84,7 +84,7 @@ class BenchCase:
 
 
 def _presence(workload: Workload) -> list[list[bool]]:
-    """Which tensors have a gradient, for each step of a cycle."""
+    """Says for each step of a cycle which tensors have a gradient."""
     count = len(workload.shapes)
     if workload.gradients != "missing":
         return [[True] * count] * (2 if workload.gradients == "moving" else 1)
@@ -128,7 +128,7 @@ def make_case(source: str, workload: Workload, dtype: str, settings: Mapping[str
 
 
 def _sparse_bytes(workload: Workload, rates: Mapping[Shape, float], size: int, is_lazy: bool) -> float:
-    """The gradient is read for each id or bag, and the rest for each row that the rule runs on."""
+    """Counts a sparse step's bytes: the gradient for each id or bag, and the rest for each row that is stepped."""
     total = 0.0
     for shape, ids in zip(workload.shapes, workload.draw_ids(), strict=True):
         rows = len(np.unique(ids)) if is_lazy else shape[0]

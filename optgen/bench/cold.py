@@ -1,4 +1,4 @@
-"""What it costs to start: the time to the first step with empty caches, and the memory beyond the state."""
+"""Measures what it costs to start: the time to the first step with empty caches, and the memory beyond the state."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CACHE_VARIABLES = ("OPTGEN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE
 
 
 def cold_first_step_ms(case: BenchCase, device_name: str, lineup: Lineup, name: str) -> float:
-    """The time that one contender takes to the end of its first step, imports aside, in a new process."""
+    """Times one contender to the end of its first step, imports aside, in a new process."""
     with (
         tempfile.TemporaryDirectory(prefix="optgen-") as caches,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
@@ -40,7 +40,7 @@ def _first_step_ms(case: BenchCase, device_name: str, lineup: Lineup, name: str,
 
 
 def memory_beyond_state(case: BenchCase, device: Device) -> int:
-    """The peak bytes of making an optimizer and taking three steps, less those of its state."""
+    """Measures the peak bytes of making an optimizer and taking three steps, less those of its state."""
     # On the CPU the arrays are NumPy's, since Python cannot trace what torch allocates.
     arrays = numpy_arrays(case) if device.name == "cpu" else torch_arrays(case, device.name)
 

@@ -61,12 +61,12 @@ def optimizer_step(case: BenchCase, shared: ParamsAndGrads, backend: str) -> Ste
 
 
 def shared_arrays(case: BenchCase, device: Device) -> ParamsAndGrads:
-    """They are torch's wherever torch is installed, so that its optimizers can run on them too."""
+    """Makes the params and gradients. They are torch's if it is installed, so that its optimizers can use them."""
     return torch_arrays(case, device.name) if optional_module("torch") else numpy_arrays(case)
 
 
 def contenders_of(case: BenchCase, device: Device, lineup: Lineup, shared: ParamsAndGrads) -> Iterator[Contender]:
-    """Everything to time for a case. Those that step the `shared` arrays come before those with their own."""
+    """Yields everything to time for a case: first those that step the `shared` arrays, then those with their own."""
     interfaces = lineup.interfaces or tuple(_NEEDS)
     is_steady = case.workload.gradients == "steady"
     replay = lineup.replay and is_steady and not case.workload.bags

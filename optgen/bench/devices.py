@@ -61,7 +61,7 @@ class Host:
         return lambda: list(pool.map(np.negative, sources, sources))
 
     def peak_bytes(self, work: Callable[[], object]) -> int:
-        """The most that Python and NumPy hold during the work, beyond what they held before."""
+        """Measures the most that Python and NumPy hold during the work, beyond what they held before."""
         tracemalloc.start()
         try:
             work()
@@ -107,7 +107,7 @@ Device = Host | Gpu
 
 
 def find_device(name: str | None) -> Device:
-    """By default the GPU, if torch sees one."""
+    """Returns the named device, or by default the GPU if torch sees one."""
     # Left alone, JAX takes three quarters of a GPU at once.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if name == "cpu":

@@ -80,7 +80,7 @@ _OPTAX_NAMES = {"lookahead": "", "sophia": "", "muon_adamw": "muon", "optimistic
 
 
 def torch_peers(case: BenchCase) -> Iterator[tuple[str, Callable[..., Any], Mapping[str, Any]]]:
-    """The package, class and fixed arguments of each torch peer that is installed."""
+    """Yields the package, class and fixed arguments of each torch peer that is installed."""
     rule = _ALIKE.get(case.rule, case.rule)
     if case.workload.ids:
         peers = [_SPARSE.get(rule)] if case.settings["lazy"] else []
@@ -105,7 +105,7 @@ def torch_peers(case: BenchCase) -> Iterator[tuple[str, Callable[..., Any], Mapp
 
 
 def _in_one_group(peer: Callable[..., Any], group: Mapping[str, Any]) -> Callable[..., Any]:
-    """The peer, as if it took its group's settings as arguments."""
+    """Wraps a peer that takes some settings only in a group, so that it takes them as arguments."""
 
     def make(params: Any, **settings: Any) -> Any:
         own = {name: settings.pop(name, default) for name, default in group.items()}
@@ -118,7 +118,7 @@ def _in_one_group(peer: Callable[..., Any], group: Mapping[str, Any]) -> Callabl
 
 
 def _clipped_lookahead(lookahead: Any, clip: Callable[[Any], None], params: Any) -> Any:
-    """Around the fastest AdamW that torch has."""
+    """Puts a peer's Lookahead and its clipping around the fastest AdamW that torch has."""
     import torch
 
     inner = torch.optim.AdamW(params, fused=True)
@@ -146,7 +146,7 @@ def optax_peer(case: BenchCase) -> Callable[..., Any] | None:
 
 
 def rule_settings(case: BenchCase) -> dict[str, Any]:
-    """The settings that a peer has to honour, apart from clipping, which goes in front of it."""
+    """Returns the settings that a peer has to honour, apart from clipping, which goes in front of it."""
     return {name: value for name, value in case.settings.items() if name not in (*RUNTIME_SETTINGS, "max_grad_norm")}
 
 

@@ -43,7 +43,7 @@ class Bench:
     def run(
         self, source: str, name: str, workload: Workload, dtype: str, settings: Mapping[str, Any], progress: Progress
     ) -> Measurement:
-        """A case that the rule refuses, or that is too large, comes back as skipped."""
+        """Times one case. If the rule refuses it or it is too large, it comes back as skipped."""
         result = Measurement(load_spec(source).name, name, dtype, settings)
         try:
             case = make_case(source, workload, dtype, settings)
@@ -136,7 +136,7 @@ def _bytes_needed(case: BenchCase, contender: Contender) -> float:
 
 @contextlib.contextmanager
 def _skipping(timing: Timing) -> Iterator[None]:
-    """A peer may fail in any way. optgen may only refuse the case or run out of memory: the rest are bugs to show."""
+    """Records why a contender failed. For optgen that is only a refusal or a lack of memory: the rest are bugs."""
     try:
         yield
     except Exception as error:

@@ -114,7 +114,7 @@ def _with_gradients(arrays: ParamsAndGrads, make: Callable[[dict[str, torch.nn.P
 def _with_backward(
     arrays: ParamsAndGrads, make: Callable[[dict[str, torch.nn.Parameter]], Stepper], module: Any
 ) -> Stepper:
-    """The tables are modules of this class. Each step goes back through one forward pass, and updates them."""
+    """Makes each table a module of this class. A step goes back through one forward pass, and updates them."""
     tables = {
         name: module.from_pretrained(array, freeze=False, mode="sum", sparse=True)
         for name, array in arrays.params.items()

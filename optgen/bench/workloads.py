@@ -30,7 +30,7 @@ class Workload:
         return sum(map(math.prod, self.shapes))
 
     def draw_ids(self) -> list[npt.NDArray[np.int64]]:
-        """The row ids of each table's gradient, which are the same on every call."""
+        """Draws the row ids of each table's gradient, which are the same on every call."""
         random = np.random.default_rng(0)
         if self.zipf is None:
             return [random.integers(shape[0], size=self.ids) for shape in self.shapes]
@@ -115,7 +115,7 @@ WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in g
 
 
 def select_workloads(names: Sequence[str]) -> dict[str, Workload]:
-    """Each name is a workload's, a group's, "all", or a model of one's own such as `512x512*4+512`."""
+    """Finds workloads by their own names, a group's, "all", or a model's shapes such as `512x512*4+512`."""
     selected: dict[str, Workload] = {}
     for name in names:
         if name[:1].isdigit():

@@ -29,7 +29,7 @@ _MOVES: dict[str, Callable[[Array], Array]] = {
 
 
 def stack_shape(level: Level, extents: Extents) -> Extents:
-    """Blocks count as further matrices of the stack."""
+    """Returns a level's shape as (batch, rows, columns). A matrix's blocks count as further matrices of the stack."""
     return matrices_of(level_shape(level, extents))
 
 

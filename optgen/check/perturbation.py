@@ -12,7 +12,7 @@ from optgen.check.arithmetic import CORRECTLY_ROUNDED, ULPS, Arithmetic
 from optgen.check.intervals import Array, Grid, Interval, grid_of, point
 from optgen.emit.support import linalg
 from optgen.emit.support.numpy_dense import solve_triangular
-from optgen.ir.codecs import Blocks, Codec
+from optgen.ir.codecs import ByteBlocks, Codec
 from optgen.ir.ops import OPS, SOLVES
 
 
@@ -74,7 +74,7 @@ class Perturbed(Arithmetic):
             is_kept = (value.low == np.rint(value.low)) | (value.low.size > 1)
             return point(np.where(is_kept, value.low, self.cast(value, grid_of(self.scalar_dtype)).low))
         rounded = self._moved(value.low, storage.grid_for(codec), 1)
-        if not isinstance(codec, Blocks):
+        if not isinstance(codec, ByteBlocks):
             return point(rounded)
         # Only a value that underflows its block has another end, which is what it becomes.
         low, high, _ = storage.stored(codec, point(rounded))

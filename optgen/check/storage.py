@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from optgen.check.intervals import Array, Grid, Interval, grid_of, point
-from optgen.ir.codecs import Blocks, Codec, MasterWeights
+from optgen.ir.codecs import ByteBlocks, Codec, MasterWeights
 from optgen.ir.evaluate import evaluate_elements
 from optgen.ir.ops import BLOCK
 
@@ -30,7 +30,7 @@ def values(codec: Codec, arrays: Arrays) -> Array:
     """Decodes a variable that another variant may have left in another format than this codec's."""
     dtype = arrays[codec.variable.name].dtype.name
     if dtype != codec.dtype or not all(operand.name in arrays for operand in codec.operands):
-        codec = (Blocks if dtype in _CODES_BELOW_TOP else Codec)(codec.variable, dtype)
+        codec = (ByteBlocks if dtype in _CODES_BELOW_TOP else Codec)(codec.variable, dtype)
     return decode(codec, arrays)
 
 
@@ -44,14 +44,14 @@ def read(codec: Codec, arrays: Arrays, shape: tuple[int, ...]) -> Interval:
 
 
 def grid_for(codec: Codec) -> Grid:
-    if isinstance(codec, Blocks):
+    if isinstance(codec, ByteBlocks):
         return _BYTE_GRID
     return grid_of("float32" if isinstance(codec, MasterWeights) else codec.dtype)
 
 
 def stored(codec: Codec, value: Interval) -> Interval:
     """Bounds a value of full shape once it is stored: rounding may pick either neighbour in the format."""
-    if not isinstance(codec, Blocks):
+    if not isinstance(codec, ByteBlocks):
         return grid_for(codec).outward(value)
     rounded = _BYTE_GRID.outward(value).map(lambda part: part.reshape(-1, BLOCK))
     low, high, nan = rounded

@@ -74,7 +74,7 @@ def _with_witnesses(program: Program) -> Program:
 
 
 def _apart(level: Level) -> Level:
-    """Respells a level so that its state counts as having a shape of its own, and so is never stored narrowly."""
+    """Respells a level as a shape of its own. Such a state is never narrowed unless it is a running average."""
     return level if level.has_own_shape else Level.matrix(apply("max", level.down or ONE, 0), level.across or ONE)
 
 

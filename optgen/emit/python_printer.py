@@ -13,7 +13,7 @@ from optgen.emit.python_expressions import ExpressionPrinter
 from optgen.emit.python_leaves import FOLLOWS_PARAM
 from optgen.emit.render import Names
 from optgen.emit.statements import Loop, Statement, described, in_spec_order, lay_out, rolled, temporary, variables
-from optgen.ir.branches import ALWAYS, When, in_blocks, needed_when
+from optgen.ir.branches import ALWAYS, When, grouped_by_need, needed_when
 from optgen.ir.labels import Labels
 from optgen.ir.node import Level, Node, Operand, find, in_order
 from optgen.ir.ops import BLOCK, COSTLY_OPS, REDUCTIONS
@@ -87,7 +87,7 @@ class Printer(ExpressionPrinter):
         needs, is_leaf = self.needs, self.given.__contains__
         tests = {node: [test.condition for case in when for test in case] for node, when in needs.items()}
         apart = {node for node, when in needs.items() if when != ALWAYS}
-        nodes = in_blocks(needs) if apart else in_spec_order(roots, self.labels, is_leaf)
+        nodes = grouped_by_need(needs) if apart else in_spec_order(roots, self.labels, is_leaf)
         crossing = {x for node in nodes if not is_leaf(node) for x in node.arguments if needs[x] != needs[node]}
         listing = lay_out(nodes, roots, self.labels, is_leaf, split | crossing, tests)
         arguments = {node: name for node in listing.nodes if node not in apart and (name := self._argument(node))}

@@ -44,9 +44,9 @@ def needed_when(roots: Sequence[Node], stop: Callable[[Node], bool] = lambda _: 
     return _needs(roots, [condition for condition in conditions if condition in sparing], stop)
 
 
-def in_blocks(needs: Mapping[Node, When]) -> list[Node]:
+def grouped_by_need(needs: Mapping[Node, When]) -> list[Node]:
     """Orders the nodes so that those of one `When` stay together, with each as late as its readers allow."""
-    lateness = dict.fromkeys(needs, 0)  # how many blocks must follow
+    lateness = dict.fromkeys(needs, 0)  # how many groups must follow
     for node in reversed(lateness):
         for source in (*node.arguments, *(test.condition for case in needs[node] for test in case)):
             if source in needs:

@@ -67,7 +67,7 @@ class MasterWeights(Codec):
 
 
 @dataclass(frozen=True)
-class Blocks(Codec):
+class ByteBlocks(Codec):
     """One byte an element. A code is the top 11 bits of a magnitude; the byte counts down from its block's largest.
 
     Byte 0 is zero. "int8" spends a bit on the sign and flushes underflow; "uint8" clamps it up, as a divisor needs.

@@ -93,7 +93,7 @@ class _Timing:
     def depths(self, roots: list[Node], choice: Choice) -> dict[Node, int] | None:
         """Returns each node's depth, or None if `choice` takes a reduction too early.
 
-        Others are taken at the earliest.
+        A reduction that `choice` leaves out is taken as early as it can be.
         """
         depths: dict[Node, int] = {}
         for node in in_order(roots):

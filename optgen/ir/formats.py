@@ -28,10 +28,10 @@ def choose_formats(
     weights: Collection[Node],
     nonnegative: Collection[str],
     wanted: str,
-    in_blocks: Collection[Level],
+    byte_levels: Collection[Level],
     defaults: Mapping[Hyper, float],
 ) -> dict[Operand, Format]:
-    """Picks a format for each state that is as large as a matrix. `in_blocks` are the shapes that 8-bit blocks fit.
+    """Picks a format for each state that is as large as a matrix. `byte_levels` are those that 8-bit blocks fit.
 
     `weights`, `nonnegative` and `defaults` are as in `Lowered`.
     The hypers' defaults stand in for their values, so that a state keeps its format when those change.
@@ -49,7 +49,7 @@ def choose_formats(
             return Format("float32", reason)
         if wanted == "bfloat16":
             return Format(wanted, "")
-        if state.level not in in_blocks:
+        if state.level not in byte_levels:
             parts = "its rows" if state.level.has_own_shape else "the tensor's slices"
             return Format("bfloat16", f"{parts} are not whole blocks")
         return usage.byte_format(state)

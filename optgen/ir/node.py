@@ -141,17 +141,17 @@ class Level:
 
     @property
     def edges(self) -> tuple[bool, bool]:
-        """Says whether it is that of the blocks at the bottom of each matrix, and whether of those at its right."""
+        """Whether the level's blocks lie at the bottom edge of each matrix, and whether they lie at its right edge."""
         return (self.partition.is_bottom, self.partition.is_right) if self.partition else (False, False)
 
     @property
     def is_scalar(self) -> bool:
-        """Says whether it has one number for a whole matrix or block, or is coarser."""
+        """Says whether the level has at most one number for a whole matrix or block."""
         return self.down is None and self.across is None
 
     @property
     def is_fine(self) -> bool:
-        """Says whether it has a whole matrix of values, which are held in the working dtype instead of float64."""
+        """Says whether the level has a whole matrix of values, which have the working dtype instead of float64."""
         return not {None, ONE} & {self.down, self.across}
 
     @property

@@ -22,7 +22,8 @@ def inherited_settings(
 ) -> tuple[dict[str, Setting], dict[syntax.Call, Passed]]:
     """Returns an optimizer's own settings followed by those that its calls leave open, and what each call takes.
 
-    Where two rules' settings of one name cannot be merged, the later one gets its call's name as a prefix.
+    Where two rules' settings of one name cannot be merged, the later one gets its call's name as a prefix. Errors point
+    to `at`, where the optimizer is applied to its rules, or else to the call.
     """
     settings = dict(own)
     passed: dict[syntax.Call, Passed] = {call: {} for call in offered}
@@ -39,7 +40,7 @@ def inherited_settings(
             if merged := _merged(first, setting) if first else setting:
                 settings[setting.name] = merged
             elif first:
-                faults.extend([_clash(first, setting, at)])
+                faults.extend([_clash(first, setting, at or call.function.span)])
             if name not in given:
                 passed[call][name] = setting.name
     return settings, passed
@@ -74,7 +75,7 @@ def _merged(first: Setting, second: Setting) -> Setting | None:
     return replace(merged, default=accepted[0], required=False) if accepted else merged
 
 
-def _clash(first: Setting, second: Setting, at: syntax.Span | None) -> Diagnostic:
+def _clash(first: Setting, second: Setting, at: syntax.Span) -> Diagnostic:
     message = f"`{first.name}` cannot be one setting: it is {_describe(first)}, and also {_describe(second)}"
     help = "write an optimizer that calls one of the rules and gives it this setting under another name"
     notes = ((first.span, "the first is here"),)

@@ -5,15 +5,7 @@ from dataclasses import replace
 
 from optgen.errors import SettingError
 from optgen.ir.known import Known
-from optgen.ir.node import (
-    ROW_AXIS,
-    Node,
-    apply,
-    const,
-    in_order,
-    load,
-    rewrite,
-)
+from optgen.ir.node import ROW_AXIS, Node, apply, const, in_order, load, rewrite
 from optgen.ir.ops import REDUCTIONS
 from optgen.ir.program import Access
 from optgen.lowering.lazy import lazy_refusal, row_starts, spans_rows, without_tensor_reports
@@ -62,7 +54,7 @@ def _without_gradient(node: Node, holds: Callable[[Node], bool]) -> Node:
     match node.op, node.arguments:
         case "load", _ if node.attribute.role == "grad":
             return zero
-        # A warm-up starts from a rate of zero, which should not compile a kernel of its own.
+        # A warm-up starts `lr` at zero, which should not compile a kernel of its own. No result depends on this name.
         case "hyper", _ if node.attribute.name != "lr" and holds(apply("eq", node, 0)):
             return zero
         case "mul" | "div", (a, _) if _equals(a, 0):

@@ -84,6 +84,7 @@ class _Blocks:
         self.moved: dict[Node, Node] = {}  # each node of the body, as it is outside
 
     def run(self, body: Callable[[], Value], span: Span) -> Value:
+        """Lowers the body as if one block were the tensor, and returns its result for all of these blocks."""
         scope, partition = self._scope, self._partition
         view, views, current, weights = scope.view, scope.matrix_views, scope.current, set(scope.weights)
         arguments = {name: value for name, value in scope.frame.names.items() if not isinstance(value, Operand)}
@@ -109,6 +110,7 @@ class _Blocks:
         return self.moved[root]
 
     def _inside(self, value: Value, span: Span) -> Value:
+        """Returns one of the def's arguments as the body sees it."""
         if isinstance(value, tuple):
             items = tuple(self._inside(item, span) for item in value)
             return next((item for item in items if isinstance(item, Unusable)), items)
@@ -139,6 +141,7 @@ class _Blocks:
         return make("broadcast", (self.node(bare(x)),), None, self._level(Level.ELEMENT))
 
     def _level(self, level: Level) -> Level:
+        """Returns the level that one of the body's has outside, with a matrix for each block."""
         if level.within(Level.TENSOR):
             return level
         sides = {ROWS: self._partition.down, COLUMNS: self._partition.across}

@@ -31,7 +31,10 @@ def split_lazy(lowered: Lowered, access: Access) -> tuple[Program, Program | Non
 
 
 def lazy_program(lowered: Lowered, access: Access) -> Program:
-    """Returns the program with NaN for each tensor's report that the touched rows alone cannot give."""
+    """Returns the program with NaN for each tensor's report that the touched rows alone cannot give.
+
+    Refusing to be lazy instead would let a report change the step.
+    """
     quiet = without_tensor_reports(lowered)
 
     def is_change(node: Node) -> bool:

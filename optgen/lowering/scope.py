@@ -52,7 +52,7 @@ class CallFrame:
     site: tuple[int, ...] = ()  # the calls and loop rounds that lead here
 
 
-class Blocks(Protocol):
+class MatrixBlocks(Protocol):
     """Moves what is lowered under `view blocks` to the levels that it has outside."""
 
     def operand(self, operand: Operand) -> Operand: ...
@@ -80,7 +80,7 @@ class Scope(Builder):
         self.conditions: list[Node] = []  # the enclosing conditions that only the step can settle
         self.view: tuple[Node, ...] | None = None
         self.matrix_views: list[tuple[Node, ...] | None] = []  # the views under which rows met columns
-        self.blocks: Blocks | None = None  # set while the view is that of one block
+        self.blocks: MatrixBlocks | None = None  # set while the view is that of one block
         self.tensor_used = False
         self.weights = {load(self.param)}  # every value that `param` has held
         self.gradients: set[Node] = set()  # every value that `grad` or a state has been given

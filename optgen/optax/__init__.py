@@ -14,7 +14,7 @@ __all__ = ["State", "Transformation", "from_optax", "load"]
 
 
 def load(spec: str | os.PathLike[str]) -> Factory:
-    """Returns the factory for a `.opt` file or a catalogue name. It takes the spec's settings, not optax's."""
+    """Returns the factory for any spec that `optgen.load` takes. It has the spec's own settings, not optax's."""
     return spec_factory(load_spec(spec))
 
 

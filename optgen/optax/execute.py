@@ -115,7 +115,7 @@ def _run(planned: TreeStep, held: Held, given: Given, platform: Any = None, is_r
 
 
 def _for_derivatives(variant: Any) -> Any:
-    """jax.grad cannot go back through a loop of unknown length."""
+    """Returns the variant without loops of unknown length, which jax.grad cannot go back through."""
     return replace(variant, may_loop=False) if hasattr(variant, "may_loop") else variant
 
 

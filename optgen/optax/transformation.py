@@ -56,8 +56,8 @@ def transformation_of(rule: ConfiguredRule) -> Transformation:
         # A chain gives every link all of its extra arguments.
         inputs = {name: value for name, value in extra_args.items() if name in rule.inputs}
         tree = updates if params is None else without_absent(params, updates)
-        # `apply_if_finite` has a branch that returns zeros like the gradients, so there the deltas must have their
-        # dtypes.
+        # `apply_if_finite` has a branch that returns zeros like the gradients, so there the deltas must have the
+        # gradients' dtypes. Elsewhere they keep their precision.
         purpose: Purpose = "conditional update" if is_called_through(optax.apply_if_finite) else "update"
         structure, planned, held, given = _prepare(rule, purpose, updates, state, tree, inputs, params is not None)
         if params is None and planned.reads_params:

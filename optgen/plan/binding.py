@@ -19,7 +19,7 @@ from optgen.lowering.lower import Lowered
 from optgen.lowering.weight_average import EXCEPT_EMA, averaging_every_row
 from optgen.plan.settings import RuntimeSettings
 from optgen.plan.sorting import MAX_TABLE_ROWS
-from optgen.plan.specialize import Specialized, Storage, has_blocks, own_shapes_in_blocks, specialize
+from optgen.plan.specialize import Specialized, Storage, has_blocks, own_byte_levels, specialize
 from optgen.plan.tensors import HOST, Layout, Ranks, RowsSignature, Shard, TensorType, dense_strides, row_major
 
 
@@ -161,7 +161,7 @@ def bind(lowered: Lowered, runtime: RuntimeSettings, known: Known, tensor: Tenso
         runtime.state_dtype == "int8" and has_blocks(program, known.shape, whole) and not is_split_inside,
         matmul if program.has_products and matmul != "full" else None,
         tuple((name, layout.dtype) for name, layout in inputs.items()),
-        own_shapes_in_blocks(program, whole) if runtime.state_dtype == "int8" else frozenset(),
+        own_byte_levels(program, whole) if runtime.state_dtype == "int8" else frozenset(),
     )
     order = tuple(range(len(param.shape)))
     if access is Access.DENSE and not (program.is_tiled or storage.has_blocks or program.has_products):

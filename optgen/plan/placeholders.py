@@ -11,7 +11,7 @@ import functools
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from optgen.ir.codecs import Blocks
+from optgen.ir.codecs import ByteBlocks
 from optgen.ir.node import Node, Operand, apply, find, load
 from optgen.ir.ops import COSTLY_OPS, Type
 from optgen.ir.program import Program
@@ -31,7 +31,7 @@ def first_fill(operand: Operand, states: Collection[Operand]) -> float:
     if name not in flags_of(states) or any((state.name, state.dtype) == (name, "float16") for state in states):
         return operand.fill
     if operand.type is Type.BITS:
-        codes, scales = Blocks(replace(operand, fill=PLACEHOLDER), operand.dtype).operands
+        codes, scales = ByteBlocks(replace(operand, fill=PLACEHOLDER), operand.dtype).operands
         return scales.fill if operand.kind == "scale" else codes.fill
     return PLACEHOLDER
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from optgen.dtypes import FLOATS
-from optgen.ir.codecs import Blocks, Codec, MasterWeights
+from optgen.ir.codecs import ByteBlocks, Codec, MasterWeights
 from optgen.ir.collapse import collapse
 from optgen.ir.formats import Format, choose_formats
 from optgen.ir.narrow import narrow
@@ -35,14 +35,15 @@ class Storage:
     has_blocks: bool = True  # whether 8-bit state fits the tensor: see `has_blocks`
     matmul: str | None = None  # None is the working dtype
     inputs: tuple[tuple[str, str], ...] = ()  # names and dtypes; the working dtype for the rest
-    own_blocks: frozenset[Level] = frozenset()  # the shapes of their own that 8-bit state fits
+    own_byte_levels: frozenset[Level] = frozenset()  # the states' shapes of their own that 8-bit blocks fit
 
 
 def has_blocks(program: Program, shape: tuple[int, ...], viewed: tuple[int, ...]) -> bool:
     return fits_blocks(program.is_tiled, math.prod(shape[1:]), math.prod(viewed[-1:]))
 
 
-def own_shapes_in_blocks(program: Program, viewed: tuple[int, ...]) -> frozenset[Level]:
+def own_byte_levels(program: Program, viewed: tuple[int, ...]) -> frozenset[Level]:
+    """Returns those of the states' shapes of their own whose rows are whole 8-bit blocks."""
     levels = (state.level for state in program.states if state.level.has_own_shape)
     return frozenset(level for level in levels if level_shape(level, viewed)[-1] % BLOCK == 0)
 
@@ -61,14 +62,14 @@ class Specialized:
 def specialize(lowered: Lowered, storage: Storage, access: Access = Access.DENSE) -> Specialized:
     dtype = lowered.program.dtype
     wanted = storage.state or ("bfloat16" if storage.param == "bfloat16" else dtype)
-    in_blocks = storage.own_blocks | {Level.ELEMENT} if storage.has_blocks else storage.own_blocks
+    byte_levels = storage.own_byte_levels | {Level.ELEMENT} if storage.has_blocks else storage.own_byte_levels
     formats, *others = (
-        choose_formats(each.program, each.weights, each.nonnegative, wanted, in_blocks, each.defaults)
+        choose_formats(each.program, each.weights, each.nonnegative, wanted, byte_levels, each.defaults)
         for each in (lowered, *lowered.siblings)
     )
     # A state keeps one format whether or not a step is given its inputs.
     formats = {s: max([f, *(other.get(s, f) for other in others)], key=_capacity) for s, f in formats.items()}
-    codecs = {state: (Blocks if "int" in f.dtype else Codec)(state, f.dtype) for state, f in formats.items()}
+    codecs = {state: (ByteBlocks if "int" in f.dtype else Codec)(state, f.dtype) for state, f in formats.items()}
     for operand in lowered.program.operands:
         if operand.role == "param":
             is_split = storage.master_weights and storage.param != dtype

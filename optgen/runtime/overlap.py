@@ -72,7 +72,7 @@ class Occupied:
         order = np.argsort(starts, kind="stable")
         self._indices = order[reaches[1, order] != 0]
         self._starts, self._ends = starts[self._indices], ends[self._indices]
-        # the furthest end among the first n regions
+        # Item n is the furthest end among the first n regions.
         self._furthest = np.concatenate([[0], np.maximum.accumulate(self._ends)])
 
     def refuse_overlap(self, label: Callable[[int], str]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from optgen.dtypes import numpy_dtype
 from optgen.errors import ArrayError
-from optgen.ir.codecs import HALF, SCALE_SUFFIX, Blocks, Codec
+from optgen.ir.codecs import HALF, SCALE_SUFFIX, ByteBlocks, Codec
 from optgen.ir.evaluate import evaluate_elements
 from optgen.ir.node import Operand
 from optgen.ir.ops import BLOCK
@@ -152,8 +152,8 @@ def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], lab
     name = codec.variable.name
     _check_shape(name, given[name], shape, label)
     dtype = dtype_of(given[name])
-    source = (Blocks if dtype in ("int8", "uint8") else Codec)(codec.variable, dtype)
-    if isinstance(source, Blocks):
+    source = (ByteBlocks if dtype in ("int8", "uint8") else Codec)(codec.variable, dtype)
+    if isinstance(source, ByteBlocks):
         if (scale := source.operands[1]).name not in given:
             raise ArrayError(f"the state `{name}` of {label} is {dtype}, but `{scale.name}` is missing")
         _check_shape(scale.name, given[scale.name], stored_shape(scale, shape), label)
@@ -162,7 +162,7 @@ def _recoded(codec: Codec, given: Mapping[str, Any], shape: tuple[int, ...], lab
             f"the state `{name}` of {label} holds 8-bit codes that have been cast to {dtype}: keep its dtype, "
             f"or if these are values, remove `{name}{SCALE_SUFFIX}`"
         )
-    if source == codec or not (isinstance(source, Blocks) or isinstance(codec, Blocks)):
+    if source == codec or not (isinstance(source, ByteBlocks) or isinstance(codec, ByteBlocks)):
         return {}
     if name + FLAG_SUFFIX in given and is_blank(given, name):
         return dict.fromkeys(operand.name for operand in codec.operands)

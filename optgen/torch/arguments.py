@@ -71,8 +71,7 @@ class Arguments:
             others.append(_Parameter("_settings", _Parameter.VAR_KEYWORD))
         self.signature = inspect.Signature([_Parameter("self", _Parameter.POSITIONAL_ONLY), *leading, *others])
         self._accepted = dict.fromkeys([*self._leading, *_FLAGS, "in_backward", *self._known])
-        # torch's class has these in its groups without letting the user choose them, as with AdamW's
-        # decoupled_weight_decay.
+        # torch's class has these in its groups, but the user cannot choose them: AdamW's decoupled_weight_decay is one.
         self.fixed = {name: value for name, value in self._keys.items() if name not in self._accepted}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

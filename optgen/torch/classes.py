@@ -23,7 +23,7 @@ class SpecClass(type):
 
 
 def load(spec: str | os.PathLike[str]) -> type[Optimizer]:
-    """Returns the optimizer class for a catalogue name, such as "adamw", or for the path of a `.opt` file."""
+    """Returns the optimizer class for a name such as "adamw", a path, a combination of those, or a spec's text."""
     if isinstance(spec, str) and spec in catalogue():
         return _catalogue_class(spec)
     return spec_class(load_spec(spec))

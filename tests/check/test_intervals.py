@@ -8,7 +8,7 @@ import pytest
 from optgen.check import intervals, storage
 from optgen.check.arithmetic import Arithmetic
 from optgen.check.intervals import OPERATIONS, Interval, grid_of, point
-from optgen.ir.codecs import Blocks
+from optgen.ir.codecs import ByteBlocks
 from optgen.ir.node import Level, Operand
 from optgen.ir.ops import OPS, Type
 
@@ -124,7 +124,7 @@ def test_a_grid_rounds_out_to_the_two_nearest_numbers(dtype):
 
 @pytest.mark.parametrize(("dtype", "underflow"), [("int8", 0.0), ("uint8", 1.25 * 2.0**-32)])
 def test_blocks_allow_their_own_underflow_only(dtype, underflow):
-    codec = Blocks(Operand("state", "x", Level.ELEMENT, "float32"), dtype)
+    codec = ByteBlocks(Operand("state", "x", Level.ELEMENT, "float32"), dtype)
     allowed = storage.stored(codec, point([[1.0, 0.3, 1e-20, *[0.0] * 29]])).map(lambda part: part[0, :4])
     assert allowed.holds(np.array([1, 0.3125, underflow, 0])).all()
     assert not allowed.holds(np.array([1.125, 0.25, 1e-9 if dtype == "int8" else 0, 1e-30])).any()
@@ -133,7 +133,7 @@ def test_blocks_allow_their_own_underflow_only(dtype, underflow):
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 @pytest.mark.parametrize("outlier", [np.inf, np.nan])
 def test_a_value_that_is_not_finite_may_not_swamp_its_block(dtype, outlier):
-    codec = Blocks(Operand("state", "x", Level.ELEMENT, "float32"), dtype)
+    codec = ByteBlocks(Operand("state", "x", Level.ELEMENT, "float32"), dtype)
     allowed = storage.stored(codec, point([[outlier, *[1.0] * 31]]))
     assert (allowed.low[0, 1:] == 1).all() and (allowed.high[0, 1:] == 1).all()
 

@@ -44,6 +44,7 @@ def sum_squares_of(x: Array, axis: Any = None) -> Array:
 
 def with_nan(extreme: Array, x: Array, axis: Any) -> Array:
     """Makes an extreme NaN if `x` has a NaN, which XLA's CPU backend drops from the extremes of a large array."""
+    # A sum of squares is NaN only if `x` has one, whereas a plain sum may also add opposite infinities.
     return jnp.where(jnp.isnan(jnp.sum(x * x, axis, keepdims=axis is not None)), np.nan, extreme)
 
 
@@ -81,7 +82,10 @@ def only_if(is_taken: Array, branch: Function) -> Any:
 
 
 def computed_once(x: Array) -> Array:
-    """Keeps XLA from computing `x` anew for each reader, by dividing it by a hidden 1. XLA never repeats a division."""
+    """Keeps XLA from computing `x` anew for each reader, by dividing it by a hidden 1.
+
+    A barrier alone is gone before XLA fuses, but XLA never repeats a division.
+    """
     return x / jnp.where(jax.lax.optimization_barrier(jnp.bool_(True)), 1, x)
 
 

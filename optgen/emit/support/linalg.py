@@ -11,22 +11,18 @@ from .core import Array, Function, Shape
 NEARLY_LARGEST = 0.999
 
 
-def finite_matrices(xp: Any, a: Array) -> Array:
-    """Says which matrices are finite. Arithmetic is many times faster on a CPU than a test of each number."""
-    return xp.sum(a * 0, axis=(-2, -1), keepdims=True) == 0
-
-
-def nan_unless(xp: Any, is_valid: Array, a: Array) -> Array:
-    return a * xp.where(is_valid, xp.ones_like(is_valid, dtype=a.dtype), math.nan)
+def validity(xp: Any, a: Array) -> Array:
+    """Returns 1 for each finite matrix, and NaN for any other. On a CPU this is far faster than testing each number."""
+    return 1 + xp.sum(a * 0, axis=(-2, -1), keepdims=True)
 
 
 def decomposed(xp: Any, decompose: Function, a: Array) -> list[Array]:
     """Calls `decompose` with finite matrices, divided by a scale that keeps their squares in range, and that scale."""
-    is_finite = finite_matrices(xp, a)
-    a = xp.where(is_finite, a, 0)
+    one_or_nan = validity(xp, a)
+    a = xp.where(one_or_nan == 1, a, 0)
     largest = (xp.sum if 0 in a.shape else xp.max)(xp.abs(a), axis=(-2, -1), keepdims=True)
     scale = xp.where(largest > 2.0**40, 2.0**64, xp.where(largest < 2.0**-40, 2.0**-64, xp.ones_like(largest)))
-    return [nan_unless(xp, is_finite, part) for part in decompose(a / scale, scale)]
+    return [part * one_or_nan for part in decompose(a / scale, scale)]
 
 
 def column_signs(xp: Any, vectors: Array) -> Array:
@@ -78,12 +74,12 @@ def svd(xp: Any, a: Array, rank: int) -> list[Array]:
 def solved(xp: Any, solve: Function, u: Array, b: Array) -> Array:
     """Returns `solve(triu(u), b)`, or NaN where that triangle is singular or not finite."""
     u = xp.triu(u)
-    is_regular = finite_matrices(xp, u) & xp.all(diagonal(xp, u) != 0, axis=-1, keepdims=True)
-    return nan_unless(xp, is_regular, solve(xp.where(is_regular, u, xp.triu(xp.ones_like(u))), b))
+    return solve(u, b) * _regularity(xp, u)
 
 
 def eliminated(xp: Any, u: Array, b: Array, transposed: bool) -> Array:
     """Solves for an upper triangle, or its transpose, with a library that has only a general solver."""
+    u = xp.where(_regularity(xp, u) == 1, u, xp.triu(xp.ones_like(u)))  # That solver raises for a singular matrix.
     if transposed:  # Elimination has nothing to do in an upper triangle, which this is once it is turned around.
         return xp.linalg.solve(u.mT[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
     return xp.linalg.solve(u, b)
@@ -143,6 +139,11 @@ def from_blocks(xp: Any, rows: int, columns: int, *parts: Array) -> Array:
     (m, n), remaining = parts[0].shape[-2:], iter(parts)
     bands = [[merged(next(remaining), down, across) for across in counts(columns, n)] for down in counts(rows, m)]
     return joined([joined(band, -1) for band in bands], -2)
+
+
+def _regularity(xp: Any, u: Array) -> Array:
+    """Returns NaN for each triangle that is not finite or has a zero on its diagonal, and 1 for any other."""
+    return 1 + xp.sum(u * 0 / diagonal(xp, u), axis=(-2, -1), keepdims=True)
 
 
 def _pieces(length: int, size: int) -> int:

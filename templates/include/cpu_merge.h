@@ -52,11 +52,15 @@ template <class Pass> INLINE typename Pass::real* sum_of(const Batch& batch, con
 template <class Pass> INLINE void merge(const Batch& batch, const Place& at, typename Pass::real* sum) {
     i64 end = Pass::ACCESS == LAZY ? batch.head(at.row + 1) : at.slot + 2;
     while (Pass::ACCESS != LAZY && batch.continues(end)) ++end;
-    sum_run<Pass>(batch, at.slot, end, at.column, at.count, sum);
+    // Most runs are short. Where the width is known, their code is little enough to save the call.
+    if (Pass::COLUMNS && (at.slot ^ (end - 1)) < FAN) sum_strips<Pass>(batch, at.slot, end, at.column, at.count, sum);
+    else sum_run<Pass>(batch, at.slot, end, at.column, at.count, sum);
 }
 
 // Asks the cache for the gradients that follow a run's first.
 template <class Pass> INLINE void fetch_repeats(const Batch& batch, i64 row, i64 column, int count) {
+    // Those of bags are seldom far away, so a loop of a length that nothing can predict would cost more than it saves.
+    if (batch.bag_count()) return prefetch(batch.given<Pass>(batch.head(row + 1) - 1) + column, count);
     const i64 first = batch.head(row), end = minimum(batch.head(row + 1), first + FAN);
     for (i64 slot = first + 1; slot < end; ++slot) prefetch(batch.given<Pass>(slot) + column, count);
 }

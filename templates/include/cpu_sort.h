@@ -10,25 +10,37 @@ inline void find_sources(const Batch& batch, u32* order) {
     }
 }
 
-// A stable radix sort, from the lowest digit up.
+// Copies the ids to `keys`. The first loop has no branch, and is all that a batch without padding or bad ids needs.
+template <class Id> inline void read_ids(const Step& step, const Batch& batch, u32* keys) {
+    const Id* const ids = (const Id*)batch.arrays[IDS];
+    const i64 count = batch.count, rows = batch.tensor.table_rows;
+    u32 has_others = 0;
+    for (i64 index = 0; index < count; ++index) keys[index] = u32(ids[index]), has_others |= u64(i64(ids[index])) >= u64(rows);
+    for (i64 index = 0; has_others && index < count; ++index) keys[index] = checked_id(step, batch, index);
+}
+
+// A stable radix sort, from the lowest digit up. Each round also counts the next one's digits.
 inline void sort_ids(const Step& step, const Batch& batch) {
     const Tensor& tensor = batch.tensor;
-    const int bits = 64 - __builtin_clzll(u64(tensor.table_rows) | 1), widest = batch.count < 2048 ? 8 : 12;
+    const i64 count = batch.count;
+    const int bits = 64 - __builtin_clzll(u64(tensor.table_rows) | 1), widest = count < 1024 ? 8 : 12;
     const int rounds = (bits + widest - 1) / widest, digit_bits = (bits + rounds - 1) / rounds;
     const u32 mask = (1u << digit_bits) - 1;
-    for (i64 index = 0; index < batch.count; ++index) tensor.keys[rounds % 2][index] = checked_id(step, batch, index);
+    u32* const given = tensor.keys[rounds % 2];
+    (tensor.id_bytes == 8 ? read_ids<i64> : read_ids<int>)(step, batch, given);
     find_sources(batch, tensor.order[rounds % 2]);
+    u32 counts[1 << 12], next[1 << 12];
+    for (u32 digit = 0; digit <= mask; ++digit) counts[digit] = 0;
+    for (i64 index = 0; index < count; ++index) ++counts[given[index] & mask];
     for (int round = 0, shift = 0; round < rounds; ++round, shift += digit_bits) {
         const int from = (rounds - round) % 2;
         const u32 *const keys = tensor.keys[from], *const order = tensor.order[from];
         u32 *const new_keys = tensor.keys[1 - from], *const new_order = tensor.order[1 - from];
-        u32 next[1 << 12];
-        for (u32 digit = 0; digit <= mask; ++digit) next[digit] = 0;
-        for (i64 index = 0; index < batch.count; ++index) ++next[keys[index] >> shift & mask];
-        for (u32 digit = 0, total = 0; digit <= mask; ++digit) total += next[digit], next[digit] = total - next[digit];
-        for (i64 index = 0; index < batch.count; ++index) {
+        for (u32 digit = 0, total = 0; digit <= mask; ++digit) next[digit] = total, total += counts[digit], counts[digit] = 0;
+        for (i64 index = 0; index < count; ++index) {
             const u32 key = keys[index], slot = next[key >> shift & mask]++;
             new_keys[slot] = key, new_order[slot] = order[index];
+            if (round + 1 < rounds) ++counts[key >> (shift + digit_bits) & mask];
             // The hardware cannot follow so many runs of stores, and would wait at each new line.
             __builtin_prefetch(new_keys + slot + 16, 1), __builtin_prefetch(new_order + slot + 16, 1);
         }
@@ -36,12 +48,13 @@ inline void sort_ids(const Step& step, const Batch& batch) {
 }
 
 // Lists where each run of equal ids starts. It has no branch on the ids, which nothing could predict.
-inline void list_runs(const Batch& batch) {
+inline void list_runs(const Batch batch) {
     const i64 end = batch.lower_bound(0, batch.count, batch.tensor.table_rows);
-    u32 *const heads = batch.heads(), runs = end > 0;
+    u32* const heads = batch.heads();
+    i64 runs = end > 0;
     heads[0] = 0;
     for (i64 slot = 1; slot < end; ++slot) heads[runs] = u32(slot), runs += batch.key(slot) != batch.key(slot - 1);
-    heads[batch.runs() = runs] = u32(end);
+    heads[runs] = u32(end), batch.runs() = u32(runs);
     for (i64 row = 0; row < runs; ++row) batch.run_key(row) = batch.key(heads[row]), batch.run_source(row) = batch.source(heads[row]);
 }
 

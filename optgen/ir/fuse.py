@@ -21,11 +21,11 @@ _CHAINABLE = {
 }
 
 
-def fuse(stages: Sequence[Stage], scopes: Sequence[Level]) -> tuple[Stage, ...]:
-    """Joins passes. `scopes` has, for each variant, the coarsest level of which its chunks hold whole values."""
+def fuse(stages: Sequence[Stage], chunk_levels: Sequence[Level]) -> tuple[Stage, ...]:
+    """Joins passes. `chunk_levels` has, for each variant, the coarsest level of which its chunks hold whole values."""
     fused = [replace(stage, work=dict(stage.work)) if isinstance(stage, Pass) else stage for stage in stages]
-    for variant, scope in enumerate(scopes):
-        for run in _runs(fused, variant, scope):
+    for variant, chunk_level in enumerate(chunk_levels):
+        for run in _runs(fused, variant, chunk_level):
             if sweeps := [stage for stage in run if stage.level == Level.ELEMENT]:
                 links = tuple(link for stage in run for link in stage.work.pop(variant).links)
                 work: Work = Chain(links) if len(links) > 1 else links[0]
@@ -33,8 +33,8 @@ def fuse(stages: Sequence[Stage], scopes: Sequence[Level]) -> tuple[Stage, ...]:
     return tuple(stage for stage in fused if not isinstance(stage, Pass) or stage.work)
 
 
-def _runs(stages: Sequence[Stage], variant: int, scope: Level) -> list[list[Pass]]:
+def _runs(stages: Sequence[Stage], variant: int, chunk_level: Level) -> list[list[Pass]]:
     """Lists the variant's chainable passes, split wherever another stage that concerns it comes between."""
     own = [stage for stage in stages if not isinstance(stage, Pass) or variant in stage.work or MODEL in stage.work]
-    groups = itertools.groupby(own, lambda stage: isinstance(stage, Pass) and stage.level in _CHAINABLE[scope])
+    groups = itertools.groupby(own, lambda stage: isinstance(stage, Pass) and stage.level in _CHAINABLE[chunk_level])
     return [[stage for stage in run if isinstance(stage, Pass)] for is_chainable, run in groups if is_chainable]

@@ -115,7 +115,7 @@ class Schedule:
 
     unit: Unit
     stages: tuple[Stage, ...]
-    scopes: tuple[Level, ...]  # for each variant, the coarsest level of which its chunks hold whole values
+    chunk_levels: tuple[Level, ...]  # for each variant, the coarsest level of which its chunks hold whole values
     has_layouts: bool  # whether arrays may be strided: the code for that costs a GPU registers even when unused
     columns: tuple[int, ...]  # for each variant, the length of its rows if the kernels are built for just one; or 0
 

@@ -63,21 +63,21 @@ class Walk(NamedTuple):
     chunk: int  # elements of a chunk, where there are no tiles
     is_tiled: bool
     folds_columns: bool
-    scope: Level  # the coarsest level of which each chunk holds whole values: ELEMENT, ROW or MATRIX
+    chunk_level: Level  # the coarsest level of which each chunk holds whole values: ELEMENT, ROW or MATRIX
     has_patches: bool  # whether a CPU takes several short rows or small matrices at once: see `cpu_patches.h`
 
 
 @functools.lru_cache(maxsize=4096)
-def scope_of(program: Program, shape: tuple[int, ...]) -> Level:
+def chunk_level_of(program: Program, shape: tuple[int, ...]) -> Level:
     """Returns the coarsest level of which each chunk holds whole values, for a tensor that is viewed in this shape."""
     levels = {node.level for node in find(program.roots, REDUCTIONS) if node.attribute == Level.ELEMENT}
     if levels <= {Level.TENSOR}:
         return Level.ELEMENT
-    return scope_for(program.access, Level.COLUMN in levels, *matrices_of(shape))
+    return chunk_level_for(program.access, Level.COLUMN in levels, *matrices_of(shape))
 
 
-def scope_for(access: Access, folds_columns: bool, batch: int, rows: int, columns: int) -> Level:
-    """Returns the scope of a program that reduces rows, columns or matrices."""
+def chunk_level_for(access: Access, folds_columns: bool, batch: int, rows: int, columns: int) -> Level:
+    """Returns the chunk level of a program that reduces rows, columns or matrices."""
     if rows == 0 or columns == 0:  # It has no chunks, but may have values at the other levels.
         return Level.ELEMENT
     if batch > 1 and max(rows, columns) <= _LARGEST_WHOLE_MATRIX and access == Access.DENSE:
@@ -85,7 +85,7 @@ def scope_for(access: Access, folds_columns: bool, batch: int, rows: int, column
     return Level.ROW if not folds_columns and columns <= LONGEST_WHOLE_ROW else Level.ELEMENT
 
 
-def walk_of(program: Program, scope: Level, is_cuda: bool) -> Walk:
+def walk_of(program: Program, chunk_level: Level, is_cuda: bool) -> Walk:
     reductions = find(program.roots, REDUCTIONS)
     is_tiled = program.is_tiled or program.access is not Access.DENSE
     folds_columns = any(node.level == Level.COLUMN for node in reductions)
@@ -93,11 +93,11 @@ def walk_of(program: Program, scope: Level, is_cuda: bool) -> Walk:
         is_light = not (is_tiled or program.has_blocks or find(program.roots, ["position"]))
         has_patches = is_tiled and program.access is Access.DENSE
         width = CPU_PATCH_WIDTH if has_patches else CPU_LIGHT_WIDTH if is_light else CPU_WIDTH
-        return Walk(False, width, CPU_CHUNK, is_tiled, folds_columns, scope, has_patches)
+        return Walk(False, width, CPU_CHUNK, is_tiled, folds_columns, chunk_level, has_patches)
     # One 16-byte load a thread from the param. A chunk with much to do at its start or its end is longer.
     size = min((itemsize(o.dtype) for o in program.operands if o.role == "param"), default=4)
     width, rounds = max(16 // size, 4), 4 if reductions or program.has_blocks else 2
-    return Walk(True, width, THREADS * width * rounds, is_tiled, folds_columns, scope, False)
+    return Walk(True, width, THREADS * width * rounds, is_tiled, folds_columns, chunk_level, False)
 
 
 def known_columns(tables: Sequence[tuple[int, ...]]) -> int:
@@ -165,17 +165,19 @@ def geometry_of(walk: Walk, batch: int, rows: int, columns: int) -> Geometry:
     team = min(power_of_two(ceil_div(columns, walk.width)), WARP)
     teams = THREADS // team if walk.is_cuda else 1
     tile_columns = team * walk.width if walk.is_cuda else min(max(columns, 1), CPU_TILE_COLUMNS)
-    tile_rows = max(32, ceil_div(rows, _MOST_ROW_TILES)) if walk.folds_columns or walk.scope == Level.MATRIX else 4
+    tile_rows = (
+        max(32, ceil_div(rows, _MOST_ROW_TILES)) if walk.folds_columns or walk.chunk_level == Level.MATRIX else 4
+    )
     if walk.has_patches:
         tile_rows = max(tile_rows, power_of_two(4 * walk.width // max(columns, 1)))
-    if walk.scope == Level.ROW:  # its rows must stay in the cache
+    if walk.chunk_level == Level.ROW:  # its rows must stay in the cache
         tile_rows = min(tile_rows, ceil_div(walk.chunk, max(columns, 1)))
     tile_rows = min(tile_rows, max(rows, 1))
     tiles = teams * max(walk.chunk // (teams * tile_rows * tile_columns), 1)
     across = ceil_div(columns, tile_columns)
-    if walk.scope == Level.ROW:
+    if walk.chunk_level == Level.ROW:
         tiles = max(tiles // max(across, 1), 1) * max(across, 1)
-    elif walk.scope == Level.MATRIX:  # a power of two, so that a mask gives a matrix's place in its chunk
+    elif walk.chunk_level == Level.MATRIX:  # a power of two, so that a mask gives a matrix's place in its chunk
         tiles = power_of_two(min(tiles, LOCAL_VALUES // max(rows, columns)) + 1) // 2
     return Geometry(walk, batch, rows, columns, tile_rows, tile_columns, ceil_div(rows, tile_rows), across, tiles)
 

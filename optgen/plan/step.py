@@ -19,7 +19,7 @@ from optgen.ir.simplify import simplify
 from optgen.ir.stages import MODEL, Pass, Schedule, Stage
 from optgen.plan.binding import Binding, Member
 from optgen.plan.cache_groups import cached_groups, rereading_stages
-from optgen.plan.geometry import Geometry, geometry_of, known_columns, matrices_of, scope_of, walk_of
+from optgen.plan.geometry import Geometry, chunk_level_of, geometry_of, known_columns, matrices_of, walk_of
 from optgen.plan.packing import ranges_of
 from optgen.plan.placeholders import keeping_edits
 from optgen.plan.specialize import localize
@@ -35,7 +35,7 @@ class Variant(NamedTuple):
     """A program as the target runs it."""
 
     program: Program
-    scope: Level = Level.ELEMENT  # the coarsest level of which a kernel's chunks hold whole values
+    chunk_level: Level = Level.ELEMENT  # the coarsest level of which a kernel's chunks hold whole values
 
 
 class TableRow(NamedTuple):
@@ -123,12 +123,14 @@ class Step:
 
     @functools.cached_property
     def schedule(self) -> Schedule:
-        scopes, columns = zip(*((variant.scope, self._columns(variant)) for variant in self.variants), strict=True)
+        chunk_levels, columns = zip(
+            *((variant.chunk_level, self._columns(variant)) for variant in self.variants), strict=True
+        )
         # On a CPU one build serves every layout, unless the tables are worth a build of their own.
         is_strided = (self.target == "cpu" and not any(columns)) or any(
             has_layouts(b.in_frame(x.program.frame), x.program) for b, each in self._variants_of.items() for x in each
         )
-        return _native_schedule(self.unit, is_strided, scopes, columns)
+        return _native_schedule(self.unit, is_strided, chunk_levels, columns)
 
     def _columns(self, variant: Variant) -> int:
         if self.target != "cpu" or not variant.program.access.is_lazy:
@@ -208,7 +210,7 @@ class Step:
             return [Variant(simplify(binding.program) if self.target == "xla" else binding.program)]
         programs = parts_of(localize(binding.program, binding.sharded_axes, binding.has_unit_matrices))
         return [
-            Variant(program, scope_of(program, binding.in_frame(program.frame).walked_shape(program)))
+            Variant(program, chunk_level_of(program, binding.in_frame(program.frame).walked_shape(program)))
             for program in programs
         ]
 
@@ -222,10 +224,12 @@ def parts_of(program: Program) -> tuple[Program, ...]:
 
 
 @functools.lru_cache(maxsize=128)
-def _native_schedule(unit: Unit, has_layouts: bool, scopes: tuple[Level, ...], columns: tuple[int, ...]) -> Schedule:
+def _native_schedule(
+    unit: Unit, has_layouts: bool, chunk_levels: tuple[Level, ...], columns: tuple[int, ...]
+) -> Schedule:
     """Schedules a unit. The result is cached, so that steps that are alike share their compiled kernels."""
     if any(program.access is not Access.DENSE for program in unit.variants):
         # A bad row id cannot raise on a device, so there it skips the step.
         is_valid = apply("ne", load_hyper(ROWS_VALID, Level.MODEL), 0)
         unit = replace(unit, applied=apply("and", unit.applied, is_valid))
-    return Schedule(unit, fuse(schedule(unit), scopes), scopes, has_layouts, columns)
+    return Schedule(unit, fuse(schedule(unit), chunk_levels), chunk_levels, has_layouts, columns)

@@ -41,9 +41,9 @@ struct Member : Subject {
             if (each.has_blocks && !fits_blocks(view.is_tiled, slice(), view.columns)) continue;
             if (each.is_collapsed && !(view.ndim > 2 && view.rows == 1 && view.columns == 1)) continue;
             const Walk& walk = each.walk;
-            if (walk.scope == ELEMENT) return &each;
-            if (walk.scope == (is_sparse ? scope_for(each.access, walk.folds_columns, 1, each.access == SCATTERED ? table_rows() : 1, slice())
-                                         : scope_for(DENSE, walk.folds_columns, view.batch, view.rows, view.columns))) return &each;
+            if (walk.chunk_level == ELEMENT) return &each;
+            if (walk.chunk_level == (is_sparse ? chunk_level_for(each.access, walk.folds_columns, 1, each.access == SCATTERED ? table_rows() : 1, slice())
+                                               : chunk_level_for(DENSE, walk.folds_columns, view.batch, view.rows, view.columns))) return &each;
         }
         return nullptr;
     }

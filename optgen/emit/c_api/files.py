@@ -154,7 +154,7 @@ def _variant(planned: EveryShape, tables: Tables, number: int, states: list[Oper
     slots = tables.variants[number]
     program = tables.schedule.unit.variants[number]
     branch, has_blocks, is_collapsed, prelude = planned.purposes.get(number, (-1, False, False, None))
-    cpu, cuda = (walk_of(program, tables.schedule.scopes[number], is_cuda) for is_cuda in (False, True))
+    cpu, cuda = (walk_of(program, tables.schedule.chunk_levels[number], is_cuda) for is_cuda in (False, True))
     sizes = f"BY_DEVICE({cpu.width}, {cuda.width})", f"BY_DEVICE({cpu.chunk}, {cuda.chunk})"
     patches = "!OPTGEN_CUDA" if cpu.has_patches else False
     buffers = []
@@ -169,7 +169,7 @@ def _variant(planned: EveryShape, tables: Tables, number: int, states: list[Oper
         program.access.name,
         has_blocks,
         is_collapsed,
-        text.braced("OPTGEN_CUDA", *sizes, cpu.is_tiled, cpu.folds_columns, cpu.scope.name, patches),
+        text.braced("OPTGEN_CUDA", *sizes, cpu.is_tiled, cpu.folds_columns, cpu.chunk_level.name, patches),
         text.braced(*(-1 if operand.role == "param" else states.index(operand) for operand in slots.operands)),
         text.braced(*(inputs.index(operand.name) for operand in slots.arrays if operand.role == "input")),
         text.braced(*map(fact_text, slots.facts)),

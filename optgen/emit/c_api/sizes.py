@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from optgen.plan import geometry, sorting
 
 DEFINITIONS = (
-    *(geometry.ceil_div, geometry.power_of_two, geometry.most_threads, geometry.fits_blocks, geometry.scope_for),
+    *(geometry.ceil_div, geometry.power_of_two, geometry.most_threads, geometry.fits_blocks, geometry.chunk_level_for),
     *(geometry.Walk, geometry.Geometry, geometry.geometry_of, sorting.SortBytes, sorting.SortLaunch),
     *(sorting.capacity_for, sorting.has_room, sorting.sort_bytes, sorting.sort_launches, sorting.merge_launches),
 )

@@ -111,10 +111,10 @@ def _module(schedule: Schedule, is_cuda: bool, export: Export | None, spills: Ma
     )
 
 
-def _case(program: Program, scope: Level) -> str:
+def _case(program: Program, chunk_level: Level) -> str:
     """Describes a variant's tensors, for a comment."""
     is_narrow = any(operand.role == "param" and operand.dtype != "float64" for operand in program.stores)
-    shape = {Level.ROW: "a chunk holds whole rows", Level.MATRIX: "the matrices are small"}.get(scope)
+    shape = {Level.ROW: "a chunk holds whole rows", Level.MATRIX: "the matrices are small"}.get(chunk_level)
     shape = "the matrices are 1 x 1" if is_narrow and program.dtype == "float64" else shape
     return comment_text(" and ".join(filter(None, [format_case(program), shape])))
 
@@ -141,12 +141,12 @@ def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -
     names = []
     for variant, work in stage.work.items():
         is_shared = len(programs) == 1 or stage.level == Level.MODEL
-        case = "" if is_shared else _case(programs[variant], tables.schedule.scopes[variant])
+        case = "" if is_shared else _case(programs[variant], tables.schedule.chunk_levels[variant])
         for place, link in enumerate(work.links):
             name = f"Pass{index}" + f"Variant{variant}" * (not is_shared) + f"Link{place}" * (len(work.links) > 1)
             code: SweepCode | FoldCode
             if isinstance(link, Sweep):
-                walk = geometry.walk_of(programs[variant], tables.schedule.scopes[variant], is_cuda)
+                walk = geometry.walk_of(programs[variant], tables.schedule.chunk_levels[variant], is_cuda)
                 code = sweep_code(name, tables, variant, link, walk)
             else:
                 code = FoldWriter(tables, variant, link).code(name)

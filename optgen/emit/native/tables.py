@@ -142,7 +142,7 @@ class Slots:
 
 def _local_reductions(schedule: Schedule, variant: int) -> list[Node]:
     """Finds the reductions whose partial results only their own chunk reads, so that they need no scratch memory."""
-    if schedule.scopes[variant] != Level.MATRIX:
+    if schedule.chunk_levels[variant] != Level.MATRIX:
         return []
     work = [stage.work[variant] for stage in schedule.passes if variant in stage.work]
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -24,8 +25,8 @@ TEXT = "An optimizer turns each gradient into a small change of the weights, and
 class OneForEachParameter:
     """torch's recipe for a step in the backward pass."""
 
-    def __init__(self, params: Iterable[nn.Parameter]) -> None:
-        self.optimizers = {param: torch.optim.AdamW([param], lr=5e-5, fused=True) for param in params}
+    def __init__(self, params: Iterable[nn.Parameter], **mode: bool) -> None:
+        self.optimizers = {param: torch.optim.AdamW([param], lr=5e-5, **mode) for param in params}
         for param in self.optimizers:
             param.register_post_accumulate_grad_hook(self._step_one)
 
@@ -46,7 +47,8 @@ def ours(**settings: Any) -> Make:
 MODES: dict[str, tuple[torch.dtype, Make]] = {
     "torch, default": (torch.float32, functools.partial(torch.optim.AdamW, lr=5e-5)),
     "torch, fused": (torch.float32, functools.partial(torch.optim.AdamW, lr=5e-5, fused=True)),
-    "torch, one for each parameter": (torch.float32, OneForEachParameter),
+    "torch, one for each parameter": (torch.float32, functools.partial(OneForEachParameter, foreach=False)),
+    "torch, one for each parameter, fused": (torch.float32, functools.partial(OneForEachParameter, fused=True)),
     "optgen": (torch.float32, ours()),
     "optgen, in backward": (torch.float32, ours(in_backward=True)),
     "optgen, bfloat16": (torch.bfloat16, ours()),
@@ -112,8 +114,11 @@ def _own_step(model_name: str, mode: str) -> Callable[[], float]:
     return training_step(loss, MODES[mode][1](list(model.parameters())))
 
 
-def _take_step(model_name: str, mode: str) -> None:
+def _take_step(model_name: str, mode: str) -> int:
+    """Returns the number of page faults that the step took."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     _own_step(model_name, mode)()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 
 def compare_times(model_name: str, modes: Sequence[str], rounds: int) -> None:
@@ -125,12 +130,12 @@ def compare_times(model_name: str, modes: Sequence[str], rounds: int) -> None:
             for pool, mode in zip(pools, modes, strict=True)
         ]
         seconds = seconds_in_turns(steps, 2 + rounds)[2:]
-    for mode, column in zip(modes, seconds.T, strict=True):
-        print(f"| {mode} | {1e3 * statistics.median(column):.1f} ms |")
+        for mode, step, column in zip(modes, steps, seconds.T, strict=True):
+            print(f"| {mode} | {1e3 * statistics.median(column):.1f} ms | {step():,} page faults |")
 
 
 def main(parts: list[str]) -> None:
-    timed = ["torch, fused", "torch, one for each parameter", "optgen", "optgen, in backward"]
+    timed = [mode for mode, (dtype, _) in MODES.items() if dtype == torch.float32 and mode != "torch, default"]
     if "memory" in parts:
         print("| AdamW | Bytes a parameter after a step | Peak, MB | Loss |")
         for mode in MODES:

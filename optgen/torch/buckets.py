@@ -152,7 +152,7 @@ def _storage_of(param: torch.Tensor) -> int:
 def _has_matrix_work(spec: Spec) -> bool:
     """Whether the rule has a product or a function of matrices, under any settings."""
     return any(
-        (isinstance(node, syntax.Name) and node.text in MATRIX_FUNCTIONS)
+        (isinstance(node, syntax.Call) and node.function.text in MATRIX_FUNCTIONS and node not in spec.callees)
         or (isinstance(node, syntax.Binary) and node.operator == "@")
         for node in syntax.walk((spec.body, *spec.callees.values()))
     )

@@ -38,7 +38,7 @@ class _Form(NamedTuple):
 def inspect_sparse(library: Library, tensor: Tensor, grad: Sparse) -> tuple[Sparse, RowsSignature, int, SparseGradient]:
     """Returns the gradient as kernels can read it, its signature, its values' address, and where the rest is."""
     parts = [array for array in grad if array is not None]
-    if not library.are_dense(parts):
+    if is_changed := not library.are_dense(parts):
         parts = list(map(library.as_gradient, parts))
         if any(part is None or isinstance(part, Sparse) for part in parts):
             raise UsageError(f"the parts of the sparse gradient of {tensor.label} must all be {library.name} arrays")
@@ -49,7 +49,8 @@ def inspect_sparse(library: Library, tensor: Tensor, grad: Sparse) -> tuple[Spar
     addresses = _in_form(grad, library.addresses(parts))
     arrays = sparse_arrays(addresses, form.layouts)
     weights = Region(arrays.weights, form.values._replace(shape=(arrays.id_count,))) if arrays.weights else None
-    return _in_form(grad, parts), form.signature, addresses.values, SparseGradient(arrays, form.values, weights)
+    readable = _in_form(grad, parts) if is_changed or form.strided else grad
+    return readable, form.signature, addresses.values, SparseGradient(arrays, form.values, weights)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,8 +67,11 @@ def _form_of(library: Library, label: str, shape: Sequence[int], signatures: Spa
 
 def _in_form(grad: Sparse, items: Sequence[Any]) -> Any:
     """Returns a sparse gradient of the same kind, with these items in place of its arrays."""
-    rest = iter(items)
-    return map_arrays(lambda _: next(rest), grad)
+    filled = list(items)
+    for index, array in enumerate(grad):
+        if array is None:
+            filled.insert(index, None)
+    return type(grad)(*filled)
 
 
 def _is_row_major(layout: Layout) -> bool:

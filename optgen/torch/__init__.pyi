@@ -37,7 +37,7 @@ class _Shared(TypedDict, total=False):
     differentiable: bool
 
 def load(spec: str | os.PathLike[str]) -> type[Optimizer]:
-    """The optimizer class for a catalogue name, such as "adamw", or for the path of a `.opt` file."""
+    """Returns the optimizer class for a name such as "adamw", a path, a combination of those, or a spec's text."""
 
 def __getattr__(name: str) -> type[Optimizer]: ...
 
@@ -60,8 +60,8 @@ class Adabelief(Optimizer):
 class Adabound(Optimizer):
     """Adam whose rates are clipped to bounds that close in on SGD's (Luo et al., 2019). Follows pytorch_optimizer.AdaBound.
 
-    A schedule scales the bounds by its ratio to the largest rate so far. There it is to the first rate, which is the same
-    unless the rate rises.
+    A schedule scales the bounds by its ratio to the largest rate so far. Upstream takes the ratio to the first rate,
+    which is the same unless the rate rises.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, final_lr: _Hyper = 0.1,
@@ -94,7 +94,8 @@ class Adafactor(Optimizer):
 class Adagc(Optimizer):
     """AdamW that clips each tensor's gradient to its recent norm (Wang et al., 2025). Follows pytorch_optimizer.AdaGC.
 
-    It departs in one thing: the warm-up's joint norm includes the L2 penalty of all tensors, and there of those so far.
+    It departs in one thing: the warm-up's joint norm includes the L2 penalty of all tensors, whereas upstream's has
+    only that of the tensors stepped so far.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
@@ -191,7 +192,7 @@ class Adamod(Optimizer):
 class Adamp(Optimizer):
     """Adam that does not lengthen scale-invariant weights (Heo et al., 2021). Follows pytorch_optimizer.AdamP.
 
-    It departs in one thing: an L2 penalty acts here, and there it is added after the gradient has been used.
+    It departs in one thing: an L2 penalty acts on the step, whereas upstream adds it after the gradient has been used.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
@@ -204,17 +205,18 @@ class Adamp(Optimizer):
 class Adamuon(Optimizer):
     """Muon with Adam's second moment of the orthogonal update (Si et al., 2025). Follows pytorch_optimizer.AdaMuon.
 
-    It departs in two things. The iteration has the precision of `matmul_dtype`. AdamW shares the rate, the betas and the
-    decay, as in the paper: give it a group with `use_muon` false for others.
+    It departs in two things. An oblong matrix is iterated on through its Gram matrix, which changes only the rounding.
+    AdamW shares the rate, the betas and the decay, as in the paper: give it a group with `use_muon` false for others.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.02, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.95),
         eps: _Hyper = 1e-10, use_adjusted_lr: bool = True,
         ns_coefficients: Sequence[_Hyper] | Callable[[Any], Any] = (3.4445, -4.775, 2.0315),
-        polar_express: bool = False, ns_steps: int = 5, gram: bool = False, weight_decay: _Hyper = 0,
-        weight_decouple: bool = True, adamw_names: Sequence[str] = (), use_muon: Literal[None, True, False] = None,
-        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
-        *, in_backward: Any = False, **shared: Unpack[_Shared],
+        polar_express: bool = False, ns_steps: int = 5, gram: Literal[None, True, False] = None,
+        weight_decay: _Hyper = 0, weight_decouple: bool = True, adamw_names: Sequence[str] = (),
+        use_muon: Literal[None, True, False] = None, stacked: Literal[None, True, False] = None,
+        stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class AdamW(Optimizer):
@@ -280,9 +282,10 @@ class Amsgrad(Optimizer):
 class Apollo(Optimizer):
     """The gradient, scaled as Adam would scale a small random projection of it, to save memory (Zhu et al., 2025).
 
-    Follows pytorch_optimizer.APOLLO, and departs in three things. It scales the whole gradient, as the paper does, and
-    there the projection is scaled and sent back. Every matrix, stack and kernel is projected, and there only the matrices
-    of a group with a `rank`. An update of zero does not limit the next, which there takes thousands of steps to grow back.
+    Follows pytorch_optimizer.APOLLO, and departs in three things. It scales the whole gradient, as the paper does,
+    whereas upstream scales the projection and maps it back. Every matrix, stack and kernel is projected, and not only
+    the matrices of a group with a `rank`. An update of zero does not limit the next one, which upstream takes thousands
+    of steps to grow back.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.01, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
@@ -315,7 +318,7 @@ class ASGD(Optimizer):
 class Came(Optimizer):
     """Adafactor with momentum, which steps further where the two agree (Luo et al., 2023). Follows pytorch_optimizer.CAME.
 
-    It departs in one thing: `ams_bound` divides by the root of the largest second moment, and there by its fourth root.
+    It departs in one thing: `ams_bound` divides by the root of the largest second moment, and not by its fourth root.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0002,
@@ -379,8 +382,8 @@ class DadaptAdamW(Optimizer):
 class DadaptAdan(Optimizer):
     """Adan that estimates its own rate (Defazio and Mishchenko, 2023). Follows pytorch_optimizer.DAdaptAdan.
 
-    It departs in two things. The second moment averages squares, as in Adan, and there fourth powers. Each group has its
-    own `lr`.
+    It departs in two things. The second moment averages squares, as in Adan, whereas upstream's averages fourth powers.
+    Each group has its own `lr`.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 1, d0: _Hyper = 1e-06, growth_rate: _Hyper = ...,
@@ -472,8 +475,8 @@ class Fromage(Optimizer):
 class Galore(Optimizer):
     """AdamW within the gradient's leading singular directions, to save memory (Zhao et al., 2024).
 
-    Follows pytorch_optimizer.GaLore. It departs in two things: every matrix, stack and kernel is projected, where there
-    only the matrices of a group with a `rank` are; and singular vectors have a set sign, on which the moments depend.
+    Follows pytorch_optimizer.GaLore, and departs in two things. Every matrix, stack and kernel is projected, and not
+    only the matrices of a group with a `rank`. Singular vectors have a fixed sign, on which the moments depend.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
@@ -487,7 +490,7 @@ class Galore(Optimizer):
 class Grams(Optimizer):
     """Adam's step size, in the direction of the gradient's sign (Cao et al., 2024). Follows pytorch_optimizer.Grams.
 
-    It departs in one thing: an L2 penalty acts here, and there it is added after the gradient has been used.
+    It departs in one thing: an L2 penalty acts on the step, whereas upstream adds it after the gradient has been used.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
@@ -514,7 +517,6 @@ class KlSoap(Optimizer):
 
     Follows pytorch_optimizer.KLSOAP, which has no bias corrections. A matrix's first step only finds the bases. It departs
     in how it takes other shapes: a kernel is one matrix, and beside a side that is too long the other keeps its basis.
-    Each factor is kept in its own basis, which saves a product a step.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.98),
@@ -537,8 +539,8 @@ class Lamb(Optimizer):
 class Laprop(Optimizer):
     """Momentum of gradients that are already divided by their scale (Ziyin et al., 2020). Follows pytorch_optimizer.LaProp.
 
-    It departs in two things. A rate of 0 stops the weights, which there coast on. An L2 penalty acts, which there
-    is added after the gradient has been used.
+    It departs in two things. A rate of 0 stops the weights, whereas upstream's coast on. An L2 penalty acts on the
+    step, whereas upstream adds it after the gradient has been used.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0004, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
@@ -758,8 +760,8 @@ class PsgdKron(Optimizer):
 
     Follows pytorch_optimizer.Kron. It departs in these things. A kernel is one matrix. The two factors' sizes are balanced
     at every fit, and not at random, which changes only the rounding. Vectors go to AdamW; with `use_adamw` false they have
-    a diagonal factor, as there. The fit sees noise of 1e-15, or else a long run of zero gradients would grow the factors
-    until the next gradient overflows.
+    a diagonal factor, as upstream. The fit sees noise of 1e-15, or else a long run of zero gradients would grow the
+    factors until the next gradient overflows.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0.9, weight_decay: _Hyper = 0,
@@ -800,7 +802,8 @@ class RAdam(Optimizer):
 class Ranger(Optimizer):
     """RAdam with Lookahead, on centralized gradients (Wright, 2019). Follows pytorch_optimizer.Ranger.
 
-    It departs in one thing: until the variance can be rectified the weights wait, and there they climb the gradient.
+    It departs in one thing: until the variance can be rectified the weights wait, whereas upstream's climb the
+    gradient.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.95, 0.999),
@@ -858,8 +861,9 @@ class ScheduleFreeAdamW(Optimizer):
 class ScheduleFreeRAdam(Optimizer):
     """RAdam with averaging in place of a schedule, so it needs no warm-up either (Defazio et al., 2024).
 
-    Follows pytorch_optimizer.ScheduleFreeRAdam. Without `silent_sgd_phase` the first steps have the rate `lr`, as in the
-    authors' package, and there a rate of 1. `opt.eval()` swaps in the average, which is the one to evaluate and save.
+    Follows pytorch_optimizer.ScheduleFreeRAdam. Without `silent_sgd_phase` the first steps have the rate `lr`, as in
+    the authors' package, whereas pytorch_optimizer's have a rate of 1. `opt.eval()` swaps in the average, which is the
+    one to evaluate and save.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.0025, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
@@ -881,18 +885,20 @@ class Scion(Optimizer):
     """Steps to the point of a norm's ball that best matches the momentum (Pethick et al., 2025).
 
     Follows pytorch_optimizer.SCION, and leaves the weights' first values to you. It departs in these things. Norms are given
-    by name, and their arguments are options; a transposed one is the other `output_axis`. The iteration has the precision
-    of `matmul_dtype`. Vectors go to AdamW; with `use_adamw` false they are divided by their root mean square, as there.
+    by name, and their arguments are options; a transposed one is the other `output_axis`. An oblong matrix is iterated on
+    through its Gram matrix, which changes only the rounding. Vectors go to AdamW; with `use_adamw` false they are divided by
+    their root mean square, as upstream.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0.1, scale: _Hyper = 1, constraint: bool = False,
         norm_type: Literal['spectral', 'sign', 'col', 'row'] = 'spectral', normalize: Literal[None, True, False] = None,
         max_scale: bool = False, ns_coefficients: Sequence[_Hyper] | Callable[[Any], Any] = (3.4445, -4.775, 2.0315),
-        polar_express: bool = False, ns_steps: int = 5, gram: bool = False, weight_decay: _Hyper = 0,
-        weight_decouple: bool = True, adamw_betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
-        adamw_names: Sequence[str] = (), use_adamw: Literal[None, True, False] = None,
-        stacked: Literal[None, True, False] = None, stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0,
-        *, in_backward: Any = False, **shared: Unpack[_Shared],
+        polar_express: bool = False, ns_steps: int = 5, gram: Literal[None, True, False] = None,
+        weight_decay: _Hyper = 0, weight_decouple: bool = True,
+        adamw_betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), adamw_names: Sequence[str] = (),
+        use_adamw: Literal[None, True, False] = None, stacked: Literal[None, True, False] = None,
+        stacked_names: Sequence[str] = (), output_axis: Literal[0, -1] = 0, *, in_backward: Any = False,
+        **shared: Unpack[_Shared],
     ) -> None: ...
 
 class SGD(Optimizer):
@@ -905,7 +911,7 @@ class SGD(Optimizer):
 class Sgdp(Optimizer):
     """Momentum that does not lengthen scale-invariant weights (Heo et al., 2021). Follows pytorch_optimizer.SGDP.
 
-    It departs in one thing: an L2 penalty acts here, and there it is added after the gradient has been used.
+    It departs in one thing: an L2 penalty acts on the step, whereas upstream adds it after the gradient has been used.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, momentum: _Hyper = 0, dampening: _Hyper = 0, eps: _Hyper = 1e-08,
@@ -929,15 +935,17 @@ class Shampoo(Optimizer):
     """Whitens the gradient from both sides, at the step size of a simpler method (Gupta et al., 2018; Anil et al., 2020).
 
     Follows pytorch_optimizer.ScalableShampoo, whose defaults leave the first 1,000 steps to the graft: lower
-    `preconditioning_compute_steps` for a short run. It departs in these things. Matrices are not cut into blocks or merged.
-    Beside a side that is too long, the other keeps its preconditioner. Roots are exact, and not iterated. Grafts and sides
-    are given by name. Vectors go to AdamW; with `use_adamw` false they take the graft's step, as there.
+    `preconditioning_compute_steps` for a short run. It departs in these things. A kernel is one matrix, and a matrix of at
+    most `block_size` elements is not merged into a vector. Beside a side that is too long, the other keeps its
+    preconditioner. Roots are exact, and not iterated. Grafts and sides are given by name. Vectors go to AdamW; with
+    `use_adamw` false they take the graft's step, as there.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.001, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),
         graft_type: Literal['none', 'sgd', 'adagrad', 'rmsprop', 'sign'] = 'sgd', diagonal_eps: _Hyper = 1e-10,
         matrix_eps: _Hyper = 1e-06, preconditioning_compute_steps: int = 1000, statistics_compute_steps: int = 1,
-        start_preconditioning_step: int = 25, no_preconditioning_for_layers_with_dim_gt: int = 8192,
+        start_preconditioning_step: int = 25, block_size: int = 512,
+        no_preconditioning_for_layers_with_dim_gt: int = 8192,
         pre_conditioner_type: Literal['all', 'left', 'right'] = 'all', inverse_exponent_override: int = 0,
         nesterov: bool = True, moving_average_for_momentum: bool = False, decoupled_learning_rate: bool = True,
         weight_decay: _Hyper = 0, decoupled_weight_decay: bool = False,
@@ -984,8 +992,8 @@ class Sm3(Optimizer):
 class Soap(Optimizer):
     """AdamW in the eigenbases of Shampoo's preconditioners (Vyas et al., 2024). Follows pytorch_optimizer.SOAP.
 
-    The first step only finds the bases. It departs in how it takes other shapes: a kernel is one matrix, where there each
-    axis has a basis, and a vector has none. The momentum is kept in the bases, which saves two products a step.
+    The first step only finds the bases. It departs in how it takes other shapes: a kernel is one matrix, without a basis
+    for each axis, and a vector has none. The momentum is kept in the bases, which saves two products a step.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.003, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.95, 0.95),
@@ -1026,7 +1034,8 @@ class Splus(Optimizer):
     """The sign of the momentum in Shampoo's eigenbases, with an average of the weights to evaluate (Frans et al., 2025).
 
     Follows pytorch_optimizer.SPlus. `opt.eval()` swaps in the average. It departs in how it takes other shapes: stacks and
-    kernels count as matrices, and vectors go to AdamW; with `use_adamw` false they step by their momentum's sign, as there.
+    kernels count as matrices, and vectors go to AdamW; with `use_adamw` false they step by their momentum's sign, as
+    upstream.
     """
     def __init__(
         self, params: ParamsT, lr: _Hyper = 0.1, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999),

@@ -79,25 +79,30 @@ class _Pooling(torch.autograd.Function):
         return pooled
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        table, weights, ids, offsets = ctx.saved_tensors
-        # The caller may reuse any of these tensors before the step, so the gradient has copies.
-        bags = Bags(_copy(ids), _copy(offsets), _copy(grad), _copy(weights))
-        if ctx.padding_idx is not None:
-            bags.indices.masked_fill_(ids == ctx.padding_idx, PADDING_ID)
-        if ctx.is_mean:
-            bags.values.div_(_sizes(bags).clamp(min=1)[:, None])
-        weights_grad = None
-        if table is not None:
-            places = ids.reshape(-1).long(), starts_of(bags).long(), bag_of_each_id(bags)
-            padding_idx = -1 if ctx.padding_idx is None else ctx.padding_idx
-            weights_grad = _weights_backward(bags.values, table, *places, 0, padding_idx).view(ids.shape)
-        table_grad = PooledGradient(ctx.table, [bags])
-        # A hook may return another gradient, which autograd takes only if both are of one type.
-        return table_grad.expanded() if ctx.table._backward_hooks else table_grad, weights_grad, None, None, None
+        # The guard against a second derivative is slow, and only `create_graph` needs it.
+        return (_guarded_gradients if torch.is_grad_enabled() else _gradients)(ctx, grad)
 
 
+def _gradients(ctx: Any, grad: torch.Tensor) -> Any:
+    table, weights, ids, offsets = ctx.saved_tensors
+    # The caller may reuse any of these tensors before the step, so the gradient has copies.
+    bags = Bags(_copy(ids), _copy(offsets), _copy(grad), _copy(weights))
+    if ctx.padding_idx is not None:
+        bags.indices.masked_fill_(ids == ctx.padding_idx, PADDING_ID)
+    if ctx.is_mean:
+        bags.values.div_(_sizes(bags).clamp(min=1)[:, None])
+    weights_grad = None
+    if table is not None:
+        places = ids.reshape(-1).long(), starts_of(bags).long(), bag_of_each_id(bags)
+        padding_idx = -1 if ctx.padding_idx is None else ctx.padding_idx
+        weights_grad = _weights_backward(bags.values, table, *places, 0, padding_idx).view(ids.shape)
+    table_grad = PooledGradient(ctx.table, [bags])
+    # A hook may return another gradient, which autograd takes only if both are of one type.
+    return table_grad.expanded() if ctx.table._backward_hooks else table_grad, weights_grad, None, None, None
+
+
+_guarded_gradients = torch.autograd.function.once_differentiable(_gradients)
 _pool: Callable[..., torch.Tensor] = torch.compiler.disable(_Pooling.apply)  # type: ignore[no-untyped-call]
 _weights_backward = torch.ops.aten._embedding_bag_per_sample_weights_backward
 

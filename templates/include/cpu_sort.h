@@ -2,11 +2,17 @@
 
 // Finds the row of values that belongs to each id. Even with bad offsets every id gets some bag.
 inline void find_sources(const Batch& batch, u32* order) {
+    constexpr int SHORT = 8;
     const i64 bags = batch.bag_count(), count = batch.count, length = bags ? count / bags : 0;
-    if (!bags) for (i64 index = 0; index < count; ++index) order[index] = u32(index);
-    for (i64 bag = 0, index = 0; bag < bags; ++bag) {
-        const i64 end = bag + 1 == bags ? count : batch.arrays[OFFSETS] ? minimum(batch.offset(bag + 1), count) : index + length;
-        for (; index < end; ++index) order[index] = batch.carried(index, bag);
+    u32* const sources = batch.weights ? batch.tensor.sources : order;
+    if (!bags || batch.weights) for (i64 index = 0; index < count; ++index) order[index] = u32(index);
+    for (i64 bag = 0, start = 0; bag < bags; ++bag) {
+        const i64 end = bag + 1 == bags ? count : batch.arrays[OFFSETS] ? minimum(batch.offset(bag + 1), count) : start + length;
+        // A short bag takes one store, whatever its length. The next bags write over what is too much.
+        const i64 written = start + SHORT <= count ? SHORT : 0;
+        if (written) for (int lane = 0; lane < SHORT; ++lane) sources[start + lane] = u32(bag);
+        for (i64 index = start + written; index < end; ++index) sources[index] = u32(bag);
+        start = maximum(start, end);
     }
 }
 

@@ -19,7 +19,7 @@ _MADV_COLLAPSE = 25
 
 @functools.cache
 def _huge_page_bytes() -> int:
-    """Returns 0 where there are none, or where the system's owner has turned them off."""
+    """Returns the size of a huge page, or 0 where there are none or the system's owner has turned them off."""
     try:
         is_off = "[never]" in (_SETTINGS / "enabled").read_text()
         return 0 if is_off else int((_SETTINGS / "hpage_pmd_size").read_text())
@@ -28,7 +28,10 @@ def _huge_page_bytes() -> int:
 
 
 def move_to_huge_pages(regions: Iterable[Region]) -> None:
-    """Addresses and contents stay as they are. The system may refuse, which costs only speed."""
+    """Asks Linux to back these regions with huge pages. It may refuse, which costs only speed.
+
+    Addresses and contents stay as they are.
+    """
     size = _huge_page_bytes()
     for address, layout in regions if size else ():
         low, high = (address + offset for offset in reach(layout))

@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
-from _optgen_b8caaefc.core import axis_length
-from _optgen_b8caaefc.jax_dense import Dense, JaxRule, keeping_nan, sum_of, sum_squares_of
-from _optgen_b8caaefc.jax_standalone import JAX_WITHOUT_SHARDS
-from _optgen_b8caaefc.standalone import Choice, Standalone, by_keyword, reduced
+from _optgen_665e968f.core import axis_length
+from _optgen_665e968f.jax_dense import Dense, JaxRule, keeping_nan, sum_of, sum_squares_of
+from _optgen_665e968f.jax_standalone import JAX_WITHOUT_SHARDS
+from _optgen_665e968f.standalone import Choice, Standalone, by_keyword, reduced
 
 
 @jax.enable_x64(True)
@@ -147,4 +147,4 @@ STANDALONE = Standalone(
     },
 )
 
-# optgen replaces this file only while it is unedited: da5ef252d9aee5b9
+# optgen replaces this file only while it is unedited: cef32e943f2ef871

@@ -9,14 +9,14 @@ constexpr int ARRAYS = 1;
 constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_betas_0, HYPER_betas_1, HYPER_eps, HYPER_lr, HYPER_weight_decay, HYPERS };
 }
-#include "../_optgen_b8caaefc/cpu_support.h"
+#include "../_optgen_665e968f/cpu_support.h"
 
 namespace optgen_adamw_cpu {
 
 // For each tensor.
 struct Pass0 : Fold {
     static constexpr Level LEVEL = TENSOR;
-    static INLINE void compute(const Step& tables, Tensor& tensor, void* const* arrays, Item item, const double* folded) {
+    template <class Folded> static INLINE void compute(const Step& tables, Tensor& tensor, void* const* arrays, Item item, Folded folded) {
         real lr = hyper(tables, tensor.group, HYPER_lr), weight_decay = hyper(tables, tensor.group, HYPER_weight_decay);
         real beta1 = hyper(tables, tensor.group, HYPER_betas_0);
         real step = decode<real>(operand<double>(tensor, 3)[item.stored]);
@@ -93,4 +93,4 @@ inline void run(const Step& step, const Launch& launch, i64 block) {
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: 7c9fa827207f2733
+// optgen replaces this file only while it is unedited: 9ea2fe7d23547094

@@ -11,7 +11,7 @@ constexpr int ARRAYS = 1;
 constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_beta_1, HYPER_beta_2, HYPER_epsilon, HYPER_lr, HYPER_max_grad_norm, HYPER_weight_decay_rate, HYPERS };
 }
-#include "../_optgen_b8caaefc/cuda_support.h"
+#include "../_optgen_665e968f/cuda_support.h"
 
 namespace optgen_hf_adam_weight_decay_cuda {
 
@@ -46,7 +46,7 @@ struct Pass1 : Fold {
     static INLINE Reduction reduction(int k) {
         return {TENSOR, ADD, true, 0, -1};
     }
-    static INLINE void compute(const Step& tables, Tensor& tensor, void* const* arrays, Item item, const double* folded) {
+    template <class Folded> static INLINE void compute(const Step& tables, Tensor& tensor, void* const* arrays, Item item, Folded folded) {
         real lr = hyper(tables, tensor.group, HYPER_lr);
         real weight_decay_rate = hyper(tables, tensor.group, HYPER_weight_decay_rate);
         real beta_2 = hyper(tables, tensor.group, HYPER_beta_2);
@@ -147,4 +147,4 @@ KERNEL(4) optgen_pass_3(const Step step, const Launch launch) { run_pass<ELEMENT
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: 7c23aeba65c2c98f
+// optgen replaces this file only while it is unedited: e0fa1ec6d90c3852

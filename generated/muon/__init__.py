@@ -46,12 +46,14 @@ def orthogonalize(G, coefficients=(3.4445, -4.775, 2.0315), steps=5, eps=1e-7, g
 
     Each matrix of a stack is treated by itself.
     With `gram`, a matrix more than 1.5 times as long as it is wide is iterated on through its Gram matrix.
-    That is the same in exact arithmetic, and takes fewer operations.
+    That is the same in exact arithmetic, and takes fewer operations. `gram=none` is true but for `polar_express`.
     With `polar_express`, each step has coefficients of its own.
     """
+    if gram is none:
+        gram = not polar_express
+        require polar_express or coefficients == (3.4445, -4.775, 2.0315), "other coefficients may diverge with `gram`, so set it: false is safe"
     if polar_express:
-        a, b, c = coefficients
-        require a == 3.4445 and b == -4.775 and c == 2.0315, "`polar_express` has its own coefficients, so give no others"
+        require coefficients == (3.4445, -4.775, 2.0315), "`polar_express` has its own coefficients, so give no others"
         require not gram, "`polar_express` cannot go with `gram`, whose rounding errors its steep polynomials make diverge"
     require steps >= 0 and steps < 100, "the number of Newton-Schulz steps must be in [0, 100)"
     X = rounded(G * (1 / max(norm(G, per=matrix), eps)))
@@ -87,18 +89,18 @@ def iterate(X, coefficients):
 def gram_steps(X, coefficients, steps):
     """Several steps that touch X only at the start and the end (Zhang, Amsel, Chen and Dao, 2026).
 
-    Each step would multiply X by a * I + B. The product of these factors is kept as s * I + P.
+    Each step would multiply X by a * I + B. P is the product of these factors.
     """
     a, b, c = coefficients
     A = gram_matrix(X)
     B = rounded(b * A + c * (A @ A))
-    s, P = a, B
+    P = rounded(a * eye(columns if rows > columns else rows) + B)
     for _ in range(steps - 1):
         A = rounded(a * A + B @ A)
         A = rounded(a * A + A @ B)
         B = rounded(b * A + c * (A @ A))
-        s, P = a * s, rounded(rounded(a * P + s * B) + times(B, P))
-    return rounded(s * X + times(P, X))
+        P = rounded(a * P + times(B, P))
+    return rounded(times(P, X))
 
 def gram_matrix(X):
     """The smaller of the two."""
@@ -155,4 +157,4 @@ def __getattr__(name):
     spec = spec_from_text(SOURCE, 'muon.opt', LIBRARIES, language=2)
     return globals().setdefault(name, optimizer_class(spec, **PRESETS))
 
-# optgen replaces this file only while it is unedited: 548bcc50ace0da77
+# optgen replaces this file only while it is unedited: ff5da37601a57b9e

@@ -11,7 +11,7 @@ constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_beta, HYPER_initial_accum, HYPER_initial_linear, HYPER_l1, HYPER_l2, HYPER_lr, HYPER_lr_power, HYPER_rows_valid, HYPERS };
 [[maybe_unused]] constexpr int ROWS_VALID = HYPER_rows_valid;
 }
-#include "../_optgen_b8caaefc/cuda_support.h"
+#include "../_optgen_665e968f/cuda_support.h"
 
 namespace optgen_tpu_ftrl_cuda {
 
@@ -33,7 +33,7 @@ struct Pass0 : Fold {
 struct Pass1Variant1 : Fold {
     static constexpr Level LEVEL = TENSOR;
     static constexpr int VARIANT = 1;
-    static INLINE void compute(const Step& tables, Tensor& tensor, void* const* arrays, Item item, const double* folded) {
+    template <class Folded> static INLINE void compute(const Step& tables, Tensor& tensor, void* const* arrays, Item item, Folded folded) {
         real accumulators_initialized = decode<real>(operand<double>(tensor, 2)[item.stored]);
         real initial_accum = hyper(tables, tensor.group, HYPER_initial_accum);
         real linears_initialized = decode<real>(operand<double>(tensor, 3)[item.stored]);
@@ -88,7 +88,7 @@ struct Pass2Variant1 : Sweep {
 struct Pass3Variant0 : Fold {
     static constexpr Level LEVEL = TENSOR;
     static constexpr int VARIANT = 0;
-    static INLINE void compute(const Step& tables, Tensor& tensor, void* const* arrays, Item item, const double* folded) {
+    template <class Folded> static INLINE void compute(const Step& tables, Tensor& tensor, void* const* arrays, Item item, Folded folded) {
         real lr = hyper(tables, tensor.group, HYPER_lr);
         real linears_initialized = decode<real>(operand<double>(tensor, 3)[item.stored]);
         real initial_linear = hyper(tables, tensor.group, HYPER_initial_linear);
@@ -122,7 +122,7 @@ struct Pass3Variant0 : Fold {
 struct Pass3Variant2 : Fold {
     static constexpr Level LEVEL = TENSOR;
     static constexpr int VARIANT = 2;
-    static INLINE void compute(const Step& tables, Tensor& tensor, void* const* arrays, Item item, const double* folded) {
+    template <class Folded> static INLINE void compute(const Step& tables, Tensor& tensor, void* const* arrays, Item item, Folded folded) {
         real lr = hyper(tables, tensor.group, HYPER_lr);
         real linears_initialized = decode<real>(operand<double>(tensor, 3)[item.stored]);
         real initial_linear = hyper(tables, tensor.group, HYPER_initial_linear);
@@ -193,8 +193,8 @@ struct Pass4Variant0 : Sweep {
             carried_accumulators[lane] = accumulators_2;
             carried_accumulators_2[lane] = accumulators;
         }
-        raise_lanes(carried_accumulators, minus_lr_power, at.count);
-        raise_lanes(carried_accumulators_2, minus_lr_power, at.count);
+        if (zero_below_lr) raise_lanes(carried_accumulators, minus_lr_power, at.count);
+        if (zero_below_lr) raise_lanes(carried_accumulators_2, minus_lr_power, at.count);
         FOR_LANES(lane, WIDTH, at.count) {
             real param = decode<real>(param_lanes[lane]), grad = decode<real>(grad_lanes[lane]);
             real linears = carried_linears[lane], t = carried_t[lane], new_ = carried_accumulators[lane];
@@ -268,8 +268,8 @@ struct Pass4Variant2 : Sweep {
             carried_accumulators[lane] = accumulators_2;
             carried_accumulators_2[lane] = accumulators;
         }
-        raise_lanes(carried_accumulators, minus_lr_power, at.count);
-        raise_lanes(carried_accumulators_2, minus_lr_power, at.count);
+        if (zero_below_lr) raise_lanes(carried_accumulators, minus_lr_power, at.count);
+        if (zero_below_lr) raise_lanes(carried_accumulators_2, minus_lr_power, at.count);
         FOR_LANES(lane, WIDTH, at.count) {
             real param = decode<real>(param_lanes[lane]), grad = decode<real>(grad_lanes[lane]);
             real linears = carried_linears[lane], t = carried_t[lane], new_ = carried_accumulators[lane];
@@ -313,4 +313,4 @@ KERNEL(4) optgen_pass_4(const Step step, const Launch launch) { run_pass<ELEMENT
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: 2ecf75d6784a5244
+// optgen replaces this file only while it is unedited: 6c61ab068c965655

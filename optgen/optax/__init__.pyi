@@ -32,7 +32,7 @@ class _Shared(TypedDict, total=False):
     partition_specs: Any
 
 def load(spec: str | os.PathLike[str]) -> Callable[..., Transformation]:
-    """The factory for a `.opt` file or a catalogue name. It has the spec's own settings, never those of optax."""
+    """Returns the factory for any spec that `optgen.load` takes. It has the spec's own settings, not optax's."""
 
 def __getattr__(name: str) -> Callable[..., Transformation]: ...
 
@@ -57,8 +57,8 @@ def adabound(
 ) -> Transformation:
     """Adam whose rates are clipped to bounds that close in on SGD's (Luo et al., 2019). Follows pytorch_optimizer.AdaBound.
 
-    A schedule scales the bounds by its ratio to the largest rate so far. There it is to the first rate, which is the same
-    unless the rate rises.
+    A schedule scales the bounds by its ratio to the largest rate so far. Upstream takes the ratio to the first rate,
+    which is the same unless the rate rises.
     """
 
 def adadelta(
@@ -83,7 +83,8 @@ def adagc(
 ) -> Transformation:
     """AdamW that clips each tensor's gradient to its recent norm (Wang et al., 2025). Follows pytorch_optimizer.AdaGC.
 
-    It departs in one thing: the warm-up's joint norm includes the L2 penalty of all tensors, and there of those so far.
+    It departs in one thing: the warm-up's joint norm includes the L2 penalty of all tensors, whereas upstream's has
+    only that of the tensors stepped so far.
     """
 
 def adagrad(
@@ -153,21 +154,21 @@ def adamp(
 ) -> Transformation:
     """Adam that does not lengthen scale-invariant weights (Heo et al., 2021). Follows pytorch_optimizer.AdamP.
 
-    It departs in one thing: an L2 penalty acts here, and there it is added after the gradient has been used.
+    It departs in one thing: an L2 penalty acts on the step, whereas upstream adds it after the gradient has been used.
     """
 
 def adamuon(
     learning_rate: _Hyper = 0.02, *, betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.95), eps: _Hyper = 1e-10,
     ns_coefficients: Sequence[_Hyper] | Callable[[Any], Any] = (3.4445, -4.775, 2.0315), weight_decay: _Hyper = 0,
-    mask: Any = None, use_adjusted_lr: bool = ..., polar_express: bool = ..., ns_steps: int = ..., gram: bool = ...,
-    weight_decouple: bool = ..., adamw_names: Sequence[str] = ..., use_muon: Literal[None, True, False] = ...,
-    stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
-    **shared: Unpack[_Shared],
+    mask: Any = None, use_adjusted_lr: bool = ..., polar_express: bool = ..., ns_steps: int = ...,
+    gram: Literal[None, True, False] = ..., weight_decouple: bool = ..., adamw_names: Sequence[str] = ...,
+    use_muon: Literal[None, True, False] = ..., stacked: Literal[None, True, False] = ...,
+    stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ..., **shared: Unpack[_Shared],
 ) -> Transformation:
     """Muon with Adam's second moment of the orthogonal update (Si et al., 2025). Follows pytorch_optimizer.AdaMuon.
 
-    It departs in two things. The iteration has the precision of `matmul_dtype`. AdamW shares the rate, the betas and the
-    decay, as in the paper: give it a group with `use_muon` false for others.
+    It departs in two things. An oblong matrix is iterated on through its Gram matrix, which changes only the rounding.
+    AdamW shares the rate, the betas and the decay, as in the paper: give it a group with `use_muon` false for others.
     """
 
 def adamw(
@@ -223,9 +224,10 @@ def apollo(
 ) -> Transformation:
     """The gradient, scaled as Adam would scale a small random projection of it, to save memory (Zhu et al., 2025).
 
-    Follows pytorch_optimizer.APOLLO, and departs in three things. It scales the whole gradient, as the paper does, and
-    there the projection is scaled and sent back. Every matrix, stack and kernel is projected, and there only the matrices
-    of a group with a `rank`. An update of zero does not limit the next, which there takes thousands of steps to grow back.
+    Follows pytorch_optimizer.APOLLO, and departs in three things. It scales the whole gradient, as the paper does,
+    whereas upstream scales the projection and maps it back. Every matrix, stack and kernel is projected, and not only
+    the matrices of a group with a `rank`. An update of zero does not limit the next one, which upstream takes thousands
+    of steps to grow back.
     """
 
 def asgd(
@@ -244,7 +246,7 @@ def came(
 ) -> Transformation:
     """Adafactor with momentum, which steps further where the two agree (Luo et al., 2023). Follows pytorch_optimizer.CAME.
 
-    It departs in one thing: `ams_bound` divides by the root of the largest second moment, and there by its fourth root.
+    It departs in one thing: `ams_bound` divides by the root of the largest second moment, and not by its fourth root.
     """
 
 def cautious_adamw(
@@ -293,8 +295,8 @@ def dadapt_adan(
 ) -> Transformation:
     """Adan that estimates its own rate (Defazio and Mishchenko, 2023). Follows pytorch_optimizer.DAdaptAdan.
 
-    It departs in two things. The second moment averages squares, as in Adan, and there fourth powers. Each group has its
-    own `lr`.
+    It departs in two things. The second moment averages squares, as in Adan, whereas upstream's averages fourth powers.
+    Each group has its own `lr`.
     """
 
 def dadapt_lion(
@@ -375,7 +377,7 @@ def grams(
 ) -> Transformation:
     """Adam's step size, in the direction of the gradient's sign (Cao et al., 2024). Follows pytorch_optimizer.Grams.
 
-    It departs in one thing: an L2 penalty acts here, and there it is added after the gradient has been used.
+    It departs in one thing: an L2 penalty acts on the step, whereas upstream adds it after the gradient has been used.
     """
 
 def hf_adam_weight_decay(
@@ -402,7 +404,6 @@ def kl_soap(
 
     Follows pytorch_optimizer.KLSOAP, which has no bias corrections. A matrix's first step only finds the bases. It departs
     in how it takes other shapes: a kernel is one matrix, and beside a side that is too long the other keeps its basis.
-    Each factor is kept in its own basis, which saves a product a step.
     """
 
 def lamb(
@@ -419,8 +420,8 @@ def laprop(
 ) -> Transformation:
     """Momentum of gradients that are already divided by their scale (Ziyin et al., 2020). Follows pytorch_optimizer.LaProp.
 
-    It departs in two things. A rate of 0 stops the weights, which there coast on. An L2 penalty acts, which there
-    is added after the gradient has been used.
+    It departs in two things. A rate of 0 stops the weights, whereas upstream's coast on. An L2 penalty acts on the
+    step, whereas upstream adds it after the gradient has been used.
     """
 
 def lars(
@@ -610,8 +611,8 @@ def psgd_kron(
 
     Follows pytorch_optimizer.Kron. It departs in these things. A kernel is one matrix. The two factors' sizes are balanced
     at every fit, and not at random, which changes only the rounding. Vectors go to AdamW; with `use_adamw` false they have
-    a diagonal factor, as there. The fit sees noise of 1e-15, or else a long run of zero gradients would grow the factors
-    until the next gradient overflows.
+    a diagonal factor, as upstream. The fit sees noise of 1e-15, or else a long run of zero gradients would grow the
+    factors until the next gradient overflows.
     """
 
 def qhadam(
@@ -642,7 +643,8 @@ def ranger(
 ) -> Transformation:
     """RAdam with Lookahead, on centralized gradients (Wright, 2019). Follows pytorch_optimizer.Ranger.
 
-    It departs in one thing: until the variance can be rectified the weights wait, and there they climb the gradient.
+    It departs in one thing: until the variance can be rectified the weights wait, whereas upstream's climb the
+    gradient.
     """
 
 def rmsprop(
@@ -685,8 +687,9 @@ def schedule_free_radam(
 ) -> Transformation:
     """RAdam with averaging in place of a schedule, so it needs no warm-up either (Defazio et al., 2024).
 
-    Follows pytorch_optimizer.ScheduleFreeRAdam. Without `silent_sgd_phase` the first steps have the rate `lr`, as in the
-    authors' package, and there a rate of 1. `opt.eval()` swaps in the average, which is the one to evaluate and save.
+    Follows pytorch_optimizer.ScheduleFreeRAdam. Without `silent_sgd_phase` the first steps have the rate `lr`, as in
+    the authors' package, whereas pytorch_optimizer's have a rate of 1. `opt.eval()` swaps in the average, which is the
+    one to evaluate and save.
     """
 
 def schedule_free_sgd(
@@ -705,7 +708,7 @@ def scion(
     ns_coefficients: Sequence[_Hyper] | Callable[[Any], Any] = (3.4445, -4.775, 2.0315), weight_decay: _Hyper = 0,
     adamw_betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), mask: Any = None, constraint: bool = ...,
     norm_type: Literal['spectral', 'sign', 'col', 'row'] = ..., normalize: Literal[None, True, False] = ...,
-    max_scale: bool = ..., polar_express: bool = ..., ns_steps: int = ..., gram: bool = ...,
+    max_scale: bool = ..., polar_express: bool = ..., ns_steps: int = ..., gram: Literal[None, True, False] = ...,
     weight_decouple: bool = ..., adamw_names: Sequence[str] = ..., use_adamw: Literal[None, True, False] = ...,
     stacked: Literal[None, True, False] = ..., stacked_names: Sequence[str] = ..., output_axis: Literal[0, -1] = ...,
     **shared: Unpack[_Shared],
@@ -713,8 +716,9 @@ def scion(
     """Steps to the point of a norm's ball that best matches the momentum (Pethick et al., 2025).
 
     Follows pytorch_optimizer.SCION, and leaves the weights' first values to you. It departs in these things. Norms are given
-    by name, and their arguments are options; a transposed one is the other `output_axis`. The iteration has the precision
-    of `matmul_dtype`. Vectors go to AdamW; with `use_adamw` false they are divided by their root mean square, as there.
+    by name, and their arguments are options; a transposed one is the other `output_axis`. An oblong matrix is iterated on
+    through its Gram matrix, which changes only the rounding. Vectors go to AdamW; with `use_adamw` false they are divided by
+    their root mean square, as upstream.
     """
 
 def sgd(
@@ -731,7 +735,7 @@ def sgdp(
 ) -> Transformation:
     """Momentum that does not lengthen scale-invariant weights (Heo et al., 2021). Follows pytorch_optimizer.SGDP.
 
-    It departs in one thing: an L2 penalty acts here, and there it is added after the gradient has been used.
+    It departs in one thing: an L2 penalty acts on the step, whereas upstream adds it after the gradient has been used.
     """
 
 def sgld(
@@ -748,7 +752,7 @@ def shampoo(
     diagonal_eps: _Hyper = 1e-10, matrix_eps: _Hyper = 1e-06, weight_decay: _Hyper = 0,
     adamw_betas: Sequence[_Hyper] | Callable[[Any], Any] = (0.9, 0.999), mask: Any = None,
     graft_type: Literal['none', 'sgd', 'adagrad', 'rmsprop', 'sign'] = ..., preconditioning_compute_steps: int = ...,
-    statistics_compute_steps: int = ..., start_preconditioning_step: int = ...,
+    statistics_compute_steps: int = ..., start_preconditioning_step: int = ..., block_size: int = ...,
     no_preconditioning_for_layers_with_dim_gt: int = ..., pre_conditioner_type: Literal['all', 'left', 'right'] = ...,
     inverse_exponent_override: int = ..., nesterov: bool = ..., moving_average_for_momentum: bool = ...,
     decoupled_learning_rate: bool = ..., decoupled_weight_decay: bool = ..., adamw_names: Sequence[str] = ...,
@@ -758,9 +762,10 @@ def shampoo(
     """Whitens the gradient from both sides, at the step size of a simpler method (Gupta et al., 2018; Anil et al., 2020).
 
     Follows pytorch_optimizer.ScalableShampoo, whose defaults leave the first 1,000 steps to the graft: lower
-    `preconditioning_compute_steps` for a short run. It departs in these things. Matrices are not cut into blocks or merged.
-    Beside a side that is too long, the other keeps its preconditioner. Roots are exact, and not iterated. Grafts and sides
-    are given by name. Vectors go to AdamW; with `use_adamw` false they take the graft's step, as there.
+    `preconditioning_compute_steps` for a short run. It departs in these things. A kernel is one matrix, and a matrix of at
+    most `block_size` elements is not merged into a vector. Beside a side that is too long, the other keeps its
+    preconditioner. Roots are exact, and not iterated. Grafts and sides are given by name. Vectors go to AdamW; with
+    `use_adamw` false they take the graft's step, as there.
     """
 
 def sign_sgd(
@@ -794,8 +799,8 @@ def soap(
 ) -> Transformation:
     """AdamW in the eigenbases of Shampoo's preconditioners (Vyas et al., 2024). Follows pytorch_optimizer.SOAP.
 
-    The first step only finds the bases. It departs in how it takes other shapes: a kernel is one matrix, where there each
-    axis has a basis, and a vector has none. The momentum is kept in the bases, which saves two products a step.
+    The first step only finds the bases. It departs in how it takes other shapes: a kernel is one matrix, without a basis
+    for each axis, and a vector has none. The momentum is kept in the bases, which saves two products a step.
     """
 
 def sophia(
@@ -823,7 +828,8 @@ def splus(
     """The sign of the momentum in Shampoo's eigenbases, with an average of the weights to evaluate (Frans et al., 2025).
 
     Follows pytorch_optimizer.SPlus. `opt.eval()` swaps in the average. It departs in how it takes other shapes: stacks and
-    kernels count as matrices, and vectors go to AdamW; with `use_adamw` false they step by their momentum's sign, as there.
+    kernels count as matrices, and vectors go to AdamW; with `use_adamw` false they step by their momentum's sign, as
+    upstream.
     """
 
 def stable_adamw(

@@ -45,7 +45,7 @@ template <class T, class Held> INLINE void narrow_lanes(T* stored, const Held* l
 }
 
 template <class T> INLINE void prefetch(const T* first, int count) {
-    for (const T* line = first; line < first + count; line += 64 / sizeof(T)) __builtin_prefetch(line);
+    for (int done = 0; done < count; done += 64 / sizeof(T)) __builtin_prefetch(first + done);
 }
 
 template <class T> INLINE void fetch(Array<T> array, i64 index, const Place& at) {

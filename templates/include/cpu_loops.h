@@ -36,6 +36,7 @@ INLINE void visit(const Pass& pass, const Tensor& tensor, void* const* arrays, P
         typename Pass::Inputs unused;
         Place ahead = at;
         ahead.index += 3072 / sizeof(typename Pass::real);
+        if (!Pass::IS_TILED) ahead.count = Pass::WIDTH;  // Known, it leaves no loop.
         if (ahead.index + ahead.count <= tensor.batch * tensor.rows * tensor.columns) pass.template load<true>(ahead, unused);
     }
     do {

@@ -17,7 +17,7 @@ template <class T> INLINE T choose(bool condition, T then, T otherwise) { return
 // The CPU chooses by masks. Given branches, GCC threads one condition through the next, and then cannot vectorise.
 template <class Bits, class T> INLINE T blend(bool condition, T then, T otherwise) {
     const Bits mask = -Bits(condition);
-    return bit_cast<T>(((bit_cast<Bits>(then) ^ bit_cast<Bits>(otherwise)) & mask) ^ bit_cast<Bits>(otherwise));
+    return bit_cast<T>((bit_cast<Bits>(then) & mask) | (bit_cast<Bits>(otherwise) & ~mask));
 }
 INLINE float choose(bool condition, float then, float otherwise) { return blend<u32>(condition, then, otherwise); }
 INLINE double choose(bool condition, double then, double otherwise) { return blend<u64>(condition, then, otherwise); }

@@ -40,6 +40,7 @@ struct Place {
 #endif
 };
 
+#if OPTGEN_CUDA
 template <int WIDTH, class Visit> INLINE void for_offsets(const i64* layout, i64 index, const Place& at, Visit visit) {
     const i64 stride = layout[2] * at.step;
     Run run = {0, 0};
@@ -49,6 +50,19 @@ template <int WIDTH, class Visit> INLINE void for_offsets(const i64* layout, i64
         run = {run.offset + stride, run.length - at.step};
     }
 }
+#else
+// A CPU has many lanes, so it also steps along the second axis, and divides only where that one ends.
+template <int, class Visit> INLINE void for_offsets(const i64* layout, i64 index, const Place& at, Visit visit) {
+    const i64 length = layout[1], stride = layout[2], runs = layout[0] > 1 ? layout[3] : 1, run_stride = layout[0] > 1 ? layout[4] : 0;
+    for (int lane = 0, count = at.count; lane < count;) {
+        Run run = run_at(layout, index + lane);
+        for (i64 left = runs - (index + lane) / length % runs; left && lane < count; --left) {
+            for (const int end = lane + int(minimum<i64>(run.length, count - lane)); lane < end; ++lane, run.offset += stride) visit(lane, run.offset);
+            run = {run.offset - length * stride + run_stride, length};
+        }
+    }
+}
+#endif
 
 template <class T> struct Array {
     T* data;

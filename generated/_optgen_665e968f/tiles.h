@@ -21,7 +21,7 @@ INLINE double& column_part(const Tensor& tensor, Reduction reduction, const Tile
     return parts_of(tensor, reduction, tile.matrix, column)[tile.down];
 }
 
-// How many of a level's values the chunks before this one hold, where each chunk holds its own whole.
+// Counts a level's values in the chunks before this one. Each chunk must hold its own values whole.
 INLINE i64 first_item(const Tensor& tensor, Level level, i64 chunk) {
     if (chunk * tensor.tiles_per_chunk >= tile_count(tensor)) return item_count(tensor, level);
     const Tile tile = tile_at(tensor, chunk * tensor.tiles_per_chunk);
@@ -38,4 +38,4 @@ INLINE Place place_at(const Tensor& tensor, void* const* arrays, const Tile& til
     return at;
 }
 
-// optgen replaces this file only while it is unedited: 3bde8fed157b4d1a
+// optgen replaces this file only while it is unedited: 7988ca667bfc1595

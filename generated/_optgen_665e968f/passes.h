@@ -17,7 +17,8 @@ struct Sweep : Work {
     static constexpr bool IS_TILED = false, GUESSES = false, HAS_QUIET_FORM = false;
     static constexpr int COLUMNS = 0;       // of every tensor that it is for, if the compiler is told
     static constexpr bool MERGES = false;   // CPU: whether it sums the gradients of repeated ids
-    static constexpr Level SUMS = ELEMENT;  // CPU: they last for a visit to some lanes, a chunk (ROW) or the step (TENSOR)
+    static constexpr Level SUMS = ELEMENT;  // CPU: how long those sums are kept: for some lanes, a chunk (ROW) or the step (TENSOR)
+    static constexpr bool LOADS_NEW_ARRAYS = true;  // CPU: whether it loads any that earlier links of a stream do not
     static INLINE bool is_skipped(const Step&) { return false; }
 
     const Step& tables;
@@ -29,9 +30,10 @@ struct Sweep : Work {
 struct Fold : Work {
     using real = double;
     static constexpr bool IS_LAZY = false;
+    static constexpr bool IS_VECTORISED = false;  // CPU: whether it takes many values at once
 };
 
-// Returns whether the pass goes on.
+// Runs one variant's work if the tensor is of that variant. Returns whether the pass goes on to its next work.
 template <Level LEVEL, class Pass> INLINE bool run_work(const Step& step, Tensor& tensor, void* const* arrays, i64 chunk) {
     if (Pass::VARIANT >= 0 && tensor.variant != Pass::VARIANT) return true;
     if constexpr (Pass::FOLLOWS) end_link();
@@ -51,7 +53,7 @@ template <Level LEVEL, class Pass> INLINE bool run_work(const Step& step, Tensor
     return true;
 }
 
-// One CUDA block's or CPU task's part of a pass: a chunk, a tensor or the model, by its number.
+// Runs one CUDA block's or CPU task's part of a pass: a chunk, a tensor or the model, by its number.
 template <Level LEVEL, class... Works> INLINE void run_pass(const Step& step, i64 number) {
     if constexpr (LEVEL == MODEL) {
         fold_model<Works...>(step);
@@ -74,4 +76,4 @@ template <int BLOCKS, Level LEVEL, class... Works> INLINE void run_pass_if_due(c
     }
 }
 
-// optgen replaces this file only while it is unedited: 3b1dc56aa59a5356
+// optgen replaces this file only while it is unedited: 8146cafc55215e9a

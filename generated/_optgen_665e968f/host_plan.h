@@ -34,16 +34,16 @@ struct Member : Subject {
         return geometry_of(each.walk, 1, each.access == SCATTERED ? table_rows() : capacity, slice());
     }
 
-    // A branch's variants are listed from the most special to the most general.
+    // Finds the first variant that fits, since a branch's are listed from the most special to the most general.
     const Variant* variant_for(const Choice& view, bool is_sparse) const {
         for (const Variant& each : VARIANTS) {
             if (each.branch != view.branch || (each.access != DENSE) != is_sparse) continue;
             if (each.has_blocks && !fits_blocks(view.is_tiled, slice(), view.columns)) continue;
             if (each.is_collapsed && !(view.ndim > 2 && view.rows == 1 && view.columns == 1)) continue;
             const Walk& walk = each.walk;
-            if (walk.scope == ELEMENT) return &each;
-            if (walk.scope == (is_sparse ? scope_for(each.access, walk.folds_columns, 1, each.access == SCATTERED ? table_rows() : 1, slice())
-                                         : scope_for(DENSE, walk.folds_columns, view.batch, view.rows, view.columns))) return &each;
+            if (walk.chunk_level == ELEMENT) return &each;
+            if (walk.chunk_level == (is_sparse ? chunk_level_for(each.access, walk.folds_columns, 1, each.access == SCATTERED ? table_rows() : 1, slice())
+                                               : chunk_level_for(DENSE, walk.folds_columns, view.batch, view.rows, view.columns))) return &each;
         }
         return nullptr;
     }
@@ -77,8 +77,10 @@ struct Row {
 struct Plan {
     Row* rows;
     Tensor* table;
-    Launch launches[STAGES.size() + 20];  // The sort has at most 16.
+    Launch* launches;
     i64 row_count, launch_count, elements, chunks[MATRIX + 1];
+
+    static i64 most_launches(i64 rows) { return STAGES.size() + (END_REREADING - FIRST_REREADING) * rows + 20; }  // The sort has at most 16.
 
     // Each variant's rows lie together, in the order in which opt.step has them, so that sums over the model match.
     void list_rows(const Member* members, i64 count) {
@@ -137,19 +139,19 @@ struct Plan {
 #endif
     }
 
-    // From the first row for which the test holds to the last.
-    template <class Test> void find_rows(i64& first, i64& end, Test test) const {
-        for (first = 0; first < row_count && !test(first);) ++first;
-        for (end = row_count; end > first && !test(end - 1);) --end;
+    // Drops rows from both ends of the range until the test holds for the first and the last.
+    template <class Test> void narrow_rows(i64& first, i64& end, Test test) const {
+        while (first < end && !test(first)) ++first;
+        while (end > first && !test(end - 1)) --end;
     }
 
     void list_launches() {
-        i64 first, end;
         launch_count = 0;
 #if OPTGEN_SPARSE
-        find_rows(first, end, [&](i64 index) { return rows[index].variant->access != DENSE; });
+        i64 first = 0, end = row_count;
+        narrow_rows(first, end, [&](i64 index) { return rows[index].variant->access != DENSE; });
         i64 capacity = 0, table_rows = 0, columns = 0;
-        Access access = REPEATED;  // of the tables, the one that needs the most
+        Access access = REPEATED;  // the access of the table that needs the most preparation
         for (const Row* row = rows + first; row < rows + end; ++row) {
             if (row->variant->access == DENSE) continue;
             capacity = max(capacity, row->member->capacity), table_rows = max(table_rows, row->member->table_rows());
@@ -161,16 +163,33 @@ struct Plan {
         if (capacity) sort_launches(OPTGEN_CUDA, capacity, table_rows, add);
         if (access != REPEATED) merge_launches(OPTGEN_CUDA, capacity, columns, sort_bytes(OPTGEN_CUDA, access, capacity, table_rows, 0).directory, add);
 #endif
-        for (const Stage& stage : STAGES) {
-            find_rows(first, end, [&](i64 index) {
-                for (const int variant : stage.variants) if (variant == table[index].variant) return true;
+        list_stages(0, FIRST_REREADING, 0, row_count);
+        for (i64 row = 0, next; row < row_count; row = next) list_stages(FIRST_REREADING, END_REREADING, row, next = end_of_group(row));
+        list_stages(END_REREADING, STAGES.size(), 0, row_count);
+    }
+
+    // A CPU takes as many rows as fit its cache through the stages that reread them, before it goes on to the next.
+    i64 end_of_group(i64 first) const {
+        i64 end = first, used = 0;
+        for (; end < row_count; ++end) {
+            used += table[end].batch * table[end].rows * table[end].columns;
+            if (!OPTGEN_CUDA && end > first && used > CACHED_ELEMENTS) break;
+        }
+        return end;
+    }
+
+    void list_stages(i64 first_stage, i64 end_stage, i64 first_row, i64 end_row) {
+        for (const Stage* stage = STAGES.begin() + first_stage; stage < STAGES.begin() + end_stage; ++stage) {
+            i64 first = first_row, end = end_row;
+            narrow_rows(first, end, [&](i64 index) {
+                for (const int variant : stage->variants) if (variant == table[index].variant) return true;
                 return false;
             });
-            if (stage.level == MODEL) first = 0, end = 1;
+            if (stage->level == MODEL) first = 0, end = 1;
             else if (first == end) continue;
-            else if (stage.blocks) first *= stage.blocks, end *= stage.blocks;
-            else end = table[end - 1].first_chunk[stage.level] + rows[end - 1].chunks[stage.level], first = table[first].first_chunk[stage.level];
-            launches[launch_count++] = {i64(stage.kernel), first, end - first, {}};
+            else if (stage->blocks) first *= stage->blocks, end *= stage->blocks;
+            else end = table[end - 1].first_chunk[stage->level] + rows[end - 1].chunks[stage->level], first = table[first].first_chunk[stage->level];
+            launches[launch_count++] = {i64(stage->kernel), first, end - first, {}};
         }
     }
 
@@ -189,4 +208,4 @@ struct Plan {
     }
 };
 
-// optgen replaces this file only while it is unedited: 407c1045e6dfebe6
+// optgen replaces this file only while it is unedited: ef3afbb6c9f74a9d

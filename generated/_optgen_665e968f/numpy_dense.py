@@ -52,7 +52,7 @@ class Dense(Variant):
 class NumPyRule(Rule):
     @np.errstate(all="ignore")
     def run(self, tensors: list[Tensor], hypers: dict[str, Any], state: Arrays) -> tuple[bool, Arrays]:
-        """One step, in place, with the model's hypers and state. Returns whether it applied, and its reports."""
+        """Takes a step in place, with the model's hypers and state. Returns whether it applied, and its reports."""
         tensors = self.with_reports(np, tensors)
         parts = [tensor.variant.reached(tensor) for tensor in tensors]
         model = self.gather(parts, hypers, state)
@@ -63,4 +63,4 @@ class NumPyRule(Rule):
             commit(state, new_state)
         return bool(applied), reports | self.take_reports([tensor.state for tensor in tensors])
 
-# optgen replaces this file only while it is unedited: 2e92c7e5591be50c
+# optgen replaces this file only while it is unedited: 8cfd91d33f1f2796

@@ -33,7 +33,10 @@ class Choice(NamedTuple):
 
 
 def by_keyword(update: Function, /, **renamed: str) -> Function:
-    """An `update(param, grad, state, ...)` as a variant calls it. `renamed` has the settings that have other names."""
+    """Adapts an `update(param, grad, state, ...)` to a `Variant`.
+
+    `renamed` maps keywords to the settings' own names.
+    """
     keywords = {key: renamed.get(key, key) for key in list(inspect.signature(update).parameters)[3:]}
 
     def call(tensor: Tensor, model: Model) -> Arrays:
@@ -90,19 +93,20 @@ class Standalone:
             if self.library.is_refused_shard(param):
                 raise ValueError(f"the rule depends on all of parameter {name or index}: call step() outside shard_map")
             variant, view, layout = self.choose(name, param, known, tuple(extra), isinstance(grad, tuple))
-            own, read = self.held(own, layout), {key: array(items[index]) for key, items in inputs.items()}
+            own = self.held(f"parameter {name or index}", own, layout)
+            read = {key: array(items[index]) for key, items in inputs.items()}
             for key, shape in self.input_shapes(param.shape, view).items():
                 if key in read and read[key].shape != shape:
                     raise ValueError(f"`{key}` for parameter {name or index} must be an array of shape {shape}")
             tensors.append(Tensor(variant, index, param.shape, view, owned(param), grad, own, hypers, read))
-        model = self.held(state["model"], self.model_layout)
+        model = self.held("the model", state["model"], self.model_layout)
         arrays, model, applied, reports = self.library.run(self.rule, tensors, hypers, model)
         reports |= {key: rebuild(reports[key]) for key in self.rule.tensor_reports}
         params = rebuild([each.pop("param") for each in arrays])
         return params, {"tensors": rebuild(arrays), "model": model, "applied": applied, "reports": reports}
 
     def update(self, param: Array, grad: Any, state: Arrays, given: dict[str, Any]) -> tuple[Array, Arrays]:
-        """For one tensor, whose state also holds the model's, under `model.`."""
+        """Steps one tensor, whose state also holds the model's, under names that start with `model.`."""
         inputs = {key for choice in self.choices for key in choice.inputs if key not in self.model_inputs}
         if state:
             own = dict(state)
@@ -117,7 +121,7 @@ class Standalone:
         return param, whole["tensors"][0] | {f"model.{key}": x for key, x in whole["model"].items()}
 
     def gradient(self, what: str, grad: Any, shape: Shape) -> Any:
-        """As an array, or the tuple of a sparse gradient's."""
+        """Checks a gradient, and returns it as an array, or as a tuple of arrays if it is sparse."""
         if not isinstance(grad, tuple):
             if grad is None or np.shape(grad) != shape:
                 raise ValueError(f"{what} must be an array of shape {shape}")
@@ -128,8 +132,12 @@ class Standalone:
         self.rule.variants[-1].check(what, grad, shape, self.library.is_traced)
         return tuple(None if x is None else self.library.array(x) for x in grad)
 
-    def held(self, state: Arrays, layout: Layout) -> Arrays:
-        """The state in the dtypes that `init` gives it. An integer put there would truncate what a step stores."""
+    def held(self, owner: str, state: Arrays, layout: Layout) -> Arrays:
+        """Checks a state, and gives it the dtypes of `init`: an integer put there would truncate what a step stores."""
+        for key, (like, _, _) in layout.items():
+            shape = like if isinstance(like, tuple) else like.shape
+            if key not in state or np.shape(state[key]) != shape:
+                raise ValueError(f"the state `{key}` of {owner} must be an array of shape {shape}, as init() makes it")
         return {key: self.library.owned(x, layout[key][2] if key in layout else None) for key, x in state.items()}
 
     @np.errstate(all="ignore")
@@ -158,13 +166,13 @@ class Standalone:
         return self.defaults | given | {"seed": self.seed}
 
     def known(self, hypers: dict[str, Any]) -> dict[str, Any]:
-        """Those whose numbers can be tested now."""
+        """Picks the hypers whose numbers can be tested now, since they are neither missing nor traced."""
         is_traced = self.library.is_traced
         return {key: x for key, x in hypers.items() if not any(n is ... or is_traced(n) for n in numbers(x))}
 
 
 def is_in(interval: str, x: float) -> bool:
-    """For an interval as a spec writes it, such as "[0, 1)"."""
+    """Whether the number lies in an interval that is written as in a spec, such as "[0, 1)"."""
     lower, upper = map(float, interval[1:-1].split(","))
     return lower < x < upper or (x == lower and interval[0] == "[") or (x == upper and interval[-1] == "]")
 
@@ -182,4 +190,4 @@ def numbers(value: Any) -> list[Any]:
 def reduced(view: Shape, *from_end: int) -> Shape:
     return tuple(1 if len(view) - axis in from_end else length for axis, length in enumerate(view))
 
-# optgen replaces this file only while it is unedited: 8e5b32e65913cd9f
+# optgen replaces this file only while it is unedited: 1ad0162e7eff6fc4

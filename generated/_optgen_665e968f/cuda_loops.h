@@ -46,7 +46,7 @@ template <bool FAST, class Pass> INLINE int sweep_flat(const Pass& pass, const T
     constexpr int SPAN = THREADS * Pass::WIDTH;
     const i64 first = chunk * Pass::CHUNK;
     const int length = int(minimum<i64>(tensor.columns - first, Pass::CHUNK));
-    const auto no_columns = [&](int, int) -> double& { return *buffer<double>(tensor, 0); };  // which nothing calls
+    const auto no_columns = [&](int, int) -> double& { return *buffer<double>(tensor, 0); };  // A flat pass never calls this.
 #pragma unroll 1
     for (; offset < length; offset += ROUNDS<FAST, Pass> * SPAN) {
         const auto locate = [&](int round) {
@@ -115,4 +115,4 @@ template <Level LEVEL> INLINE i64 find_owner(const Step& step, i64 chunk) {
     return LEVEL == ELEMENT ? step.owners[chunk] : owner_of(step, LEVEL, chunk);
 }
 
-// optgen replaces this file only while it is unedited: e66924ce692459d7
+// optgen replaces this file only while it is unedited: bb599bd85f5cd988

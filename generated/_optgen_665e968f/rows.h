@@ -39,6 +39,9 @@ struct Batch {
     INLINE bool is_run(i64 row) const { return row < runs(); }
     INLINE i64 head(i64 row) const { return heads()[row]; }
     INLINE bool has_repeats(i64 row) const { return head(row + 1) > head(row) + 1; }
+    // These are the key and the source at a run's head. They lie in the arrays that the sort no longer needs.
+    INLINE u32& run_key(i64 row) const { return tensor.keys[1][row]; }
+    INLINE u32& run_source(i64 row) const { return tensor.order[1][row]; }
 #endif
     INLINE i64 row_of(i64 row) const { return is_run(row) ? i64(key(head(row))) : -1; }
 
@@ -53,7 +56,7 @@ struct Batch {
     INLINE i64 bag_count() const { return i64(arrays[BAG_COUNT]); }  // without offsets, the bags are of one length
     INLINE i64 offset(i64 bag) const { return integer_at(arrays[OFFSETS], i64(arrays[OFFSET_BYTES]), bag); }
 
-    // What is sorted along with an id: its source, unless its index is needed to find its weight.
+    // Returns what is sorted along with an id: its source, unless its index is needed to find its weight.
     INLINE u32 carried(i64 index, i64 source) const { return weights ? (tensor.sources[index] = u32(source), u32(index)) : u32(source); }
     INLINE u32 source(i64 slot) const { return weights ? tensor.sources[tensor.order[0][slot]] : tensor.order[0][slot]; }
     template <class real, class Gradient> INLINE real weight(i64 slot) const {
@@ -70,13 +73,13 @@ struct Batch {
 template <class T> INLINE void announce(volatile T* address, T value) { *address = value; }
 #endif
 
-// Has the step skipped. The status is 1 + the tensor's index, negated if its offsets are at fault.
+// Makes the step skip. The status becomes 1 + the tensor's index, negated if its offsets are at fault.
 INLINE void refuse(const Step& step, const Batch& batch, int sign) {
     announce(step.hypers + step.group_count * HYPERS + ROWS_VALID, 0.0);
     announce(step.status, sign * i64(1 + (&batch.tensor - step.tensors)));
 }
 
-// A bad id counts as padding, so that no pass reads outside the table before the step is abandoned.
+// Reads an id. A bad one counts as padding, so that no pass reads outside the table before the step is abandoned.
 INLINE u32 checked_id(const Step& step, const Batch& batch, i64 index) {
     const i64 id = integer_at(batch.arrays[IDS], batch.tensor.id_bytes, index);
     if (id >= 0 && id < batch.tensor.table_rows) return u32(id);
@@ -118,11 +121,11 @@ INLINE void read_row(Loaded<real, WIDTH>& loaded, const Batch& batch, const Plac
     } else {
         Loaded<Gradient, WIDTH> given;
         read<FAST>(given, array_of<Gradient>((void*)at.gradient, nullptr), 0, at);
-        if (FAST && !OPTGEN_CUDA) return;  // it was a prefetch
+        if (FAST && !OPTGEN_CUDA) return;  // On the CPU that read was only a prefetch.
         const auto stored = given.data();
         const real weight = batch.weight<real, Gradient>(at.slot + at.occurrence);
         fill(loaded, at.count, [&](int lane) { return weight * decode<real>(stored[lane]); });
     }
 }
 
-// optgen replaces this file only while it is unedited: aadf5582e9765257
+// optgen replaces this file only while it is unedited: 25b08ecb32a721e5

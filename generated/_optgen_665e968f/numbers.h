@@ -14,10 +14,10 @@ BINARY(atan2) BINARY(pow) BINARY(fmod)
 
 template <class T> INLINE T choose(bool condition, T then, T otherwise) { return condition ? then : otherwise; }
 #if !OPTGEN_CUDA
-// By masks: given branches, GCC threads one condition through the next, and then cannot vectorise the loop.
+// The CPU chooses by masks. Given branches, GCC threads one condition through the next, and then cannot vectorise.
 template <class Bits, class T> INLINE T blend(bool condition, T then, T otherwise) {
     const Bits mask = -Bits(condition);
-    return bit_cast<T>(((bit_cast<Bits>(then) ^ bit_cast<Bits>(otherwise)) & mask) ^ bit_cast<Bits>(otherwise));
+    return bit_cast<T>((bit_cast<Bits>(then) & mask) | (bit_cast<Bits>(otherwise) & ~mask));
 }
 INLINE float choose(bool condition, float then, float otherwise) { return blend<u32>(condition, then, otherwise); }
 INLINE double choose(bool condition, double then, double otherwise) { return blend<u64>(condition, then, otherwise); }
@@ -29,10 +29,10 @@ template <class real> INLINE real sign(real x) { return choose(x > 0, real(1), c
 template <class real> INLINE real square(real x) { return x * x; }
 template <class real> INLINE bool is_finite(real x) { return fabs(x) < infinity<real>(); }
 
-// Of a flag that is kept as 0 or 1. By its bits, since ptxas would repeat a float64 comparison inside the loop.
+// Tests a flag that is kept as 0 or 1. It reads the bits, since ptxas would repeat a float64 comparison in the loop.
 INLINE bool is_set(double flag) { return bit_cast<u64>(flag) >> 32; }
 
-// With the divisor's sign, as in Python.
+// The result has the divisor's sign, as in Python.
 template <class real> INLINE real modulo(real x, real y) {
     const real rest = fmod(x, y);
     return rest == 0 ? (y < 0 ? real(-0.0) : real(0)) : (rest < 0) != (y < 0) ? rest + y : rest;
@@ -83,13 +83,20 @@ template <class T, class V> INLINE T encode(V x) {
     return stored;
 }
 
-// A value as a lane holds it on its way to memory. A byte stays in its word until then.
+// Whether the CPU has an instruction that converts lanes of this type to and from floats.
+template <class T> constexpr bool IS_CONVERTED = false;
+#if !OPTGEN_CUDA && defined(__F16C__)
+template <> inline constexpr bool IS_CONVERTED<float16> = true;
+#endif
+
+// Converts a value to what a lane holds until it is stored. A byte stays in a word, and a NaN loses its payload.
 template <class T, class V> INLINE auto held(V x) {
     if constexpr (sizeof(T) == 1) return u32(x);
+    else if constexpr (IS_CONVERTED<T>) return choose(x == x, float(x), from_pattern<float>((pattern(x) & 0x80000000u) | 0x7FC00000u));
     else return encode<T>(x);
 }
 
-// A source is an address with the scalar's type in its top byte.
+// Reads a hyper from device memory. A source is an address with the scalar's type in its top byte.
 OUTLINE double device_scalar(u64 source) {
     const void* address = (const void*)(source << 8 >> 8);
     switch (source >> 56) {
@@ -108,4 +115,4 @@ INLINE double hyper(const Step& step, i64 row, int column) {
     return source ? device_scalar(source) : step.hypers[row * HYPERS + column];
 }
 
-// optgen replaces this file only while it is unedited: f5bebe131c711554
+// optgen replaces this file only while it is unedited: 9ac05d602a94ce6c

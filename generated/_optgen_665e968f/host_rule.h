@@ -48,7 +48,7 @@ struct Fact {
 };
 
 struct Variant {
-    int branch;  // of the rule; -1 for a variant that runs only as another's prelude
+    int branch;  // the rule's branch; -1 for a variant that runs only as another's prelude
     int prelude;
     Access access;
     bool has_blocks, is_collapsed;  // whether it is only for tensors that 8-bit blocks fit, or only for 1 x 1 matrices
@@ -123,4 +123,4 @@ struct Stage {
 
 }  // namespace OPTGEN_NAMESPACE::host
 
-// optgen replaces this file only while it is unedited: e3cf749d31987084
+// optgen replaces this file only while it is unedited: cdded40d6b817d7c

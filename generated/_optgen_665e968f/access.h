@@ -1,4 +1,4 @@
-// An exponent that is a setting is mostly a half, and a root costs far less than pow.
+// Raises lanes to a power. An exponent that is a setting is mostly a half, and a root costs far less than pow.
 template <class real, int WIDTH> INLINE void raise_lanes(real (&lanes)[WIDTH], real exponent, int count) {
     const auto root = [](real x) { return sqrt(choose(x == -infinity<real>(), -x, x + real(0))); };
     if (exponent == real(0.5)) {
@@ -25,7 +25,7 @@ template <class Pass> INLINE bool next_occurrence(const Tensor& tensor, void* co
 
 template <class Pass> INLINE Item item_at(const Tensor& tensor, void* const* arrays, i64 index) {
     const i64 per_matrix = items_per_matrix(tensor, Pass::LEVEL), matrix = Pass::IS_LAZY ? 0 : index / per_matrix;
-    Item item = {index, matrix, index - matrix * per_matrix, index};
+    Item item = {index, matrix, matrix, index - matrix * per_matrix, index};
 #if OPTGEN_SPARSE
     if (Pass::IS_LAZY) item.stored = Batch(tensor, arrays).row_of(index);
 #endif
@@ -34,7 +34,7 @@ template <class Pass> INLINE Item item_at(const Tensor& tensor, void* const* arr
 
 // Folds every `team`th partial result of one value, starting from the `first`.
 INLINE double fold_parts(const Tensor& tensor, Reduction reduction, const Item& item, i64 first, int team) {
-    const Parts parts = parts_of(tensor, reduction, item.matrix, item.within);
+    const Parts parts = parts_of(tensor, reduction, item.origin, item.within);
     double total = identity(reduction.combine);
     IN_BATCHES for (i64 part = first; part < tensor.parts[reduction.buffer]; part += team) total = combine(reduction.combine, total, parts[part]);
     return total;
@@ -53,4 +53,4 @@ template <class Pass> INLINE void fold_items(const Step& step, Tensor& tensor, v
     }
 }
 
-// optgen replaces this file only while it is unedited: 4e032914236dc2f5
+// optgen replaces this file only while it is unedited: cf2ca474e2309687

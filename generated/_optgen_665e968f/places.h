@@ -4,7 +4,7 @@
 INLINE bool is_strided(const i64* layout) { return HAS_LAYOUTS && layout; }
 
 struct Run {
-    i64 offset, length;  // of what is left of the fastest axis
+    i64 offset, length;  // `length` counts the elements that are left along the fastest axis
 };
 
 OUTLINE Run run_at(const i64* layout, i64 index) {
@@ -16,12 +16,23 @@ OUTLINE Run run_at(const i64* layout, i64 index) {
     return run;
 }
 
-// Some elements of one row.
+// Consecutive elements that a CPU takes at once: a piece of a long row, several short rows, or several small matrices.
+struct Patch {
+    int matrices, rows, columns;
+
+    INLINE int size() const { return matrices * rows * columns; }
+};
+
+// Some elements of one row, or of a patch.
 struct Place {
     i64 index;  // of the first, in the param and the state
     int count, step = 1;  // they lie `step` apart
     i64 matrix, row, column;  // indices of the values at those levels
     u32 occurrence;  // how often the row has been updated in this step already
+#if !OPTGEN_CUDA
+    Patch patch;         // their shape, in a dense pass with rows or columns
+    bool continues_row;  // so that the lanes still hold the row's values
+#endif
 #if OPTGEN_SPARSE
     i64 slot;              // of the row's first id
     const void* gradient;  // of the first element; null for zeros
@@ -29,6 +40,7 @@ struct Place {
 #endif
 };
 
+#if OPTGEN_CUDA
 template <int WIDTH, class Visit> INLINE void for_offsets(const i64* layout, i64 index, const Place& at, Visit visit) {
     const i64 stride = layout[2] * at.step;
     Run run = {0, 0};
@@ -38,6 +50,19 @@ template <int WIDTH, class Visit> INLINE void for_offsets(const i64* layout, i64
         run = {run.offset + stride, run.length - at.step};
     }
 }
+#else
+// A CPU has many lanes, so it also steps along the second axis, and divides only where that one ends.
+template <int, class Visit> INLINE void for_offsets(const i64* layout, i64 index, const Place& at, Visit visit) {
+    const i64 length = layout[1], stride = layout[2], runs = layout[0] > 1 ? layout[3] : 1, run_stride = layout[0] > 1 ? layout[4] : 0;
+    for (int lane = 0, count = at.count; lane < count;) {
+        Run run = run_at(layout, index + lane);
+        for (i64 left = runs - (index + lane) / length % runs; left && lane < count; --left) {
+            for (const int end = lane + int(minimum<i64>(run.length, count - lane)); lane < end; ++lane, run.offset += stride) visit(lane, run.offset);
+            run = {run.offset - length * stride + run_stride, length};
+        }
+    }
+}
+#endif
 
 template <class T> struct Array {
     T* data;
@@ -77,8 +102,9 @@ struct Positions {
 
 // One value of a level coarser than the element.
 struct Item {
-    i64 index, matrix, within;  // `within` counts the rows or columns of its matrix
-    i64 stored;                 // its index in the state; -1 if a sparse batch has no row for it
+    i64 index, matrix;
+    i64 origin, within;  // it comes `within` rows or columns after the start of the matrix `origin`
+    i64 stored;          // its index in the state; -1 if a sparse batch has no row for it
 };
 
 INLINE i64 items_per_matrix(const Tensor& tensor, Level level) {
@@ -101,8 +127,8 @@ struct Parts {
     INLINE double& operator[](i64 part) const { return first[part * stride]; }
 };
 
-// A row's or a column's lie as [part][value], so that neighbouring threads touch neighbouring ones. The others lie
-// as [value][part]. This is static, or else GCC would have every module in a process share one `local`.
+// Finds a value's partial results. Those of rows and columns lie as [part][value], so that neighbouring threads touch
+// neighbouring ones, and others as [value][part]. It is static, or GCC would give all modules one `local`.
 static INLINE Parts parts_of(const Tensor& tensor, Reduction reduction, i64 matrix, i64 within) {
     const bool is_line = reduction.level == ROW || reduction.level == COLUMN;
     const i64 per_matrix = is_line ? items_per_matrix(tensor, reduction.level) : tensor.parts[reduction.buffer];
@@ -124,4 +150,4 @@ INLINE i64 owner_of(const Step& step, Level level, i64 chunk) {
     return low;
 }
 
-// optgen replaces this file only while it is unedited: e451f4e27e2ac967
+// optgen replaces this file only while it is unedited: 634b54a3bcecd9bd

@@ -10,7 +10,7 @@
 #define AND_STREAM
 #endif
 
-// These are weak, since a program may link both of a package's devices.
+// The latest error. These symbols are weak, since a program may link both of a package's devices.
 extern "C" {
 __attribute__((weak, visibility("default"))) __thread int OPTGEN_NAME(error_code);
 __attribute__((weak, visibility("default"))) __thread char OPTGEN_NAME(error_text)[512];
@@ -174,4 +174,4 @@ PUBLIC int API(_updated)(API()* handle, int* updated AND_STREAM) {
 
 }  // namespace OPTGEN_NAMESPACE::host
 
-// optgen replaces this file only while it is unedited: 03bc8799244a8609
+// optgen replaces this file only while it is unedited: 00c4628637759210

@@ -20,7 +20,7 @@ inline bool fits_blocks(bool is_tiled, i64 slice_length, i64 columns) {
     return (slice_length % BLOCK) == 0 && (!is_tiled || (columns % BLOCK) == 0);
 }
 
-inline Level scope_for(Access access, bool folds_columns, i64 batch, i64 rows, i64 columns) {
+inline Level chunk_level_for(Access access, bool folds_columns, i64 batch, i64 rows, i64 columns) {
     if (rows == 0 || columns == 0) return ELEMENT;
     if (batch > 1 && max(rows, columns) <= LARGEST_WHOLE_MATRIX && access == DENSE) return MATRIX;
     return !folds_columns && columns <= LONGEST_WHOLE_ROW ? ROW : ELEMENT;
@@ -31,7 +31,8 @@ struct Walk {
     i64 width, chunk;
     bool is_tiled;
     bool folds_columns;
-    Level scope;
+    Level chunk_level;
+    bool has_patches;
 };
 
 struct Geometry {
@@ -66,15 +67,16 @@ inline Geometry geometry_of(Walk walk, i64 batch, i64 rows, i64 columns) {
     i64 team = min(power_of_two(ceil_div(columns, walk.width)), WARP);
     i64 teams = walk.is_cuda ? THREADS / team : 1;
     i64 tile_columns = walk.is_cuda ? team * walk.width : min(max(columns, 1), CPU_TILE_COLUMNS);
-    i64 tile_rows = walk.folds_columns || walk.scope == MATRIX ? max(32, ceil_div(rows, MOST_ROW_TILES)) : 4;
-    if (walk.scope == ROW) tile_rows = min(tile_rows, ceil_div(walk.chunk, max(columns, 1)));
+    i64 tile_rows = walk.folds_columns || walk.chunk_level == MATRIX ? max(32, ceil_div(rows, MOST_ROW_TILES)) : 4;
+    if (walk.has_patches) tile_rows = max(tile_rows, power_of_two(4 * walk.width / max(columns, 1)));
+    if (walk.chunk_level == ROW) tile_rows = min(tile_rows, ceil_div(walk.chunk, max(columns, 1)));
     tile_rows = min(tile_rows, max(rows, 1));
     i64 tiles = teams * max(walk.chunk / (teams * tile_rows * tile_columns), 1);
     i64 across = ceil_div(columns, tile_columns);
-    if (walk.scope == ROW) {
+    if (walk.chunk_level == ROW) {
         tiles = max(tiles / max(across, 1), 1) * max(across, 1);
     } else {
-        if (walk.scope == MATRIX) tiles = power_of_two(min(tiles, LOCAL_VALUES / max(rows, columns)) + 1) / 2;
+        if (walk.chunk_level == MATRIX) tiles = power_of_two(min(tiles, LOCAL_VALUES / max(rows, columns)) + 1) / 2;
     }
     return Geometry{walk, batch, rows, columns, tile_rows, tile_columns, ceil_div(rows, tile_rows), across, tiles};
 }
@@ -130,4 +132,4 @@ template <class Visit> void merge_launches(bool is_cuda, i64 capacity, i64 colum
     }
 }
 
-// optgen replaces this file only while it is unedited: 92022166330ec635
+// optgen replaces this file only while it is unedited: 6e327ced1fdd7f05

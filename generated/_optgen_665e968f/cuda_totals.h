@@ -56,7 +56,7 @@ template <class Pass> struct Totals {
         return sizeof(real) == 4 ? real(fmaf(term, term, total)) : total + term * term;
     }
 
-    // Lanes past the count hold the identity.
+    // Adds a thread's terms to reduction k. Lanes past the count hold the identity.
     template <class Columns> INLINE void add(int k, const Terms& terms, int count, Columns columns) {
         const Reduction reduction = Pass::reduction(k);
         if (reduction.level != COLUMN) {
@@ -76,7 +76,8 @@ template <class Pass> struct Totals {
         }
     }
 
-    // A thousand such sums cannot overflow, and squares that have underflowed in one are negligible beside it.
+    // Whether a sum is safe in float32: a thousand of them cannot overflow, and squares that underflowed are
+    // negligible.
     static INLINE bool is_moderate(int k, real sum) { return fabs(sum) < 0x1p116f && (!Pass::reduction(k).squares || sum > 0x1p-100f); }
 
     static INLINE bool are_zero(const Terms& terms) {
@@ -85,7 +86,8 @@ template <class Pass> struct Totals {
         return any << 1 == 0;
     }
 
-    // The same for each term by itself, from its bits without the sign. Less one, those of a zero are the largest.
+    // Whether each term is safe in float32, by its bits without the sign. Subtracting 1 makes a zero pass the lower
+    // limit.
     static INLINE bool are_moderate(int k, const Terms& terms) {
         u32 least = ~0u, most = 0;
         FOR_LANES(lane, Pass::WIDTH, 0) least = minimum(least, (pattern(terms[lane]) << 1) - 1), most = maximum(most, pattern(terms[lane]) << 1);
@@ -105,7 +107,7 @@ template <class Pass> struct Totals {
         FOR_REDUCTIONS(k, TENSOR) if (may_need_wide(k)) wide[k] += narrow[k][0], narrow[k][0] = 0, has_wide[k] = true;
     }
 
-    // Of a team of threads, each of which gets it.
+    // Combines the totals of a team of threads, each of which gets the result.
     INLINE double result(int k, int team) const {
         if (may_need_wide(k) && (team == WARP ? __any_sync(0xFFFFFFFFu, has_wide[k]) : __any_sync(team_mask(team), has_wide[k])))
             return combine_team(ADD, wide[k] + narrow[k][0], team);
@@ -113,4 +115,4 @@ template <class Pass> struct Totals {
     }
 };
 
-// optgen replaces this file only while it is unedited: 8215f2e4fb38fb95
+// optgen replaces this file only while it is unedited: 4fd61b39daeb7e53

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .core import Array, Arrays, Function, Model, Rule, Tensor, Variant, stored
+from .jax_batches import batches, for_any_tensor, together
 from .linalg import solved
 
 f32, f64, u32 = jnp.float32, jnp.float64, jnp.uint32
@@ -16,15 +17,15 @@ jax.tree_util.register_dataclass(Tensor, TRACED, STATIC)
 
 
 def folded(x: Array, axis: Any) -> Array:
-    """Adds up sixteens of a large array, in a loop that XLA's CPU backend fuses with the work that makes the array."""
+    """Sums a large array in groups of 16, in a loop that XLA's CPU backend fuses with the work that makes the array."""
 
     def add(a: Array, b: Array) -> Array:
-        return jnp.where(b == b, a + b, b)  # XLA gives a plain sum to a library, which is slow in float64
+        return jnp.where(b == b, a + b, b)  # XLA gives a plain sum to a library, which is slow in float64.
 
     if jax.default_backend() == "cpu" and isinstance(x.size, int) and x.size >= 2**16:
         *outer, length = x.shape
         if axis != -2 and length % 16 == 0:
-            runs = x.reshape(*outer, -1, 16, length // 16 if length % 128 else 8)  # short ones read memory in order
+            runs = x.reshape(*outer, -1, 16, length // 16 if length % 128 else 8)  # Short runs read in order.
             return jax.lax.reduce(runs, f64(0), add, [x.ndim]).reshape(*outer, -1)
         if axis != -1 and outer and outer[-1] % 16 == 0:
             return jax.lax.reduce(x.reshape(*outer[:-1], -1, 16, length), f64(0), add, [x.ndim - 1])
@@ -37,12 +38,13 @@ def sum_of(x: Array, axis: Any = None) -> Array:
 
 def sum_squares_of(x: Array, axis: Any = None) -> Array:
     if axis == -2:
-        x = jnp.abs(x)  # or XLA stores the float64 squares, to share them with the sums along the rows
+        x = jnp.abs(x)  # Otherwise XLA stores the float64 squares, to share them with the sums along the rows.
     return sum_of(jnp.square(f64(x)), axis)
 
 
 def with_nan(extreme: Array, x: Array, axis: Any) -> Array:
-    """XLA's CPU backend drops NaNs from the extremes of a large array. A sum of squares is NaN only if x has one."""
+    """Makes an extreme NaN if `x` has a NaN, which XLA's CPU backend drops from the extremes of a large array."""
+    # A sum of squares is NaN only if `x` has one, whereas a plain sum may also add opposite infinities.
     return jnp.where(jnp.isnan(jnp.sum(x * x, axis, keepdims=axis is not None)), np.nan, extreme)
 
 
@@ -55,7 +57,7 @@ def amin_of(x: Array, axis: Any = None) -> Array:
 
 
 def keeping_nan(extreme: Any, a: Array, b: Array) -> Array:
-    """XLA's CPU backend drops a NaN if it fuses a plain `maximum` or `minimum` into a sum."""
+    """Takes a `maximum` or `minimum` that keeps a NaN, even where XLA's CPU backend fuses it into a sum."""
     return jnp.where(jnp.isnan(a) | jnp.isnan(b), np.nan, extreme(a, b))
 
 
@@ -74,13 +76,16 @@ def solve_triangular(u: Array, b: Array, transposed: bool = False) -> Array:
 
 
 def only_if(is_taken: Array, branch: Function) -> Any:
-    """What the branch returns. If it is not taken, it does not run, and zeros stand in."""
+    """Runs the branch only if it is taken, and returns its results. Otherwise it returns zeros of their shapes."""
     results = jax.eval_shape(branch)
-    return jax.lax.cond(is_taken, branch, lambda: jax.tree.map(jnp.zeros_like, results))
+    return jax.lax.cond(for_any_tensor(is_taken), branch, lambda: jax.tree.map(jnp.zeros_like, results))
 
 
 def computed_once(x: Array) -> Array:
-    """x / 1. A barrier alone is gone before XLA fuses, but it does not repeat a division."""
+    """Keeps XLA from computing `x` anew for each reader, by dividing it by a hidden 1.
+
+    A barrier alone is gone before XLA fuses, but XLA never repeats a division.
+    """
     return x / jnp.where(jax.lax.optimization_barrier(jnp.bool_(True)), 1, x)
 
 
@@ -94,7 +99,7 @@ def shard_of(tensor: Tensor) -> list[Array]:
 
 
 def across_shards(x: Array, tensor: Tensor, combine: str, crossed: tuple[str, ...]) -> Array:
-    """Completes a reduction of one shard, which crossed these of the batch, the rows and the columns."""
+    """Combines a reduction across the shards. `crossed` names the reduced axes: "batch", "rows" or "columns"."""
     kinds = [{1: "columns", 2: "rows"}.get(len(tensor.view) - axis, "batch") for axis in range(len(tensor.mesh_axes))]
     names = tuple(name for axis, names in enumerate(tensor.mesh_axes) if kinds[axis] in crossed for name in names)
     if not names:
@@ -113,6 +118,8 @@ def commit(arrays: Arrays, values: Arrays, applied: Array) -> Arrays:
 
 
 class Dense(Variant):
+    is_batched = False
+
     def allows(self, tensor: Tensor, applied: Array) -> Array:
         """Whether the step still applies, given this tensor's gradient."""
         return applied
@@ -121,9 +128,18 @@ class Dense(Variant):
         return commit(tensor.arrays, self.update(part, model), applied)
 
 
+class Batched(Dense):
+    """A dense variant with matrix work, which is done for equal shapes at once."""
+
+    is_batched = True
+
+
 class JaxRule(Rule):
     def run(self, tensors: list[Tensor], hypers: dict[str, Any], state: Arrays) -> tuple[Any, ...]:
-        """One step. Returns each tensor's new arrays, the model's new state, whether it applied, and its reports."""
+        """Takes a step.
+
+        Returns each tensor's new arrays, the model's new state, whether it applied, and its reports.
+        """
         report_dtype = jax.dtypes.canonicalize_dtype(f64)
         meshes = [jax.typeof(tensor.param).sharding.mesh for tensor in tensors]
         # Scalars and sums are float64 whatever the caller's setting: in float32, 1 - 0.999 ** 2 has four good digits.
@@ -146,9 +162,17 @@ class JaxRule(Rule):
         for tensor in tensors:
             applied = tensor.variant.allows(tensor, applied)
         names = tuple(dict.fromkeys(name for tensor in tensors for names in tensor.mesh_axes for name in names))
-        if names and applied is not True:  # if one shard skips the step, all do
+        if names and applied is not True:  # If one shard skips the step, all do.
             applied = jax.lax.pmin(jnp.int32(applied), names) > 0
-        arrays = [t.variant.apply(t, part, model, applied) for t, part in zip(tensors, parts, strict=True)]
+        new: dict[int, Arrays] = {}
+        for first, *others in batches(tensors):
+            if others:
+                batch = [tensors[place] for place in (first, *others)]
+                results = together(lambda each: each.variant.apply(each, each, model, applied), batch)
+            else:
+                results = [tensors[first].variant.apply(tensors[first], parts[first], model, applied)]
+            new.update(zip((first, *others), results, strict=True))
+        arrays = [new[place] for place in range(len(tensors))]
         return arrays, commit(state, new_state, applied), jnp.asarray(applied), reports | self.take_reports(arrays)
 
-# optgen replaces this file only while it is unedited: b5f86556638bd399
+# optgen replaces this file only while it is unedited: 5790e8b467986dd1

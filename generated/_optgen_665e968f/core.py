@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 @dataclass(frozen=True)
 class Tensor:
     variant: Any
-    index: int  # keys its noise
+    index: int  # its place in the model, which keys its noise
     shape: Shape
     view: Shape  # the shape that the rule sees
     param: Array
@@ -26,7 +26,7 @@ class Tensor:
     state: Arrays
     hypers: dict[str, Any]
     inputs: Arrays
-    mesh_axes: tuple[tuple[str, ...], ...] = ()  # that split each axis, where the arrays are shards
+    mesh_axes: tuple[tuple[str, ...], ...] = ()  # for a shard: the mesh axes that split each of its axes
 
     @property
     def arrays(self) -> Arrays:
@@ -47,7 +47,7 @@ class Variant:
     shares: list[Function | None]  # the tensor's part of each of the model's totals
 
     def reached(self, tensor: Tensor) -> Tensor:
-        """The part of the tensor that the rule runs on, with a dense gradient of that size."""
+        """Returns the part of the tensor that the rule runs on, with a dense gradient of that size."""
         return tensor
 
 
@@ -75,7 +75,7 @@ class Rule:
 
 
 def stored(xp: Any, values: Arrays, arrays: Arrays) -> Arrays:
-    """Copies of the values, each in the shape and dtype of the array that it replaces."""
+    """Copies each value into the shape and dtype of the array that it replaces."""
     return {
         name: (xp.reshape if xp.ndim(x) else xp.broadcast_to)(x, arrays[name].shape).astype(arrays[name].dtype)
         for name, x in values.items()
@@ -93,11 +93,11 @@ def named(name: str | None, patterns: list[str]) -> np.bool_:
 
 
 def positions(xp: Any, tensor: Tensor, half: int, shape: Shape, ids: Array = None, shard: Array = ()) -> Array:
-    """The low or high 32 bits of each element's row-major index in a whole tensor of this shape.
+    """Returns the low or high 32 bits of each element's row-major index in a whole tensor of this shape.
 
     The arrays may hold only the rows `ids`, or only the shard with this number along each axis.
     """
-    numel: Any = math.prod(shape)  # which is symbolic in an export for any shape
+    numel: Any = math.prod(shape)  # It is symbolic in an export for any shape.
     is_long = not isinstance(numel, int) or numel >= 2**32
     index = xp.zeros(tensor.param.shape, xp.int64 if is_long else xp.uint32)  # IREE cannot make a length unsigned.
     if half and not is_long:
@@ -115,4 +115,4 @@ def positions(xp: Any, tensor: Tensor, half: int, shape: Shape, ids: Array = Non
 def block_max(x: Array, block: int) -> Array:
     return x.reshape(x.size // block, block).max(axis=1).repeat(block).reshape(x.shape)
 
-# optgen replaces this file only while it is unedited: 4e72563eed661f50
+# optgen replaces this file only while it is unedited: fa64769b87b0b32a

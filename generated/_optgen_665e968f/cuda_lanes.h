@@ -9,7 +9,7 @@ template <class T, int WIDTH> struct Lanes {
     INLINE auto* destination(Array<T>, i64) { return elements; }
 };
 
-// Extended to a word. Spelled in PTX, or the compiler takes it from the word anew for each use.
+// Takes a byte from a word, and extends it. It is in PTX, or the compiler would take it out anew for each use.
 template <class T> INLINE u32 byte_of(u32 word, int index) {
 #ifdef __CUDA_ARCH__
     asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(T(-1) < 0 ? 0x8880 + 0x1111 * index : 0x4440 + index));
@@ -19,7 +19,7 @@ template <class T> INLINE u32 byte_of(u32 word, int index) {
 #endif
 }
 
-// The neighbouring narrow elements that fill a word.
+// These pack neighbouring narrow elements into a word.
 INLINE u32 word_of(const u32* bytes) {
     return __byte_perm(__byte_perm(bytes[0], bytes[1], 0x40), __byte_perm(bytes[2], bytes[3], 0x40), 0x5410);
 }
@@ -47,7 +47,7 @@ template <class T, int WIDTH> struct Loaded {
     }
 };
 
-// Spelled in PTX, because the compiler splits a vector access whose lanes are narrower than a word.
+// These move whole vectors. They are in PTX, since the compiler splits an access whose lanes are narrower than a word.
 #ifdef __CUDA_ARCH__
 template <int COUNT> INLINE void load_words(u32* to, const void* from) {
     if constexpr (COUNT == 1) asm volatile("ld.global.u32 %0, [%1];" : "=r"(to[0]) : "l"(from) : "memory");
@@ -110,4 +110,4 @@ template <class real, int WIDTH, class Function> INLINE void map_lanes(real (&x)
 // The mask of the `size` neighbouring threads that this one is among; `size` is a power of two up to a warp.
 INLINE u32 team_mask(int size) { return 0xFFFFFFFFu >> (WARP - size) << (threadIdx.x % WARP & -size); }
 
-// optgen replaces this file only while it is unedited: 9eb9f2ebda0f2a00
+// optgen replaces this file only while it is unedited: f019bdea496775e9

@@ -1,6 +1,6 @@
 // ---- A GPU, as the host code uses a device. A function that returns an int returns 0 or an error's code.
 
-// The arguments are an address, a word, and how many times to write it there.
+// Fills memory. The launch's arguments are an address, a word, and how many times to write it there.
 KERNEL(4) fill_words(const Step, const Launch launch) {
     const i64 first = i64(blockIdx.x) * 64 * THREADS + threadIdx.x;
     FOR_LANES(turn, 64, 0) if (first + turn * THREADS < launch.arguments[2]) ((i64*)launch.arguments[0])[first + turn * THREADS] = launch.arguments[1];
@@ -75,4 +75,4 @@ struct Device {
     }
 };
 
-// optgen replaces this file only while it is unedited: ce8eeec5a53e55b3
+// optgen replaces this file only while it is unedited: a3a786cedbfcf0b4

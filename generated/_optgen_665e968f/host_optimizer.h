@@ -5,7 +5,7 @@ struct Optimizer {
     Device device;
     Member* members;
     Held* states;  // the model's, then each tensor's
-    u64* fills;    // for each of those
+    u64* fills;    // the first value of each state, as eight bytes
     i64 member_count, group_count, state_count, block_bytes;
     void *state_memory, *block;
     double* hypers;  // the host's copy of the block starts here
@@ -22,6 +22,7 @@ struct Optimizer {
         memory.take<Optimizer>(1);
         members = memory.take<Member>(member_count), plan.rows = memory.take<Row>(most_rows()), reported = memory.take<double>(most_rows());
         states = memory.take<Held>((member_count + 1) * MOST_STATES), fills = memory.take<u64>((member_count + 1) * MOST_STATES);
+        plan.launches = memory.take<Launch>(Plan::most_launches(most_rows()));
         hypers = memory.take<double>((group_count + 1) * HYPERS);
         arrays = memory.take<const void*>(most_rows() * ARRAYS), plan.table = memory.take<Tensor>(most_rows());
     }
@@ -50,7 +51,7 @@ struct Optimizer {
         return member.set_grad(given.grad, nullptr, 0, 0);
     }
 
-    // Tied weights that are listed twice would be stepped twice, by threads that race.
+    // Refuses params that overlap. Tied weights that are listed twice would be stepped twice, by threads that race.
     int check_params_apart() {
         i64 count = 0;
         for (const Member* member = members; member < members + member_count; ++member) if (member->numel) plan.rows[count++].member = member;
@@ -80,7 +81,7 @@ struct Optimizer {
         states[state_count++] = {tensor, state.name, state.dtype, nullptr, count, size_t(count * state.item_bytes)};
     }
 
-    // All the state that a tensor can come to need, so that a checkpoint can be loaded before the first step.
+    // Lists all the state that a tensor can come to need, so that a checkpoint can be loaded before the first step.
     int list_states(Member& member) {
         member.states = states + state_count;
         const char* refusal = nullptr;
@@ -130,7 +131,7 @@ struct Optimizer {
         return device.wait();
     }
 
-    // `stride` is 0 if all groups share one struct. The last row of the table is the model's.
+    // Checks and copies the hypers. `stride` is 0 if all groups share one struct. The table's last row is the model's.
     int take_hypers(const Hypers* given, i64 stride) {
         for (i64 group = 0; group <= group_count; ++group)
             for (const HyperField& field : HYPER_FIELDS) {
@@ -224,7 +225,7 @@ struct Optimizer {
         return updated = has_outcome && flag, check_ids();
     }
 
-    // One value, or one for each tensor. What the last step did not compute is NaN.
+    // Reads a report: one value, or one for each tensor. What the last step did not compute is NaN.
     int read_report(i64 slot, double* values, void* stream) {
         const bool is_per_tensor = slot >= MODEL_REPORTS;
         for (i64 index = 0; index < (is_per_tensor ? member_count : 1); ++index) values[index] = NAN;
@@ -236,4 +237,4 @@ struct Optimizer {
     }
 };
 
-// optgen replaces this file only while it is unedited: de390b1311c1f1f8
+// optgen replaces this file only while it is unedited: ad3592dcb37eb571

@@ -9,8 +9,8 @@
 #else
 #define LINKAGE
 #endif
-// So many blocks must fit a multiprocessor. Left alone, the compiler spends registers until too few loads are in
-// flight to keep memory busy.
+// Declares a kernel of which this many blocks must fit a multiprocessor. Left alone, the compiler spends registers
+// until too few loads are in flight to keep memory busy.
 #define KERNEL(blocks) LINKAGE __global__ void __launch_bounds__(THREADS, blocks)
 #define FOR_LANES(i, most, count) _Pragma("unroll") for (int i = 0; i < (most); ++i)
 #define FOR_SOME(i, most, count) FOR_LANES(i, most, count) if (i < (count))
@@ -67,4 +67,4 @@ KERNEL(4) optgen_upload_4088(const __grid_constant__ Upload<4088> upload) { uplo
 
 }  // namespace OPTGEN_NAMESPACE
 
-// optgen replaces this file only while it is unedited: bf9cf0f2f8ed26a3
+// optgen replaces this file only while it is unedited: bd067e2c10b1863c

@@ -11,7 +11,7 @@
 
 #include <limits.h>  // for __GLIBC__
 
-// Declared here, and not by <cmath>, to say that glibc has vector forms of them.
+// The math functions are declared here, and not by <cmath>, to say that glibc has vector forms of them.
 #if defined(__x86_64__) && !defined(__clang__) && __GLIBC__ * 100 + __GLIBC_MINOR__ >= 235
 #define VECTOR_MATH __attribute__((const, simd("notinbranch")))
 #else
@@ -54,6 +54,7 @@ template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bi
 #include "numbers.h"
 #include "places.h"
 #include "cpu_lanes.h"
+#include "cpu_noise.h"
 #if OPTGEN_BLOCKS
 #include "cpu_blocks.h"
 #endif
@@ -63,17 +64,19 @@ template <class To, class From> INLINE To bit_cast(From x) { return __builtin_bi
 #include "cpu_merge.h"
 #endif
 #include "access.h"
-#include "cpu_loops.h"
 #include "tiles.h"
-#include "cpu_tiles.h"
+#include "cpu_patches.h"
+#include "cpu_loops.h"
+#include "cpu_folds.h"
 #include "passes.h"
 #if OPTGEN_SPARSE
+#include "cpu_tiles.h"
 #include "cpu_stream.h"
 #endif
 
 // ---- Entry points
 
-// One block of a launch. The rule's file defines it.
+// Runs one block of a launch. The rule's file defines it.
 inline void run(const Step& step, const Launch& launch, i64 block);
 
 #ifdef _OPENMP
@@ -102,4 +105,4 @@ LINKAGE void optgen_run(const Step* step, const Launch* launches, i64 count, int
 
 }  // namespace OPTGEN_NAMESPACE
 
-// optgen replaces this file only while it is unedited: ded1a795377f46fc
+// optgen replaces this file only while it is unedited: 637388a5a37084aa

@@ -21,6 +21,7 @@ from optgen.ir.ops import Type
 _SHORT_CHAIN = 3  # Plain intervals stay useful through this many products.
 _SAMPLES = 12
 _MARGIN = 6
+_FALSE_AT_A_TIE = ("lt", "ne", "not")
 
 
 class Sensitivity:
@@ -56,6 +57,8 @@ class Sensitivity:
         width = value.high - value.low
         shares = self._random.random(np.broadcast_shapes(width.shape, (_SAMPLES, 1, 1, 1)))
         if node.type is Type.BOOL:  # Half of the samples take each side, or now and then all would miss the true one.
-            shares = np.where(shares > np.median(shares, axis=0), 1.0, 0.0)
+            sides = shares > np.median(shares, axis=0)
+            # The first takes the side of an exact tie everywhere, or none might meet several such conditions at once.
+            shares = np.where(sides == sides[0], *((0.0, 1.0) if node.op in _FALSE_AT_A_TIE else (1.0, 0.0)))
         chosen = value.low + width * shares
         return where(np.isfinite(width), Interval(chosen, chosen, value.nan), value)

@@ -41,6 +41,14 @@ def test_the_samples_take_both_sides_of_a_branch_that_rounding_could_turn():
     assert result.status == "passed", result.text
 
 
+def test_some_sample_takes_the_side_of_every_exact_tie():
+    """A fit of Kron's has three ties. In this case, no sample that chose their sides apart met all of them."""
+    tensors = *[CaseTensor(grads=(None, None))] * 3, CaseTensor((17, 15), grads=("small", "normal"), seed=74)
+    case = Case(tensors, {"precondition_lr": 0.9}, steps=({}, {}))
+    result = check_cases(load_spec("psgd_kron"), "numpy", [case], print)
+    assert result.status == "passed", result.text
+
+
 def test_8_bit_moments_of_their_own_shape():
     case = Case((CaseTensor((4, 32), grads=("normal",) * 2),), {"state_dtype": "int8", "rank": 2}, steps=({}, {}))
     result = check_cases(load_spec("galore"), "numpy", [case], print)

@@ -155,19 +155,26 @@ class ShardView(View):
             self.shard = replace(self.shard, turn=earlier.shard.turn)
 
     def take_binding(self, binding: Binding) -> None:
-        """Brings each state of another shape that a checkpoint left in shards together on its owner."""
+        """Leaves each state of another shape on its owner alone, be it in a checkpoint's shards or whole everywhere."""
         super().take_binding(binding)
         for operand, owners, shape in self._owned_states():
             value = self.entry[operand.name]
+            is_held_whole = isinstance(value, torch.Tensor) and value.shape == own_shape(operand, binding.held)
             if is_dtensor(value) and (tuple(value.shape), value.placements) == (shape, self._saved_placements):
                 local = LIBRARY.full(self.param, (1, *value._local_tensor.shape), dtype_of(value._local_tensor), None)
                 held = (int(binding.is_owner), *own_shape(operand, binding.held))
                 whole = owners.gather(local.copy_(value._local_tensor), held)
                 self.entry[operand.name] = whole.reshape(binding.shape_of(operand))
+            elif not binding.is_owner and not is_dtensor(value) and is_held_whole:
+                # A script cannot know the owner before the first step, so it gives the matrix to every rank.
+                self.entry[operand.name] = value.new_empty(binding.shape_of(operand))
 
     def saved_entry(self) -> dict[str, Any]:
         """Returns the entry with each state that one rank owns cut into shards, so any number of ranks can load it."""
         entry = super().saved_entry()
+        if self.binding is not None and self.binding.matrix_splits:
+            # Readers gather the states in order, which an edit on the owner alone would make differ between ranks.
+            entry = {name: entry[name] for name in sorted(entry, key=str)}
         for operand, owners, shape in self._owned_states():
             assert self.binding is not None
             held = own_shape(operand, self.binding.held)

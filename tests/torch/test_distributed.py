@@ -367,15 +367,18 @@ def each_preconditioner_lives_on_one_rank(folder):
     assert sizes == [[49, 0, 0, 0, 49], [0, 49, 4, 0, 0], [0, 0, 0, 49, 0]]
 
 
-@scenario(3)
-def a_preconditioner_can_be_set_on_its_owner_before_the_first_step(folder):
-    kind = spec_class(spec_of("state Q = qr(grad @ transpose(grad) + eye(rows))[0]\nparam -= Q @ grad"))
+@scenario(3, "on_its_owner", "everywhere", "everywhere_and_saved")
+def a_preconditioner_can_be_set_before_the_first_step(folder, rule):
+    states = "state L = zeros(rows, rows)\nstate Q = qr(grad @ transpose(grad) + eye(rows))[0]"
+    kind = spec_class(spec_of(f"{states}\nL += Q\nparam -= L @ grad"))
 
     def stepped(place):
         params = [nn.Parameter(place(param.detach())) for param in make_params(MATRICES[:2], torch.float64)]
         optimizer = kind(params)
-        if dist.get_rank() == 0 or not isinstance(params[0], DTensor):
+        if dist.get_rank() == 0 or rule != "on_its_owner" or not isinstance(params[0], DTensor):
             optimizer.state[params[0]]["Q"] = random((7, 7), 0, torch.float64)
+        if rule == "everywhere_and_saved":
+            optimizer.state_dict()
         return run(optimizer, range(2))
 
     assert_same(stepped(by_rows()), stepped(lambda tensor: tensor), 1e-12)

@@ -122,7 +122,12 @@ class Optimizer(torch.optim.Optimizer):
                 if isinstance(report, TensorReport):
                     report = reports.get(name, {}) | {params[at]: report.at(at) for at in sorted(report.places)}
                 reports[name] = report
-        return reports
+        # Buckets are stepped in any order, but a script may stack a report's values in that of the parameters.
+        order = [param for group in self.param_groups for param in group["params"]]
+        return {
+            name: {param: report[param] for param in order if param in report} if isinstance(report, dict) else report
+            for name, report in reports.items()
+        }
 
     @property
     def grad_norm(self) -> torch.Tensor | None:

@@ -91,6 +91,12 @@ def test_accumulation_checkpointing_and_sparse_gradients(case):
     assert_same(*both_ways("adamw", {}, **case))
 
 
+def test_the_reports_are_the_ordinary_steps_and_in_its_order():
+    runs = both_ways("sgd", {"stats": True, "backend": "numpy"})
+    ordinary, in_backward = (list(map(float, optimizer.reports["grad_norms"].values())) for _, optimizer in runs)
+    assert in_backward == ordinary
+
+
 @pytest.mark.parametrize("uses_spare", [False, True])
 def test_it_holds_one_bucket_of_gradients_at_most(uses_spare):
     model, made, most = Model(), [], 0

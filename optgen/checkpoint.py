@@ -112,7 +112,7 @@ def _restore(
         for mine, (owner, _) in zip((engine.model, *engine.tensors), pairs, strict=True):
             mine.state.clear()
             mine.state.update(owner.state)
-            mine.unstarted = owner.unstarted
+            mine.unstarted, mine.made_for = owner.unstarted, owner.made_for
         for tensor in engine.tensors:
             tensor.backup = tensor.state.get(TRAINING_WEIGHTS)
 

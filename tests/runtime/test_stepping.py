@@ -245,6 +245,15 @@ def test_a_first_value_follows_the_hypers_of_the_first_step(otherwise, before, a
     assert [param.tolist() for param in opt.params] == [[1 - 12 * first] * 2, [-119] * 2]
 
 
+def test_a_first_value_follows_a_hyper_that_changes_after_a_checkpoint_is_loaded():
+    kind = rule("hyper h = none\nstate v = 2 if h is none else 5\nparam -= v * grad")
+    opt = kind(ones(2), backend="numpy")
+    opt.load_state_dict(kind(ones(2), h=1.0, backend="numpy").state_dict())
+    opt.groups[0]["h"] = None
+    opt.step(ones(2))
+    assert opt.params[0].tolist() == [-1] * 2
+
+
 def test_a_state_that_steps_have_left_at_its_first_value_is_kept():
     opt = rule("hyper h = none\nstate v = 2 if h is none else 5\nparam -= v * grad")(ones(2), backend="numpy")
     opt.step(ones(2))

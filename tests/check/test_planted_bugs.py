@@ -38,7 +38,8 @@ MISPLACED_EPS = (r"\(((?:\w+\.)?sqrt)\((total\w*)\) \+ (\S*eps\S*)\)", r"\1(\2 +
 def self_contained(unit, flavor, has_shards):
     """The module with its own copy of the support code, where a bug reaches no other test."""
     functions, table, modules, _ = python_module.Emitter(unit, flavor, has_shards).emit()
-    names = [f"{module}.py" for module in dict.fromkeys(["core", "linalg", *modules])]
+    batches = ["jax_batches"] if "jax_dense" in modules else []
+    names = [f"{module}.py" for module in dict.fromkeys(["core", "linalg", *batches, *modules])]
     support = re.sub(r"(?m)^from \..*", "", "".join(map(shared_files(names).get, names)))
     return "\n\n".join([support, *functions, table])
 

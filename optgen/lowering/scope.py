@@ -146,7 +146,9 @@ class Scope(Builder):
         return value if self.language == 1 else broadcast(value, operand.level)
 
     def require(self, condition: Node, message: str, span: syntax.Span) -> None:
-        holds = bare(apply("or", apply("not", self.all_of(self.conditions)), condition))
+        # The host cannot know whether a step will take a branch, so it checks the requirement as if the step did.
+        known = [each for each in self.conditions if self.is_static(each)]
+        holds = bare(apply("or", apply("not", self.all_of(known)), condition))
         if not self.is_static(holds):
             raise fault(
                 "not-static",

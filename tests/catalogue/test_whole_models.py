@@ -162,15 +162,20 @@ def test_stays_finite_on_gradients_of_low_rank_and_any_scale(name, scale):
     [
         *((name, {"precondition_frequency": 0}, "at least 1") for name in ("soap", "kl_soap")),
         *((name, {"rank": 0}, "at least 1") for name in ("dion", "galore")),
+        ("apollo", {"rank": 0}, "from 1 to"),
         ("galore", {"update_proj_gap": -1}, "at least 1"),
+        ("soap", {"max_precondition_dim": -5}, "cannot be negative"),
+        ("shampoo", {"block_size": -1}, "size must be from 1"),
+        ("shampoo", {"inverse_exponent_override": -2}, "cannot be negative"),
         ("galore", {"use_adamw": False}, "two axes"),
         ("adamuon", {"ns_coefficients": (8, -22, 15)}, "may diverge with `gram`"),
         ("scion", {"constraint": True, "weight_decay": 0.1}, "place of a weight decay"),
     ],
 )
 def test_refusals(name, settings, message):
-    with pytest.raises(optgen.Error, match=message):
+    with pytest.raises(optgen.Error) as refusal:
         make(name, model(np.float32), **settings)
+    assert message in str(refusal.value).splitlines()[0]  # The lines below quote the spec, and so every message.
 
 
 @pytest.mark.parametrize("spec", ["graft(adam, shampoo)", "cautious(soap)", "lookahead(dion)"])

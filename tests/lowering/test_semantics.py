@@ -148,6 +148,13 @@ def test_named_matches_patterns_and_needs_names():
         Optimizer([np.zeros(1)], chosen=["bias"])
 
 
+def test_a_requirement_under_a_condition_on_the_step_holds_from_the_start():
+    body = 'hyper a = 1\nhyper b = 1\nif step > 5:\n    if b > 0:\n        require a < 2, "too large"\nparam += a'
+    stepped(body, [[0, 0]], a=3, b=0)
+    with pytest.raises(optgen.Error, match=r"\]: too large"):
+        stepped(body, [[0, 0]], a=3)
+
+
 def test_a_requirement_is_checked_again_when_its_hyper_changes():
     opt = stepped('hyper a = 1\nrequire a < numel, "a is too large"\nparam += a', [[0, 0]])
     with pytest.raises(optgen.SpecError, match="a is too large"):

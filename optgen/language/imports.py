@@ -119,9 +119,18 @@ class Importer:
 
 
 def import_line(name: str) -> str:
-    """Suggests the import for the name of a bundled wrapper or a catalogue rule, and returns "" for any other."""
-    module = "wrappers" if name in wrappers() else name if name in Folder.bundled().names() else None
+    """Suggests the import for a catalogue rule or for what a bundled library defines, and returns "" for any other."""
+    module = name if name in Folder.bundled().names() else _library_defining(name)
     return f"write `from {module} import {name}` at the top" if module else ""
+
+
+def _library_defining(name: str) -> str | None:
+    importer = Importer({})
+    for library, key in importer.keys(LIBRARIES).items():
+        module = importer.load_key(key)
+        if any(definition.name.text == name for definition in (*module.functions, *module.optimizers)):
+            return library
+    return None
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from optgen.runtime.libraries.jax import LIBRARY
 
 _ADVICE = (
     "it was made for other params or settings, or update() was not given the params. "
-    "tx.convert_state(state, params) converts a state of other settings or dtypes"
+    "tx.convert_state(state, params) converts a state of other settings or dtypes, but changes no shape"
 )
 _SCALAR_DTYPES = (jnp.dtype("float32"), jnp.dtype("float64"))
 

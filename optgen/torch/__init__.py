@@ -3,10 +3,11 @@
 from optgen.language.resolve import catalogue
 from optgen.torch.classes import class_name, load, spec_named
 from optgen.torch.embedding_bag import EmbeddingBag
+from optgen.torch.errors import UnsupportedError
 from optgen.torch.optimizer import Optimizer
 from optgen.torch.trainer import configure_trainer
 
-__all__ = ["EmbeddingBag", "Optimizer", "configure_trainer", "load"]
+__all__ = ["EmbeddingBag", "Optimizer", "UnsupportedError", "configure_trainer", "load"]
 
 
 def __getattr__(name: str) -> type[Optimizer]:

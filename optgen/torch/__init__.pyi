@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from optgen.torch.embedding_bag import EmbeddingBag as EmbeddingBag
 from optgen.torch.optimizer import Optimizer as Optimizer
+from optgen.torch.errors import UnsupportedError as UnsupportedError
 from optgen.torch.trainer import configure_trainer as configure_trainer
 
 _Hyper: TypeAlias = float | Tensor | Callable[[Any], Any] | None

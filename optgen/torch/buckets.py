@@ -35,8 +35,8 @@ from optgen.torch.views import ComplexView, ShardView, View
 
 BUCKET_BYTES = 32 * 2**20  # of gradients; more would hold memory, and less would cost launches
 IN_BACKWARD = (
-    "in_backward=True steps some tensors before the others have gradients: clip each tensor by itself, as "
-    'optgen.torch.load("clip_tensors(adamw)") does, or leave the option out'
+    "in_backward=True steps some tensors before the others have gradients: leave the option out, or, if you are "
+    'clipping, clip each tensor by itself, as optgen.torch.load("clip_tensors(adamw)") does'
 )
 _grad_of = operator.attrgetter("grad")
 _placements_of = operator.attrgetter("_spec.placements")

@@ -1,5 +1,6 @@
 """Refreshes what the repository derives from the catalogue: generated/, tests/pinned/, the stubs and its table."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ GENERATED: dict[str, dict[str, Any]] = {
     "ort_adamw": {"backends": ["numpy"]},
     "hf_adam_weight_decay": {"settings": {"max_grad_norm": 1.0}, "backends": ["cuda"]},
     "declearn_momentum": {"backends": ["numpy"]},
-    "tpu_ftrl": {"settings": {"lazy": True}, "backends": ["cuda"]},
+    "tpu_ftrl": {"settings": {"lazy": True}, "backends": ["numpy"]},
     "adafactor": {"backends": ["xla"]},
     "lion": {"settings": {"state_dtype": "int8"}, "backends": ["numpy"]},
     "muon": {"settings": {"stacked": True}, "backends": ["numpy"]},
@@ -54,6 +55,7 @@ def catalogue_page() -> str:
 
 
 def main() -> None:
+    shutil.rmtree(ROOT / "generated", ignore_errors=True)  # Compiling leaves the support files of earlier packages.
     write_generated(ROOT / "generated")
     for name in CASES:
         for file, text in pinned_files(name).items():

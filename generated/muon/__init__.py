@@ -118,7 +118,7 @@ def is_kernel(stacked, stacked_names, output_axis=0):
         return not stacked
     if stacked_names:
         return not named(stacked_names)
-    require is_ordinary_kernel(output_axis), "like the other matrix rules, Muon only supports 2D parameters, and this may be a stack of them or a convolution's kernel: set `stacked` to true or false for its group, or list the stacks in `stacked_names`"
+    require is_ordinary_kernel(output_axis), "this may be a stack of matrices or a convolution's kernel: set `stacked` to true or false for its group, or list the stacks in `stacked_names`. Without that, a matrix rule such as Muon only supports 2D parameters and common kernels"
     return true
 
 def is_vector_stack(stacked, stacked_names, output_axis):
@@ -157,4 +157,4 @@ def __getattr__(name):
     spec = spec_from_text(SOURCE, 'muon.opt', LIBRARIES, language=2)
     return globals().setdefault(name, optimizer_class(spec, **PRESETS))
 
-# optgen replaces this file only while it is unedited: ff5da37601a57b9e
+# optgen replaces this file only while it is unedited: 88874e5d57c66110

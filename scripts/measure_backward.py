@@ -4,11 +4,11 @@ import contextlib
 import functools
 import multiprocessing
 import os
-import resource
 import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -114,24 +114,22 @@ def _own_step(model_name: str, mode: str) -> Callable[[], float]:
     return training_step(loss, MODES[mode][1](list(model.parameters())))
 
 
-def _take_step(model_name: str, mode: str) -> int:
-    """Returns the number of page faults that the step took."""
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    _own_step(model_name, mode)()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+def _take_step(model_name: str, mode: str) -> float:
+    return _own_step(model_name, mode)()
 
 
 def compare_times(model_name: str, modes: Sequence[str], rounds: int) -> None:
-    """Each mode has a process of its own. In a shared heap, one's gradients would change the others' page faults."""
+    """Gives each mode a process that keeps the memory it frees. Otherwise page faults swing a step by a fifth."""
+    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
     with contextlib.ExitStack() as stack:
-        pools = [stack.enter_context(multiprocessing.get_context("spawn").Pool(1)) for _ in modes]
+        pools = [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in modes]
         steps = [
-            functools.partial(pool.apply, _take_step, (model_name, mode))
+            lambda pool=pool, mode=mode: pool.submit(_take_step, model_name, mode).result()
             for pool, mode in zip(pools, modes, strict=True)
         ]
         seconds = seconds_in_turns(steps, 2 + rounds)[2:]
-        for mode, step, column in zip(modes, steps, seconds.T, strict=True):
-            print(f"| {mode} | {1e3 * statistics.median(column):.1f} ms | {step():,} page faults |")
+    for mode, column in zip(modes, seconds.T, strict=True):
+        print(f"| {mode} | {1e3 * statistics.median(column):.1f} ms |")
 
 
 def main(parts: list[str]) -> None:
@@ -145,7 +143,7 @@ def main(parts: list[str]) -> None:
     if "gpt2" in parts:
         compare_times("gpt2", timed, 9)
     if "small" in parts:
-        compare_times("small", timed, 31)
+        compare_times("small", timed, 101)
     for mode in MODES.keys() & parts:
         peak_memory(mode)
 

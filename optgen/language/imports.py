@@ -128,7 +128,8 @@ def _library_defining(name: str) -> str | None:
     importer = Importer({})
     for library, key in importer.keys(LIBRARIES).items():
         module = importer.load_key(key)
-        if any(definition.name.text == name for definition in (*module.functions, *module.optimizers)):
+        definitions: tuple[Definition, ...] = (*module.functions, *module.optimizers)
+        if any(definition.name.text == name for definition in definitions):
             return library
     return None
 

@@ -18,7 +18,7 @@ from optgen.runtime.runner import Outcome
 from optgen.torch import buckets, marks
 from optgen.torch.attachment import Attachment
 from optgen.torch.buckets import Bucket, count_holders
-from optgen.torch.passes import Passes, refuse_unfinished_gradients, untraced
+from optgen.torch.passes import Passes, refuse_unfinished_gradients, untraced_hook
 from optgen.torch.settings import ParamGroups
 
 _SECOND_PASS = (
@@ -161,7 +161,7 @@ class Hooks:
         """Hooks the trainable parameters. One that is frozen now is hooked when a step first finds it trainable."""
         hooks = weakref.ref(self)
 
-        @untraced
+        @untraced_hook
         def on_gradient(param: torch.Tensor) -> None:
             if (alive := hooks()) is not None:
                 alive._on_gradient(param)

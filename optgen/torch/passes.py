@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
 from optgen.process import callers
 from optgen.torch.buckets import IN_BACKWARD
@@ -28,6 +29,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def untraced(function: _Function) -> _Function:
     """Keeps torch.compile from tracing a method or a hook. It breaks its graph there, as for torch's own optimizers."""
     return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def untraced_hook(function: _Function) -> _Function:
+    """Works like `untraced`, but marks the function itself. A wrapper would cost a microsecond for each parameter."""
+    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)  # for its own frame, and for those that it calls
+    set_code_exec_strategy(function.__code__, skip)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 class Passes:
@@ -65,7 +74,7 @@ class Passes:
     def _ask_before(self, node: torch.autograd.graph.Node) -> None:
         """Calls `is_same` before a node of the outer pass, which runs no hook if all weights are in checkpoints."""
 
-        @untraced
+        @untraced_hook
         def ask(_: object) -> None:
             handle.remove()
             self.is_same()

@@ -11,7 +11,7 @@ constexpr int ARRAYS = 1;
 constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_beta_1, HYPER_beta_2, HYPER_epsilon, HYPER_lr, HYPER_max_grad_norm, HYPER_weight_decay_rate, HYPERS };
 }
-#include "../_optgen_665e968f/cuda_support.h"
+#include "../_optgen_b36df9f5/cuda_support.h"
 
 namespace optgen_hf_adam_weight_decay_cuda {
 
@@ -138,7 +138,7 @@ struct Pass3 : Sweep {
     INLINE bool is_fast() const { return are_fast<WIDTH>(param_array, m_array, v_array, grad_array); }
 };
 
-KERNEL(4) optgen_pass_0(const Step step, const Launch launch) { run_pass<ELEMENT, Pass0>(step, launch.first + blockIdx.x); }
+KERNEL(4) optgen_pass_0(const Step step, const Launch launch) { run_pass<ELEMENT, Pass0>(step, launch.first + launch.count - 1 - blockIdx.x); }
 KERNEL(4) optgen_pass_1(const Step step, const Launch launch) { run_pass<TENSOR, Pass1>(step, launch.first + blockIdx.x); }
 KERNEL(4) optgen_pass_2(const Step step, const Launch launch) { run_pass<MODEL, Pass2>(step, launch.first + blockIdx.x); }
 KERNEL(4) optgen_pass_3(const Step step, const Launch launch) { run_pass<ELEMENT, Pass3>(step, launch.first + blockIdx.x); }
@@ -147,4 +147,4 @@ KERNEL(4) optgen_pass_3(const Step step, const Launch launch) { run_pass<ELEMENT
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: e0fa1ec6d90c3852
+// optgen replaces this file only while it is unedited: 5e244d9e5099ecd0

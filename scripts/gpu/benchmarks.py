@@ -50,6 +50,7 @@ BENCHMARKS: Mapping[str, Sequence[Benchmark]] = {
             "More embedding tables",
             f"sparse_adam rowwise_adagrad {_EAGER} --peer torch --peer fbgemm -w sparse_narrow_x10 -w sparse_26_tables",
         ),
+        Benchmark("Pooled embeddings", "adagrad --interface torch --peer torch --peer fbgemm -w pooled"),
         Benchmark(
             "Reductions in bfloat16",
             f"lamb adafactor {_EAGER} -w gpt2 -w resnet50 --dtype bfloat16 --peer 'torch foreach' --peer timm",

@@ -24,7 +24,7 @@ INLINE Term term_at(const Batch& batch, i64 multiple, i64 stride) {
 // A warp adds up its lanes' terms in their order, for one strip of columns. A term is `weight` times a row of `rows`.
 template <class real, class Source>
 INLINE void merge_terms(const Batch& batch, bool is_first_round, Term term, const Source* rows, u32 row, real weight, i64 first_column) {
-    constexpr int IN_FLIGHT = sizeof(real) + sizeof(Source) > 8 ? 4 : 8;
+    constexpr int IN_FLIGHT = sizeof(real) + sizeof(Source) > 8 ? 2 : 4;  // More would leave room for fewer blocks, which is slower.
     const i64 columns = batch.tensor.columns, column = first_column + threadIdx.x % WARP;
     const int count = int(minimum<i64>((columns - column + WARP - 1) / WARP, MERGE_WIDTH));
     real total[MERGE_WIDTH] = {};
@@ -35,20 +35,20 @@ INLINE void merge_terms(const Batch& batch, bool is_first_round, Term term, cons
     for (u32 left = __ballot_sync(0xFFFFFFFFu, term.exists); left;) {
         const int taken = __popc(left);
         Source terms[IN_FLIGHT][MERGE_WIDTH] = {};
-        real starts[IN_FLIGHT][MERGE_WIDTH] = {};
-        int lanes[IN_FLIGHT], targets[IN_FLIGHT];
+        int lanes[IN_FLIGHT];
         FOR_SOME(j, IN_FLIGHT, taken) {
             const int lane = lanes[j] = __ffs(left) - 1;
             const Source* const source = rows + __shfl_sync(0xFFFFFFFFu, row, lane) * columns + column;
-            targets[j] = __shfl_sync(0xFFFFFFFFu, term.target, lane);
             FOR_SOME(k, MERGE_WIDTH, count) terms[j][k] = source[k * WARP];
-            FOR_SOME(k, MERGE_WIDTH, is_first_round || targets[j] < 0 ? 0 : count) starts[j][k] = batch.sum<real>(targets[j])[column + k * WARP];
             left &= left - 1;
         }
         FOR_SOME(j, IN_FLIGHT, taken) {
-            if (targets[j] >= 0) store(), target = targets[j];
+            if (const int next = __shfl_sync(0xFFFFFFFFu, term.target, lanes[j]); next >= 0) {
+                store(), target = next;
+                FOR_SOME(k, MERGE_WIDTH, count) total[k] = is_first_round ? 0 : batch.sum<real>(target)[column + k * WARP];
+            }
             const real factor = batch.weights ? __shfl_sync(0xFFFFFFFFu, weight, lanes[j]) : 1;
-            FOR_LANES(k, MERGE_WIDTH, 0) total[k] = (targets[j] >= 0 ? starts[j][k] : total[k]) + factor * decode<real>(terms[j][k]);
+            FOR_LANES(k, MERGE_WIDTH, 0) total[k] += factor * decode<real>(terms[j][k]);
         }
     }
     store();
@@ -73,7 +73,7 @@ INLINE void merge(const Batch& batch, i64 span, i64 stride, i64 first_strip, i64
 }
 
 // Each tensor has arguments[0] blocks. arguments[1] is the stride, and arguments[2] blocks share the columns.
-KERNEL(2) optgen_merge(const Step step, const Launch launch) {
+KERNEL(4) optgen_merge(const Step step, const Launch launch) {
     static_assert(FAN * FAN == THREADS, "a block makes two whole rounds");
     const i64 index = launch.first + blockIdx.x / launch.arguments[0], block = blockIdx.x % launch.arguments[0];
     const i64 stride = launch.arguments[1], strips = launch.arguments[2];

@@ -15,6 +15,7 @@ struct Sorter {
     INLINE Sorter(const Step& step, const Launch& launch) : Sorter(step, launch, launch.first + blockIdx.x / launch.arguments[0]) {}
 
     INLINE u32 key(i64 index) const { return shift ? batch.tensor.keys[1 - target][index] : checked_id(step, batch, index); }
+    INLINE u32 value(i64 index) const { return shift ? batch.tensor.order[1 - target][index] : carried(index); }
     INLINE u32 digit(u32 key) const { return key >> shift & (DIGITS - 1); }
     INLINE u32& count(u32 digit, i64 tile) const { return batch.tensor.counts[DIGITS + digit * tiles + tile]; }
 
@@ -135,27 +136,50 @@ KERNEL(4) optgen_scan(const Step step, const Launch launch) {
     if (threadIdx.x % WARP == 0) sorter.batch.tensor.counts[digit] = total;
 }
 
-// Each warp ranks a consecutive part of the tile, 32 keys at a time, which keeps equal keys in their order.
+// Sums the values of the block's earlier threads.
+INLINE u32 sum_before(u32 value) {
+    __shared__ u32 warp_totals[THREADS / WARP];
+    const u32 through = inclusive_scan(value);
+    if (threadIdx.x % WARP == WARP - 1) warp_totals[threadIdx.x / WARP] = through;
+    __syncthreads();
+    u32 sum = through - value;
+    FOR_SOME(warp, THREADS / WARP, threadIdx.x / WARP) sum += warp_totals[warp];
+    __syncthreads();
+    return sum;
+}
+
+// Finds the warp's lanes that have this digit. `__match_any_sync` takes longer, the more digits there are.
+INLINE u32 lanes_with(u32 digit) {
+    u32 lanes = 0xFFFFFFFFu;
+    FOR_LANES(bit, 8, 0) {
+        const u32 have_it = __ballot_sync(0xFFFFFFFFu, digit >> bit & 1);
+        lanes &= digit >> bit & 1 ? have_it : ~have_it;
+    }
+    return lanes;
+}
+
+// Each warp ranks a consecutive part of the tile, 32 keys at a time, which keeps equal keys in their order. The tile is
+// put in order in shared memory first, so that neighbouring threads write to neighbouring slots.
 KERNEL(4) optgen_scatter(const Step step, const Launch launch) {
     const Sorter sorter(step, launch);
     if (sorter.block >= sorter.tiles) return;
     constexpr int WARPS = THREADS / WARP, ROUNDS = SORT_TILE / THREADS;
-    __shared__ u32 starts[WARPS][DIGITS], warp_totals[WARPS];
+    __shared__ u32 starts[WARPS][DIGITS], moves[DIGITS], ordered_keys[SORT_TILE], ordered_values[SORT_TILE];
     const Tensor& tensor = sorter.batch.tensor;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    const i64 first = sorter.block * SORT_TILE + warp * ROUNDS * WARP + lane;
-    const auto exists = [&](int round) { return first + round * WARP < sorter.batch.count; };
+    const i64 first = sorter.block * SORT_TILE;
+    const int count = int(minimum<i64>(sorter.batch.count - first, SORT_TILE));
 
-    u32 keys[ROUNDS], ranks[ROUNDS];
-    FOR_LANES(round, ROUNDS, 0) keys[round] = exists(round) ? sorter.key(first + round * WARP) : 0xFFFFFFFFu;
+    u32 keys[ROUNDS], values[ROUNDS] = {}, ranks[ROUNDS];
+    const auto place = [&](int round) { return (warp * ROUNDS + round) * WARP + lane; };
+    FOR_LANES(round, ROUNDS, 0) keys[round] = place(round) < count ? sorter.key(first + place(round)) : 0xFFFFFFFFu;
+    FOR_LANES(round, ROUNDS, 0) if (place(round) < count) values[round] = sorter.value(first + place(round));
     FOR_LANES(other, WARPS, 0) starts[other][threadIdx.x] = 0;
-    const u32 digit_total = tensor.counts[threadIdx.x], through = inclusive_scan(digit_total);
-    if (lane == WARP - 1) warp_totals[warp] = through;
-    __syncthreads();
+    const u32 first_slot = sorter.count(threadIdx.x, sorter.block) + sum_before(tensor.counts[threadIdx.x]);
 
     FOR_LANES(round, ROUNDS, 0) {
         u32& seen = starts[warp][sorter.digit(keys[round])];
-        const u32 peers = __match_any_sync(0xFFFFFFFFu, sorter.digit(keys[round]));
+        const u32 peers = lanes_with(sorter.digit(keys[round]));
         ranks[round] = seen + __popc(peers & ((1u << lane) - 1));
         __syncwarp();
         if (peers >> lane == 1) seen = ranks[round] + 1;
@@ -163,19 +187,26 @@ KERNEL(4) optgen_scatter(const Step step, const Launch launch) {
     }
     __syncthreads();
 
-    u32 start = through - digit_total + sorter.count(threadIdx.x, sorter.block);
-    for (int other = 0; other < warp; ++other) start += warp_totals[other];
+    u32 total = 0;
+    FOR_LANES(other, WARPS, 0) total += starts[other][threadIdx.x];
+    u32 start = sum_before(total);
+    moves[threadIdx.x] = first_slot - start;
     FOR_LANES(other, WARPS, 0) {
-        const u32 count = starts[other][threadIdx.x];
+        const u32 own = starts[other][threadIdx.x];
         starts[other][threadIdx.x] = start;
-        start += count;
+        start += own;
     }
     __syncthreads();
 
-    FOR_LANES(round, ROUNDS, 0) if (exists(round)) {
-        const i64 index = first + round * WARP;
-        const u32 slot = starts[warp][sorter.digit(keys[round])] + ranks[round];
-        tensor.keys[sorter.target][slot] = keys[round];
-        tensor.order[sorter.target][slot] = sorter.shift ? tensor.order[1 - sorter.target][index] : sorter.carried(index);
+    FOR_LANES(round, ROUNDS, 0) {
+        const u32 rank = starts[warp][sorter.digit(keys[round])] + ranks[round];
+        ordered_keys[rank] = keys[round], ordered_values[rank] = values[round];
+    }
+    __syncthreads();
+
+    u32 *const target_keys = tensor.keys[sorter.target], *const target_values = tensor.order[sorter.target];
+    for (int rank = threadIdx.x; rank < count; rank += THREADS) {
+        const u32 slot = rank + moves[sorter.digit(ordered_keys[rank])];
+        target_keys[slot] = ordered_keys[rank], target_values[slot] = ordered_values[rank];
     }
 }

@@ -40,13 +40,6 @@ UNWATCHED inline const unsigned long long* exchange(unsigned mask, unsigned long
     return yield(), self.received;
 }
 
-UNWATCHED inline unsigned lanes_offering(unsigned mask, unsigned offered, unsigned wanted) {
-    const unsigned long long* offers = exchange(mask, offered);
-    unsigned lanes = 0;
-    for (unsigned lane = 0; lane < WARP; ++lane) lanes |= unsigned(offers[lane] == wanted) << lane;
-    return lanes & mask;
-}
-
 UNWATCHED __attribute__((noinline)) inline void resume(Fiber& fiber) {
     if (!_setjmp(machine.scheduler)) _longjmp(fiber.context, 1);
 }
@@ -91,8 +84,12 @@ template <class T> inline T __shfl_up_sync(unsigned mask, T value, unsigned dist
     const unsigned lane = threadIdx.x % emulator::WARP;
     return __shfl_sync(mask, value, lane < distance ? lane : lane - distance);
 }
-inline unsigned __match_any_sync(unsigned mask, unsigned value) { return emulator::lanes_offering(mask, value, value); }
-inline unsigned __ballot_sync(unsigned mask, bool holds) { return emulator::lanes_offering(mask, holds, true); }
+UNWATCHED inline unsigned __ballot_sync(unsigned mask, bool holds) {
+    const unsigned long long* offers = emulator::exchange(mask, holds);
+    unsigned lanes = 0;
+    for (unsigned lane = 0; lane < emulator::WARP; ++lane) lanes |= unsigned(offers[lane]) << lane;
+    return lanes & mask;
+}
 inline bool __any_sync(unsigned mask, bool holds) { return __ballot_sync(mask, holds); }
 UNWATCHED inline void __syncwarp() {
     unsigned short* const syncs = emulator::machine.fibers[threadIdx.x].syncs;

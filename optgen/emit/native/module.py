@@ -39,6 +39,7 @@ class _PassCode(NamedTuple):
     function: str  # the call that runs one block of the pass
     works: list[SweepCode | FoldCode]
     resident_blocks: int
+    is_reversed: bool  # whether its first CUDA block takes the last chunk
 
 
 class _Module(NamedTuple):
@@ -165,4 +166,6 @@ def _pass(tables: Tables, index: int, stage: Pass, is_cuda: bool, spills: int) -
     arguments = ", ".join([stage.level.name, *names])
     is_seldom = tables.schedule.when(stage) is not TRUE and stage.level != Level.TENSOR
     function = f"run_pass_if_due<{geometry.SELDOM_BLOCKS}, {arguments}>" if is_seldom else f"run_pass<{arguments}>"
-    return _PassCode(function, works, max(blocks - spills, 1))
+    # Passes over the elements go back and forth, so that each starts on what the last has left in the cache.
+    later = sum(each.level == Level.ELEMENT for each in tables.schedule.passes[index + 1 :])
+    return _PassCode(function, works, max(blocks - spills, 1), stage.level == Level.ELEMENT and later % 2 == 1)

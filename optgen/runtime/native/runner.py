@@ -116,6 +116,7 @@ class NativeRunner:
         self._hypers = self._live[: blueprint.hyper_sources_at].view(np.float64).reshape(shape)
         self._sources = self._live[blueprint.hyper_sources_at : blueprint.arrays_at].reshape(shape)
         self._versions = [-1] * self._group_count
+        self._model_numbers: Mapping[Hyper, Any] = {}
         self._places = blueprint.rows_of_members
         self._empty = [member.position for member in step.members if 0 in member.binding.param.shape]
 
@@ -194,8 +195,11 @@ class NativeRunner:
             changed = [index for index, version in enumerate(versions) if version != self._versions[index]]
             self._fill_rows(changed, [call.groups[index].numbers for index in changed])
             self._versions = versions
-        if call.model_numbers or self._blueprint.tables.is_sparse:
-            self._fill_rows([self._group_count], [{**call.model_numbers, ROWS_VALID: 1.0}])
+        numbers = {**call.model_numbers, ROWS_VALID: 1.0}
+        # Only a float can be passed over, since an array may have moved.
+        if any(type(x) is not float or x is not self._model_numbers.get(hyper) for hyper, x in numbers.items()):
+            self._fill_rows([self._group_count], [numbers])
+            self._model_numbers = numbers
 
     def _fill_rows(self, rows: list[int], numbers: Sequence[Mapping[Hyper, Any]]) -> None:
         hypers = self._blueprint.tables.hypers

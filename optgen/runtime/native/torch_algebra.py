@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import array_api_compat.torch
@@ -11,6 +12,8 @@ import torch
 
 from optgen.runtime.libraries.base import Array
 from optgen.runtime.native.algebra import Algebra
+from optgen.runtime.native.cublas_lt import add_product
+from optgen.runtime.native.torch_streams import side_by_side
 
 _LEAST_SINGLE_WORK = 128**3  # multiplications, from which a CPU is faster with one matrix at a time
 
@@ -35,6 +38,9 @@ class TorchAlgebra(Algebra):
         kind = getattr(torch, dtype)
         return self._like.new_full((), value, dtype=kind) if isinstance(value, float) else value.to(kind)
 
+    def decompose(self, op: str, rank: int, parts: Collection[int], matrices: Array) -> list[Array]:
+        return list(side_by_side(functools.partial(super().decompose, op, rank, parts), matrices))
+
     def product(self, dtype: str, target: Array, left: Array, right: Array, *terms: Any) -> Array:
         is_native = left.dtype is getattr(torch, dtype) and not (self._lacks_bfloat16 and dtype == "bfloat16")
         if not is_native or not all(isinstance(scale, float) for scale in terms[1:]):
@@ -48,6 +54,10 @@ class TorchAlgebra(Algebra):
         if not terms:
             return torch.bmm(left, right, out=target)
         addend, alpha, beta = terms
+        if left.is_cuda:
+            target = left.new_empty((*left.shape[:-1], right.shape[-1])) if target is None else target
+            if add_product(target, left, right, addend, alpha, beta):
+                return target
         return torch.baddbmm(addend, left, right, alpha=alpha, beta=beta, out=target)
 
     def _triangle(self, matrices: Array) -> Array:

@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
-from _optgen_b36df9f5.core import axis_length
-from _optgen_b36df9f5.jax_dense import Dense, JaxRule, keeping_nan, sum_of, sum_squares_of
-from _optgen_b36df9f5.jax_standalone import JAX_WITHOUT_SHARDS
-from _optgen_b36df9f5.standalone import Choice, Standalone, by_keyword, reduced
+from _optgen_bbd7953b.core import axis_length
+from _optgen_bbd7953b.jax_dense import Dense, JaxRule, keeping_nan, sum_of, sum_squares_of
+from _optgen_bbd7953b.jax_standalone import JAX_WITHOUT_SHARDS
+from _optgen_bbd7953b.standalone import Choice, Standalone, by_keyword, reduced
 
 
 @jax.enable_x64(True)
@@ -147,4 +147,4 @@ STANDALONE = Standalone(
     },
 )
 
-# optgen replaces this file only while it is unedited: 230e6ac48af1f621
+# optgen replaces this file only while it is unedited: 7d0d88104b326937

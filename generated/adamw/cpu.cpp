@@ -9,7 +9,7 @@ constexpr int ARRAYS = 1;
 constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_betas_0, HYPER_betas_1, HYPER_eps, HYPER_lr, HYPER_weight_decay, HYPERS };
 }
-#include "../_optgen_b36df9f5/cpu_support.h"
+#include "../_optgen_bbd7953b/cpu_support.h"
 
 namespace optgen_adamw_cpu {
 
@@ -93,4 +93,4 @@ inline void run(const Step& step, const Launch& launch, i64 block) {
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: 35166745827cbffe
+// optgen replaces this file only while it is unedited: 9702ed955443939f

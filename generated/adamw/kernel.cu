@@ -9,7 +9,7 @@ constexpr int ARRAYS = 1;
 constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_betas_0, HYPER_betas_1, HYPER_eps, HYPER_lr, HYPER_weight_decay, HYPERS };
 }
-#include "../_optgen_b36df9f5/cuda_support.h"
+#include "../_optgen_bbd7953b/cuda_support.h"
 
 namespace optgen_adamw_cuda {
 
@@ -92,4 +92,4 @@ KERNEL(4) optgen_pass_1(const Step step, const Launch launch) { run_pass<ELEMENT
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: c9cb13819926b88c
+// optgen replaces this file only while it is unedited: 1c1a7a5df5db8c1f

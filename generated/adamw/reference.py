@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
-from _optgen_b36df9f5.numpy_dense import Dense, NumPyRule
-from _optgen_b36df9f5.numpy_standalone import NUMPY
-from _optgen_b36df9f5.standalone import Choice, Standalone, by_keyword
+from _optgen_bbd7953b.numpy_dense import Dense, NumPyRule
+from _optgen_bbd7953b.numpy_standalone import NUMPY
+from _optgen_bbd7953b.standalone import Choice, Standalone, by_keyword
 
 
 def update(param, grad, state, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01):
@@ -73,4 +73,4 @@ STANDALONE = Standalone(
     ranges={"lr": "[0, inf)", "betas": "[0, 1)", "eps": "[0, inf)", "weight_decay": "[0, inf)"},
 )
 
-# optgen replaces this file only while it is unedited: 7050d1dd014af368
+# optgen replaces this file only while it is unedited: 7b859a39a8aec10c

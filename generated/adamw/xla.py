@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
-from _optgen_b36df9f5.jax_dense import Dense, JaxRule
-from _optgen_b36df9f5.jax_standalone import JAX
-from _optgen_b36df9f5.standalone import Choice, Standalone, by_keyword
+from _optgen_bbd7953b.jax_dense import Dense, JaxRule
+from _optgen_bbd7953b.jax_standalone import JAX
+from _optgen_bbd7953b.standalone import Choice, Standalone, by_keyword
 
 
 @jax.enable_x64(True)
@@ -76,4 +76,4 @@ STANDALONE = Standalone(
     ranges={"lr": "[0, inf)", "betas": "[0, 1)", "eps": "[0, inf)", "weight_decay": "[0, inf)"},
 )
 
-# optgen replaces this file only while it is unedited: 9074c67f2f529dc4
+# optgen replaces this file only while it is unedited: 3a83b409a9fac9e1

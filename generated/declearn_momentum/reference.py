@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
-from _optgen_b36df9f5.numpy_dense import Dense, NumPyRule
-from _optgen_b36df9f5.numpy_standalone import NUMPY
-from _optgen_b36df9f5.standalone import Choice, Standalone, by_keyword
+from _optgen_bbd7953b.numpy_dense import Dense, NumPyRule
+from _optgen_bbd7953b.numpy_standalone import NUMPY
+from _optgen_bbd7953b.standalone import Choice, Standalone, by_keyword
 
 
 def update(param, grad, state, lr=0.01, beta=0.9, w_decay=0.0):
@@ -64,4 +64,4 @@ STANDALONE = Standalone(
     ranges={"lr": "[0, inf)", "beta": "[0, 1)", "w_decay": "[0, inf)"},
 )
 
-# optgen replaces this file only while it is unedited: 759185abab5b11df
+# optgen replaces this file only while it is unedited: b5fad4f09c213d69

@@ -11,7 +11,7 @@ constexpr int ARRAYS = 1;
 constexpr bool HAS_LAYOUTS = false;  // whether any array may be strided
 enum { HYPER_beta_1, HYPER_beta_2, HYPER_epsilon, HYPER_lr, HYPER_max_grad_norm, HYPER_weight_decay_rate, HYPERS };
 }
-#include "../_optgen_b36df9f5/cuda_support.h"
+#include "../_optgen_bbd7953b/cuda_support.h"
 
 namespace optgen_hf_adam_weight_decay_cuda {
 
@@ -147,4 +147,4 @@ KERNEL(4) optgen_pass_3(const Step step, const Launch launch) { run_pass<ELEMENT
 
 #include "host.hpp"
 
-// optgen replaces this file only while it is unedited: 5e244d9e5099ecd0
+// optgen replaces this file only while it is unedited: d49033f62040db4c

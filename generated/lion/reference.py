@@ -16,10 +16,10 @@ import ml_dtypes
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
-from _optgen_b36df9f5.core import block_max, positions
-from _optgen_b36df9f5.numpy_dense import Dense, NumPyRule, f32, u32
-from _optgen_b36df9f5.numpy_standalone import NUMPY
-from _optgen_b36df9f5.standalone import Choice, Standalone, by_keyword
+from _optgen_bbd7953b.core import block_max, positions
+from _optgen_bbd7953b.numpy_dense import Dense, NumPyRule, f32, u32
+from _optgen_bbd7953b.numpy_standalone import NUMPY
+from _optgen_bbd7953b.standalone import Choice, Standalone, by_keyword
 
 
 def update_0(param, grad, state, lr=0.0001, betas=(0.9, 0.99), weight_decay=0.001, *, seed, tensor):
@@ -160,4 +160,4 @@ STANDALONE = Standalone(
     seed=0.0,
 )
 
-# optgen replaces this file only while it is unedited: f3ec01f9a6ba1978
+# optgen replaces this file only while it is unedited: 1d0d78bb5d6967ea

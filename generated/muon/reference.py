@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
-from _optgen_b36df9f5.core import axis_length
-from _optgen_b36df9f5.numpy_dense import Dense, NumPyRule, sum_squares_of
-from _optgen_b36df9f5.numpy_standalone import NUMPY
-from _optgen_b36df9f5.standalone import Choice, Standalone, by_keyword
+from _optgen_bbd7953b.core import axis_length
+from _optgen_bbd7953b.numpy_dense import Dense, NumPyRule, sum_squares_of
+from _optgen_bbd7953b.numpy_standalone import NUMPY
+from _optgen_bbd7953b.standalone import Choice, Standalone, by_keyword
 
 
 def update_0(
@@ -274,4 +274,4 @@ STANDALONE = Standalone(
     ranges={"lr": "[0, inf)", "weight_decay": "[0, inf)", "momentum": "[0, inf)", "eps": "[0, inf)"},
 )
 
-# optgen replaces this file only while it is unedited: 8b2b3ff74e45c23d
+# optgen replaces this file only while it is unedited: 59edda3d4b9215a4

@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
-from _optgen_b36df9f5.numpy_dense import Dense, NumPyRule
-from _optgen_b36df9f5.numpy_standalone import NUMPY
-from _optgen_b36df9f5.standalone import Choice, Standalone, by_keyword
+from _optgen_bbd7953b.numpy_dense import Dense, NumPyRule
+from _optgen_bbd7953b.numpy_standalone import NUMPY
+from _optgen_bbd7953b.standalone import Choice, Standalone, by_keyword
 
 
 def update(param, grad, state, lr=0.001, alpha=0.9, beta=0.999, epsilon=1e-08, weight_decay=0.01):
@@ -80,4 +80,4 @@ STANDALONE = Standalone(
     },
 )
 
-# optgen replaces this file only while it is unedited: d2c32ef2a0789e02
+# optgen replaces this file only while it is unedited: 7d1c4507cfe45318

@@ -19,10 +19,10 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The support code is there, however this file is loaded.
-from _optgen_b36df9f5.numpy_dense import Dense, NumPyRule, f64
-from _optgen_b36df9f5.numpy_sparse import Lazy
-from _optgen_b36df9f5.numpy_standalone import NUMPY
-from _optgen_b36df9f5.standalone import Choice, Standalone, by_keyword
+from _optgen_bbd7953b.numpy_dense import Dense, NumPyRule, f64
+from _optgen_bbd7953b.numpy_sparse import Lazy
+from _optgen_bbd7953b.numpy_standalone import NUMPY
+from _optgen_bbd7953b.standalone import Choice, Standalone, by_keyword
 
 
 def update_0(
@@ -136,4 +136,4 @@ STANDALONE = Standalone(
     },
 )
 
-# optgen replaces this file only while it is unedited: 2e732fbcb214c2ed
+# optgen replaces this file only while it is unedited: 6659d0d0a46ae29c

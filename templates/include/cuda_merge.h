@@ -24,7 +24,7 @@ INLINE Term term_at(const Batch& batch, i64 multiple, i64 stride) {
 // A warp adds up its lanes' terms in their order, for one strip of columns. A term is `weight` times a row of `rows`.
 template <class real, class Source>
 INLINE void merge_terms(const Batch& batch, bool is_first_round, Term term, const Source* rows, u32 row, real weight, i64 first_column) {
-    constexpr int IN_FLIGHT = sizeof(real) + sizeof(Source) > 8 ? 2 : 4;  // More would leave room for fewer blocks, which is slower.
+    constexpr int IN_FLIGHT = sizeof(real) > 4 ? 2 : 8;  // More would spill.
     const i64 columns = batch.tensor.columns, column = first_column + threadIdx.x % WARP;
     const int count = int(minimum<i64>((columns - column + WARP - 1) / WARP, MERGE_WIDTH));
     real total[MERGE_WIDTH] = {};

@@ -3,10 +3,16 @@
 import pytest
 import torch
 
-from optgen.runtime.native.cublas_lt import add_product
+import optgen
+from optgen.runtime.native import cublas_lt
 from optgen.runtime.native.torch_algebra import TorchAlgebra
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def no_product_is_too_small(monkeypatch):
+    monkeypatch.setattr(cublas_lt, "_LEAST_WORK", 0)
 
 
 def stack(*shape, dtype=torch.bfloat16, is_transposed=False):
@@ -29,7 +35,7 @@ def test_a_product_is_added_to_an_addend_that_stays_as_it_was(
     right = stack(count, inner, columns, is_transposed=is_right_transposed)
     addend = stack(count, rows, columns)
     target = torch.full_like(addend, torch.nan)
-    assert add_product(target, left, right, addend, -0.25, 3.0)
+    assert cublas_lt.add_product(target, left, right, addend, -0.25, 3.0)
     assert_is_rounded_once(target, left, right, stack(count, rows, columns))
     assert torch.equal(addend, stack(count, rows, columns))
 
@@ -69,3 +75,14 @@ def test_each_matrix_of_a_stack_gets_its_own_factors_with_the_same_bits_every_ti
         (q, r), again = (TorchAlgebra(matrices).decompose("qr", 300, {0, 1}, matrices) for _ in range(2))
         torch.testing.assert_close(q.double() @ r.double(), matrices.double(), rtol=0, atol=1e-4)
         assert all(map(torch.equal, (q, r), again))
+
+
+def test_a_step_on_large_matrices_follows_the_cpu():
+    def stepped(device, **settings):
+        params = [torch.zeros(768, 1536, device=device) for _ in range(2)]
+        grads = stack(2, 768, 1536, dtype=torch.float32).to(device)
+        optgen.load("muon")(params, lr=1.0, **settings).step(list(grads))
+        return torch.stack(params).cpu()
+
+    exact = stepped("cpu", matmul_dtype="float32")
+    assert (stepped("cuda") - exact).norm() < 0.03 * exact.norm()  # Five rounds in bfloat16 are off by about 1%.

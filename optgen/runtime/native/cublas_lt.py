@@ -10,8 +10,9 @@ from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_void_p
 import torch
 
 from optgen.errors import BackendError
+from optgen.runtime.libraries.torch import LIBRARY
 
-_LEAST_ELEMENTS = 2**20  # of a result; a smaller one is copied in less time than this call takes
+_LEAST_WORK = 2**32  # multiplications; with fewer the host sets the pace, and torch's call is quicker than this one
 _ALIGNMENT = 256  # bytes, which the library assumes when it chooses a kernel by itself
 _WORKSPACE_BYTES = 32 * 2**20  # as NVIDIA recommends for an H100
 # These are from cublasLt.h and library_types.h.
@@ -22,19 +23,28 @@ _TRANSPOSES_FIRST, _TRANSPOSES_SECOND, _BATCH_COUNT, _BATCH_STRIDE = 3, 4, 5, 6
 def add_product(
     target: torch.Tensor, left: torch.Tensor, right: torch.Tensor, addend: torch.Tensor, alpha: float, beta: float
 ) -> bool:
-    """Writes the result for these stacks of matrices to `target`, or returns False if they are better left to torch."""
+    """Writes the result for these stacks of matrices to `target`, or returns False if they are better left to torch.
+
+    Their device must be the current one, as it is during a step.
+    """
     stacks = (right, left, addend, target)  # The library goes by columns, so it sees the product of the transposes.
     if not _is_suitable(stacks):
         return False
     operation = _operation(*(each.stride(2) != 1 for each in stacks[:2]))
-    arguments = [x for each in stacks for x in (c_void_p(each.data_ptr()), _layout(each.shape, each.stride()))]
-    workspace = target.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
-    with torch.cuda.device(target.device):
-        status = _library().cublasLtMatmul(
-            *(_handle(target.device), operation, byref(c_float(alpha)), *arguments[:4], byref(c_float(beta))),
-            *(*arguments[4:], None, c_void_p(workspace.data_ptr()), c_size_t(_WORKSPACE_BYTES)),
-            c_void_p(torch.cuda.current_stream().cuda_stream),
-        )
+    operands = [x for each in stacks for x in (c_void_p(each.data_ptr()), _layout(each.shape, each.stride()))]
+    workspace, device = target.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8), target.get_device()
+    status = _library().cublasLtMatmul(
+        _handle(device),
+        operation,
+        byref(c_float(alpha)),
+        *operands[:4],
+        byref(c_float(beta)),
+        *operands[4:],
+        None,  # The library chooses the kernel.
+        c_void_p(workspace.data_ptr()),
+        c_size_t(_WORKSPACE_BYTES),
+        c_void_p(LIBRARY.stream(device)),
+    )
     if status != _NOT_SUPPORTED:
         _check("Matmul", status)
     return not status
@@ -44,7 +54,7 @@ def _is_suitable(stacks: tuple[torch.Tensor, ...]) -> bool:
     right, left, addend, target = stacks
     return (
         target.dtype is torch.bfloat16
-        and target.numel() >= _LEAST_ELEMENTS
+        and target.numel() * left.shape[2] >= _LEAST_WORK
         and addend.shape == target.shape
         and addend.is_contiguous()
         and target.is_contiguous()
@@ -72,7 +82,7 @@ def _call(name: str, *arguments: object) -> None:
 
 
 @functools.cache
-def _handle(device: torch.device) -> c_void_p:
+def _handle(device: int) -> c_void_p:
     """Makes a handle for the current device, which must be this one."""
     handle = c_void_p()
     _call("Create", byref(handle))

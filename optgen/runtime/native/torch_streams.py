@@ -53,4 +53,5 @@ class _Worker:
 
 @functools.cache
 def _workers(device: torch.device) -> list[_Worker]:
+    torch.linalg.qr(torch.eye(2, device=device))  # The first call loads the solvers, and fails if threads race to it.
     return [_Worker(device) for _ in range(_STREAMS)]

@@ -21,15 +21,17 @@ def chart(device: str, groups: Mapping[str, Sequence[Row]]) -> Figure:
     rows = [row for group in groups.values() for row in group]
     first = first_step_row(rows)
     first_lines = len(first.cold_ms) + 2 if first else 0  # with a gap and a heading
-    blocks: list[list[Line]] = [[title, *compared(group)] for title, group in groups.items() if compared(group)]
+    counted = compared(rows)
+    shown = {title: [row for row in group if any(row is each for each in counted)] for title, group in groups.items()}
+    blocks: list[list[Line]] = [[title, *group] for title, group in shown.items() if group]
     left, right = _balanced(blocks, first_lines)
     height = max(len(left), max(len(right), 1) + first_lines)
 
     figure = Figure(figsize=(11, 0.8 + _INCHES_PER_LINE * height), layout="constrained")
     figure.suptitle(f"The speed of optgen's step over the fastest peer's, on {device}", fontweight="bold")
     grid = figure.add_gridspec(2, 2, height_ratios=[height - first_lines, max(first_lines, 0.01)])
-    speedups = [row.speedup for row in compared(rows) if row.speedup]
-    limits = (min(0.9, *speedups) / 1.1, max(2, *speedups) ** 1.5 * 1.5)  # with room for the labels
+    speedups = [row.speedup for row in counted if row.speedup]
+    limits = (min(0.9, *speedups) / 1.1, max(2, *speedups) ** 1.5 * 2.5)  # with room for the labels
     _draw_speedups(figure.add_subplot(grid[:, 0]), left, height, limits)
     if right:
         _draw_speedups(figure.add_subplot(grid[0, 1]), right, height - first_lines, limits)

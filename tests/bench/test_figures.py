@@ -15,6 +15,7 @@ from optgen.cli import main
 from scripts.figures import __main__ as runner
 from scripts.figures import docs
 from scripts.figures.benchmarks import BENCHMARKS, Benchmark, report_paths
+from scripts.figures.rows import compared, rows_of
 from tests.support.pages import copy_pages
 
 
@@ -75,6 +76,12 @@ def test_reports_become_tables_a_summary_and_a_chart_with_the_losses(tmp_path):
     with pytest.raises(SystemExit, match="run `make figures` first"):
         docs.write_docs(tmp_path / "docs", tmp_path)
     assert page.read_text() == text
+
+
+def test_a_case_that_is_timed_again_counts_once_against_its_fastest_peer():
+    peers = [{"timm": 16}, {"optax": 2}, {"optax": 1.9}, {"torch": 4}]
+    rows = rows_of([{"results": [timed("gpt2", {"opt.step (cpu)": 1, **peer}) for peer in peers]}])
+    assert [(row.peer, row.speedup) for row in compared(rows)] == [("optax", 2)]
 
 
 def test_a_command_that_fails_leaves_no_old_report_and_costs_no_other(tmp_path, monkeypatch):

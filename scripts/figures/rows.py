@@ -54,13 +54,13 @@ def rows_of(reports: Iterable[Report]) -> list[Row]:
 def compared(rows: Iterable[Row]) -> list[Row]:
     """The rows that count towards the suite: those with a peer, less those that are there for their first step.
 
-    A case that is in several tables counts once: by its first row, unless a later one has another peer that is faster.
+    A case in several tables counts once: by its first row, unless a later one does worse against another peer.
     """
     cases: dict[str, Row] = {}
     for row in rows:
         if row.peer is not None and not row.cold_ms:
             earlier = cases.setdefault(row.label, row)
-            if row.peer != earlier.peer and row.ms[row.peer] < earlier.ms[str(earlier.peer)]:
+            if row.peer != earlier.peer and (row.speedup or 0) < (earlier.speedup or 0):
                 cases[row.label] = row
     return list(cases.values())
 

@@ -90,11 +90,12 @@ def summary(device: str, rows: Sequence[Row]) -> str:
     ranked = sorted(compared(rows), key=lambda row: row.speedup or 0)
     mean = statistics.geometric_mean(row.speedup for row in ranked if row.speedup)
     counts = collections.Counter(row.verdict for row in ranked)
-    worst, best = (f"{row.speedup:.2f}x {row.peer} ({row.label})" for row in (ranked[0], ranked[-1]))
+    level = f"within {LEVEL:.0%} in {counts['level']}, " if counts["level"] else ""
+    worst, best = (f"{row.speedup:.2f}x {row.peer}'s ({row.label})" for row in (ranked[0], ranked[-1]))
     text = (
-        f"On {device}, a step is **{mean:.1f}x** as fast as that of the fastest peer, as the geometric mean of "
-        f"{len(ranked)} cases. It is faster in {counts['faster']} of them, within {LEVEL:.0%} in {counts['level']}, "
-        f"and slower in {counts['slower']}. The range is from {worst} to {best}."
+        f"On {device}, a step is **{mean:.1f}x** as fast as that of the fastest library timed beside it, as the "
+        f"geometric mean of {len(ranked)} cases. It is faster in {counts['faster']} of them, {level}"
+        f"and slower in {counts['slower']}. Its speed ranges from {worst} to {best}."
     )
     if first := first_step_row(rows):
         ours = [f"{ms / 1000:.1f} s with `{name}`" for name, ms in first.cold_ms.items() if name in INTERFACES]

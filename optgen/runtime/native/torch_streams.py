@@ -4,6 +4,7 @@ torch takes large matrices one after another, and each keeps only a small part o
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -17,7 +18,8 @@ Decomposition = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 
 def side_by_side(decompose: Decomposition, matrices: torch.Tensor) -> Sequence[torch.Tensor]:
     """Returns `decompose(matrices)`, in order with the current stream."""
-    if not matrices.is_cuda or max(matrices.shape[-2:]) <= _LONGEST_BATCHED or matrices.shape[:-2].numel() < 2:
+    is_worth_it = matrices.is_cuda and max(matrices.shape[-2:]) > _LONGEST_BATCHED and matrices.shape[:-2].numel() > 1
+    if not is_worth_it or not threading.main_thread().is_alive():  # Once that has ended, executors refuse work.
         return decompose(matrices)
     shares, current = matrices.detach().flatten(end_dim=-3).chunk(_STREAMS), torch.cuda.current_stream(matrices.device)
     workers = _workers(matrices.device)[: len(shares)]
@@ -53,5 +55,6 @@ class _Worker:
 
 @functools.cache
 def _workers(device: torch.device) -> list[_Worker]:
-    torch.linalg.qr(torch.eye(2, device=device))  # The first call loads the solvers, and fails if threads race to it.
+    # The first call loads the solvers, and fails if threads race to it.
+    torch.linalg.qr(torch.eye(2, dtype=torch.float32, device=device))
     return [_Worker(device) for _ in range(_STREAMS)]

@@ -208,7 +208,7 @@ def test_names_and_groups_tell_stacks_from_kernels(name):
 def test_only_an_ordinary_kernel_needs_no_word(name, output_axis, kernels, unclear):
     make(name, list(map(np.zeros, kernels)), output_axis=output_axis)
     for shape in unclear:
-        with pytest.raises(optgen.SpecError, match=r"set `stacked` .* `stacked_names` \('w' has shape"):
+        with pytest.raises(optgen.SpecError, match=r"set `stacked` .* `stacked_names`\. .* \('w' has shape"):
             make(name, {"w": np.zeros(shape)}, output_axis=output_axis)
 
 

@@ -23,7 +23,7 @@ def test_a_step_on_qwen3_moe_is_muon_on_each_expert():
     torch.manual_seed(0)
     model, tokens = transformers.Qwen3MoeForCausalLM(config), torch.randint(32, (4, 24))
     model(tokens, labels=tokens).loss.backward()
-    with pytest.raises(optgen.Error, match=r"`stacked` .* `stacked_names` .*experts.gate_up_proj"):
+    with pytest.raises(optgen.Error, match=r"`stacked` .* `stacked_names`\. .*experts.gate_up_proj"):
         optgen.torch.MuonAdamW(model.named_parameters())
 
     stacks = [param for param in model.parameters() if param.ndim == 3]

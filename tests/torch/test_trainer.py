@@ -244,10 +244,6 @@ def one_rank_of_fsdp2(folder):
     assert_same(load_file(folder / kind / "checkpoint-4/model.safetensors"), average)
 
 
-if __name__ == "__main__":
-    one_rank_of_fsdp2(Path(sys.argv[1]))
-
-
 @pytest.mark.parametrize("arguments", [{}, {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}])
 def test_in_backward_gives_the_ordinary_run(tmp_path, arguments):
     ordinary, early = (
@@ -269,3 +265,11 @@ def test_a_combination_gets_the_names_and_the_decay_groups(tmp_path):
     routed = configure_trainer(make_trainer(tmp_path), "route(muon, adamw)", rest_names=MUON["adamw_names"], **shared)
     expected = configure_trainer(make_trainer(tmp_path), "muon_adamw", **MUON, **shared)
     assert_close(weights(trained(routed)), weights(trained(expected)))
+
+
+if __name__ == "__main__":
+    one_rank_of_fsdp2(Path(sys.argv[1]))
+    # A thread of gloo aborts the process if it frees a tensor while Python shuts down. The device mesh keeps those
+    # threads alive even after destroy_process_group, so a rank whose checks have all passed skips the shutdown.
+    torch.distributed.barrier()
+    os._exit(0)

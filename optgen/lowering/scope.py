@@ -8,7 +8,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from optgen.ir.node import COLUMNS, FALSE, ONE, ROWS, TRUE, Level, Node, Operand, fact, join, length_text, load
+from optgen.ir.node import (
+    COLUMNS,
+    FALSE,
+    ONE,
+    ROWS,
+    TRUE,
+    Level,
+    Node,
+    Operand,
+    fact,
+    in_order,
+    join,
+    length_text,
+    load,
+)
 from optgen.ir.program import STEP
 from optgen.ir.shapes import whole_length
 from optgen.language import syntax
@@ -65,6 +79,18 @@ def _longest(lengths: list[Node | None], preferred: Node) -> Node | None:
     return max(lengths, key=lambda length: (length is preferred, length is not None, length is not ONE))
 
 
+def _state_shape_help(operands: Iterable[Node | float]) -> str:
+    """Explains the usual cause of a clash of shapes, which is `state L = 0` for the average of a product."""
+    weight_shaped = [x for x in operands if isinstance(x, Node) and x.level == Level.ELEMENT]
+    sources = in_order(weight_shaped, stop=lambda node: node.op == "matmul" or node.level != Level.ELEMENT)
+    states = [
+        x.attribute.name for x in sources if x.op == "load" and x.attribute.role == "state" and x.level == Level.ELEMENT
+    ]
+    if not states:
+        return ""
+    return f"`{states[0]}` has the shape of the weights; for another, start it as a matrix, such as `zeros(rows, rows)`"
+
+
 class Scope(Builder):
     """The state of lowering one variant, with the operations that read and change it."""
 
@@ -101,10 +127,11 @@ class Scope(Builder):
             down, across = _longest([x.down for x in levels], ROWS), _longest([x.across for x in levels], COLUMNS)
             shapes = " and ".join(dict.fromkeys(level.lengths for level in levels if level.down or level.across))
             target, clash = Level.matrix(down, across), f"cannot broadcast the shapes {shapes}"
-            operands = tuple(self.fitted(x, target, clash) if isinstance(x, Node) else x for x in operands)
+            help = _state_shape_help(operands)
+            operands = tuple(self.fitted(x, target, clash, help) if isinstance(x, Node) else x for x in operands)
         return super().apply(op, *operands)
 
-    def fitted(self, value: Node, target: Level, clash: str) -> Node:
+    def fitted(self, value: Node, target: Level, clash: str, help: str = "") -> Node:
         """Gives the value the target's lengths on the axes that both have, or requires them.
 
         A length of 1 broadcasts.
@@ -116,18 +143,18 @@ class Scope(Builder):
             if own is not wanted and own in (None, ONE):
                 return None
             if wanted is not None:
-                self.require_equal(own, wanted, clash)
+                self.require_equal(own, wanted, clash, help)
             return wanted or own
 
         level = Level.matrix(length(value.level.down, target.down), length(value.level.across, target.across))
         return recast(value, level)
 
-    def require_equal(self, length: Node | None, other: Node | None, clash: str) -> None:
+    def require_equal(self, length: Node | None, other: Node | None, clash: str, help: str = "") -> None:
         left, right = (whole_length(self.view, x) for x in (length, other))
         if left is not right:
             are_equal = apply("eq", left, right)
             unless = "" if are_equal is FALSE else f" unless {length_text(length)} equals {length_text(other)}"
-            self.requirements.append(Requirement(are_equal, clash + unless, self.span))
+            self.requirements.append(Requirement(are_equal, clash + unless, self.span, help))
 
     def use_matrices(self) -> None:
         """Notes that rows and columns are told apart here. A step has one view, so all such places must agree on it."""

@@ -168,6 +168,20 @@ def test_a_name_with_two_shapes_is_no_fault_until_it_is_read():
         rule(body.format("x"))([np.zeros((2, 3))])
 
 
+@pytest.mark.parametrize(
+    ("line", "is_blamed"),
+    [
+        ("L = 0.9 * L + grad @ transpose(grad)", True),
+        ("L = lerp(L, transpose(grad) @ grad, 0.1)", True),
+        ("L = grad + L @ transpose(grad)", False),
+    ],
+)
+def test_a_clash_of_shapes_names_the_state_that_has_the_weights_shape(line, is_blamed):
+    with pytest.raises(optgen.SpecError, match="cannot broadcast") as raised:
+        rule(f"state L = 0\n{line}\nparam -= L")([np.zeros((2, 3))])
+    assert ("`L` has the shape of the weights" in str(raised.value)) == is_blamed
+
+
 def test_a_rule_may_use_the_functions_names_for_its_own():
     body = "hyper eye = 2\nstate zeros = 1\nqr, diagonal = eye, zeros\nparam += svd(qr) + diagonal + take(grad)"
     opt = rule(body, "def svd(triu):\n    return 10 * triu\ndef take(x):\n    return x")([np.zeros(1)])
